@@ -1,0 +1,1 @@
+"""lightsched: fused tensor functions to fast CUDA kernels, by rule and with no tuning."""

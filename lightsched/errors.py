@@ -1,0 +1,25 @@
+"""The errors that lightsched raises."""
+
+from __future__ import annotations
+
+import attrs
+
+
+@attrs.frozen
+class Location:
+    """A place in the user's source."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Error(Exception):
+    """Every error that a user can cause. The message names the cause and, where known, the place."""
+
+    def __init__(self, message: str, location: Location | None = None) -> None:
+        super().__init__(f"{location}: {message}" if location else message)
+        self.cause = message
+        self.location = location

@@ -1,0 +1,1 @@
+"""Facts about stages: index arithmetic, inlining, contraction matching and vector proofs."""

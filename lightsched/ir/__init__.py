@@ -1,0 +1,1 @@
+"""The immutable IR: expressions, stages and functions, with a printer and a verifier."""

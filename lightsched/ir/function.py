@@ -1,0 +1,146 @@
+"""Stages, functions and modules.
+
+A function is a list of stages in dependency order. Each stage defines every element of its
+buffers, and no buffer is defined twice: an update in place reads one buffer and defines another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from lightsched.errors import Error, Location
+from lightsched.ir.expr import TRUE, Buffer, Expr, binary, slot, symbols_of
+from lightsched.ir.traverse import loads_in
+
+SIMPLE_COMBINERS = ("add", "mul", "max", "min", "and", "or", "xor")
+
+
+@attrs.frozen
+class Combiner:
+    """One step of a reduction: `running = results(running, incoming)`, all over slots.
+
+    `running` has one slot per output of the stage, and `incoming` one per value. An associative
+    combiner pairs them up, type for type, and may be applied in any order and grouping. Any other is
+    applied serially, in row-major order of the reduction axes. Steps do not round 16-bit floats.
+    """
+
+    running: tuple[Expr, ...]
+    incoming: tuple[Expr, ...]
+    results: tuple[Expr, ...]
+    associative: bool
+
+    @staticmethod
+    def simple(ops: Sequence[str], dtypes: Sequence[str]) -> Combiner:
+        """Independent reductions, each by an operation from SIMPLE_COMBINERS."""
+        running = tuple(slot(f"running{i}", dtype) for i, dtype in enumerate(dtypes))
+        incoming = tuple(slot(f"incoming{i}", dtype) for i, dtype in enumerate(dtypes))
+        return Combiner(running, incoming, tuple(map(binary, ops, running, incoming)), associative=True)
+
+    @property
+    def simple_ops(self) -> tuple[str, ...] | None:
+        """The operation of each output, if this is a combiner that `simple` makes."""
+        parts = zip(self.results, self.running, self.incoming, strict=False)
+        if self.associative and all(r.op in SIMPLE_COMBINERS and r.args == (a, b) for r, a, b in parts):
+            return tuple(result.op for result in self.results)
+        return None
+
+
+@attrs.frozen
+class Reduction:
+    """How a stage folds its values over further axes."""
+
+    axes: tuple[Expr, ...]  # an extent may mention the stage's own axes
+    combiner: Combiner
+    initial: tuple[Expr, ...]  # one per output, over the stage's own axes; applied exactly once
+    where: Expr = TRUE  # points where this is false are skipped, and their values are not read
+
+
+@attrs.frozen(eq=False)
+class Stage:
+    """`outputs[axes] = values`, or with a reduction the fold of `values` over its axes.
+
+    There is one axis per dimension, with that dimension's extent. Only a reduction has several
+    outputs, and they have one shape.
+    """
+
+    name: str
+    outputs: tuple[Buffer, ...]
+    axes: tuple[Expr, ...]
+    values: tuple[Expr, ...]
+    reduction: Reduction | None = None
+    location: Location | None = None
+    reads: tuple[Buffer, ...] = attrs.field(init=False, repr=False)
+
+    @reads.default
+    def _find_reads(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(load.value for load in loads_in(self.expressions)))
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        """Everything that the stage evaluates."""
+        if self.reduction is None:
+            return self.values
+        extents = (axis.extent for axis in self.reduction.axes)
+        return (*self.values, *self.reduction.initial, self.reduction.where, *extents)
+
+
+@attrs.frozen
+class Parameter:
+    """One name in a function's signature. A buffer updated in place has both `input` and `output`."""
+
+    name: str
+    input: Buffer | None = None  # what the caller passes; no stage defines it
+    output: Buffer | None = None  # what the caller gets back; a stage defines it
+    scalar: Expr | None = None  # a `scalar` node, or a `dim` when the parameter is also a size
+
+
+@attrs.frozen(eq=False, repr=False)
+class Function:
+    name: str
+    parameters: tuple[Parameter, ...]
+    stages: tuple[Stage, ...]
+    location: Location | None = None
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return tuple(parameter.input for parameter in self.parameters if parameter.input)
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return tuple(parameter.output for parameter in self.parameters if parameter.output)
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        """The names of the symbolic sizes, sorted."""
+        extents = [extent for buffer in self.inputs + self.outputs for extent in buffer.shape]
+        extents += [parameter.scalar for parameter in self.parameters if parameter.scalar]
+        for stage in self.stages:
+            extents += [*stage.axes, *stage.expressions]
+        return tuple(sorted({s.value for extent in extents for s in symbols_of(extent) if s.op == "dim"}))
+
+    def __repr__(self) -> str:
+        from lightsched.ir.printer import format_function
+
+        return format_function(self)
+
+
+@attrs.frozen(eq=False, repr=False)
+class Module:
+    """Verified functions with distinct names."""
+
+    functions: tuple[Function, ...]
+
+    def function(self, name: str | None = None) -> Function:
+        """The function called `name`, or the only one."""
+        names = [function.name for function in self.functions]
+        if name is None and len(names) == 1:
+            return self.functions[0]
+        if name in names:
+            return self.functions[names.index(name)]
+        problem = "several functions; choose one with function=" if name is None else f"no function {name!r}"
+        raise Error(f"the module has {problem} (it has {', '.join(names)})")
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(repr, self.functions))

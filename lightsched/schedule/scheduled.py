@@ -1,0 +1,34 @@
+"""A function after scheduling: named kernels and their launches, in order."""
+
+from __future__ import annotations
+
+import attrs
+
+from lightsched.ir.function import Function
+from lightsched.schedule.plan import Launch
+
+
+@attrs.frozen
+class Kernel:
+    """Finished CUDA for one kernel. Several launches may share it."""
+
+    name: str
+    code: str
+    headers: tuple[str, ...]
+
+
+@attrs.frozen
+class ScheduledLaunch:
+    kernel: Kernel
+    launch: Launch
+    rule: str
+    stages: tuple[str, ...]
+    declined: tuple[tuple[str, str], ...]  # (rule, reason)
+
+
+@attrs.frozen
+class ScheduledFunction:
+    """Buffers that the launches use and that are not parameters live in the workspace."""
+
+    function: Function
+    launches: tuple[ScheduledLaunch, ...]

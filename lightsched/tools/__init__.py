@@ -1,0 +1,1 @@
+"""What the command line runs: the checker, the profiler and the doctor."""

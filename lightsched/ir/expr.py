@@ -45,6 +45,8 @@ BIT_COUNTS = frozenset({"popcount", "clz"})
 
 # The remaining operations:
 #   load         value is the Buffer and the arguments are indices; outside the buffer it yields zero
+#   fetch        a load after lowering: its arguments are a flat offset and a guard, and it yields zero
+#                where the guard is false; no stage holds one
 #   if           (condition, then, else); only the chosen branch is read
 #   select       the same, but both branches are read
 #   cast         float to integer truncates, saturates at 32 bits (64 for 64-bit types and indices), takes
@@ -128,7 +130,7 @@ def node(op: str, dtype: str, args: tuple[Expr, ...] = (), value: Any = None) ->
     found = _interned.get(key)
     if found is not None:
         return found
-    symbols, has_load = _NO_SYMBOLS, op == "load"
+    symbols, has_load = _NO_SYMBOLS, op in ("load", "fetch")
     digest = zlib.crc32(f"{op} {dtype} {getattr(value, 'name', value)}".encode(errors="replace"))
     for arg in args:
         below = symbols_of(arg)
@@ -250,12 +252,12 @@ def call(function: str, *args: Expr) -> Expr:
 def is_rounded(expr: Expr) -> bool:
     """Whether the value is certainly one that its declared type can store."""
     for _ in range(8):  # deeper chains are merely rounded again
-        if expr.dtype not in dtypes.HALVES or expr.op in ("const", "scalar", "load", "cast", "reinterpret"):
+        if expr.dtype not in dtypes.HALVES or expr.op in ("const", "scalar", "load", "fetch", "cast", "reinterpret"):
             return True
         if expr.op not in ("neg", "abs", "min", "max", "if", "select"):
             return False
         operands = expr.args[1:] if expr.op in ("if", "select") else expr.args
-        unknown = [arg for arg in operands if arg.op not in ("const", "load", "cast")]
+        unknown = [arg for arg in operands if arg.op not in ("const", "load", "fetch", "cast")]
         if len(unknown) != 1:
             return not unknown
         expr = unknown[0]

@@ -27,7 +27,7 @@ def postorder(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None
 
 
 def loads_in(roots: Iterable[Expr]) -> list[Expr]:
-    return [expr for expr in postorder(roots, lambda expr: expr.has_load) if expr.op == "load"]
+    return [expr for expr in postorder(roots, lambda expr: expr.has_load) if expr.op in ("load", "fetch")]
 
 
 def rewrite(root: Expr, change: Callable[[Expr], Expr], enter: Callable[[Expr], bool] | None = None) -> Expr:

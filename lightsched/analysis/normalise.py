@@ -1,0 +1,138 @@
+"""The form in which rules see stages.
+
+Dead stages are gone and indices are simplified. Axes are named by position, so stages over the
+same box share their axes. Every axis has an extent that depends on dims alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from lightsched.analysis.addresses import at, inside
+from lightsched.analysis.facts import NO_FACTS, Facts, path_facts
+from lightsched.analysis.linear import Linear, bounds, factors
+from lightsched.analysis.simplify import linear, simplify
+from lightsched.ir.expr import (
+    ONE,
+    TRUE,
+    ZERO,
+    Buffer,
+    Expr,
+    all_of,
+    axis,
+    binary,
+    const,
+    if_then_else,
+    less,
+    symbols_of,
+)
+from lightsched.ir.function import Function, Reduction, Stage
+from lightsched.ir.traverse import loads_in, rewrite, substitute
+
+
+def normalise(function: Function) -> list[Stage]:
+    needed = set(function.outputs)
+    live = []
+    for stage in reversed(function.stages):
+        if not needed.isdisjoint(stage.outputs):
+            needed.update(stage.reads)
+            live.append(stage)
+    computed = {buffer for stage in live for buffer in stage.outputs}
+    return [_normalise_stage(stage, computed) for stage in reversed(live)]
+
+
+def box_axes(shape: Sequence[Expr], prefix: str = "i") -> tuple[Expr, ...]:
+    """The canonical axes of a box. Unit extents do not count, so keeping dimensions changes no name."""
+    axes: list[Expr] = []
+    for extent in map(simplify, shape):
+        kind = f"{prefix}_unit" if extent is ONE else prefix
+        axes.append(axis(f"{kind}{sum((other.extent is ONE) == (extent is ONE) for other in axes)}", extent))
+    return tuple(axes)
+
+
+def _normalise_stage(stage: Stage, computed: set[Buffer]) -> Stage:
+    axes = box_axes(stage.outputs[0].shape)
+    renamed = dict(zip(stage.axes, axes, strict=True))
+    reduction, facts = stage.reduction, NO_FACTS
+
+    def prepare(expr: Expr) -> Expr:
+        return _zero_outside(at(expr, renamed), computed, facts)
+
+    if reduction is not None:
+        limits: list[Expr] = []
+        folded = []
+        for position, old in enumerate(reduction.axes):
+            extent = prepare(old.extent)
+            renamed[old] = axis(f"r{position}", _largest(extent))
+            folded.append(renamed[old])
+            limits.append(NO_FACTS.remainder(less(renamed[old], extent)))
+        where = simplify(all_of([*limits, prepare(reduction.where)]))
+        reduction = Reduction(tuple(folded), reduction.combiner, tuple(map(prepare, reduction.initial)), where)
+        facts = facts.assuming(where)
+    return attrs.evolve(stage, axes=axes, values=tuple(map(prepare, stage.values)), reduction=reduction)
+
+
+def _largest(extent: Expr) -> Expr:
+    """A bound, in dims alone and never negative, on an extent that may depend on axes or data."""
+    bound = _bound(extent, upper=True).to_expr()
+    if all(symbol.op == "axis" for symbol in symbols_of(extent)) and not extent.has_load:
+        bound = simplify(binary("min", bound, const(_largest_by_trial(extent))))
+    return simplify(binary("max", bound, ZERO))
+
+
+def _largest_by_trial(extent: Expr) -> int:
+    """Intervals miss that a window's start and end move together, so try each place of a short axis."""
+    symbols = symbols_of(extent)
+    if len(symbols) != 1 or bounds(only := next(iter(symbols)))[1] >= 256:
+        return bounds(extent)[1]
+    return max(bounds(substitute(extent, {only: const(value)}))[1] for value in range(bounds(only)[1] + 1))
+
+
+def _bound(expr: Expr, upper: bool) -> Linear:
+    form = linear(expr)
+    result = Linear({}, form.constant)
+    for atom, coefficient in form.terms.items():
+        result += _atom_bound(atom, upper == (coefficient > 0)) * coefficient
+    return result
+
+
+def _atom_bound(atom: Expr, upper: bool) -> Linear:
+    if all(symbol.op == "dim" for symbol in symbols_of(atom)) and not atom.has_load:
+        return Linear({atom: 1})
+    if atom.op == "axis" and upper:
+        return linear(atom.extent) - 1
+    if atom.op == "mul" and upper and all(bounds(part)[0] >= 0 for part in factors(atom)):
+        return _bound(atom.args[0], upper) * _bound(atom.args[1], upper)
+    if atom.op == "floordiv" and atom.args[1].op == "const" and atom.args[1].value > 0:
+        return linear(_bound(atom.args[0], upper).to_expr() // atom.args[1])
+    if atom.op in ("min", "max", "if", "select"):
+        op = atom.op if atom.op in ("min", "max") else "max" if upper else "min"
+        return linear(binary(op, *(_bound(arg, upper).to_expr() for arg in atom.args[-2:])))
+    return Linear({}, bounds(atom)[upper])
+
+
+def _zero_outside(root: Expr, computed: set[Buffer], facts: Facts) -> Expr:
+    """Make a read that may fall outside a computed buffer yield zero, which must survive inlining."""
+    doubtful = {load for load in loads_in([root]) if load.value in computed and _bounds_check(load) is not TRUE}
+    unsafe = _unproven(root, doubtful, facts) if doubtful else set()
+    if not unsafe:
+        return root
+    buffers = {load.value for load in unsafe}
+
+    def guard(expr: Expr) -> Expr:
+        if expr.op == "load" and expr.value in buffers:
+            return if_then_else(_bounds_check(expr), expr, const(0, expr.dtype))
+        return expr
+
+    return simplify(rewrite(root, guard))
+
+
+def _bounds_check(load: Expr) -> Expr:
+    return inside(load.args, load.value.shape)
+
+
+def _unproven(root: Expr, loads: set[Expr], facts: Facts) -> set[Expr]:
+    """The `loads` that some path reaches without its conditions proving them inside their buffers."""
+    return {load for load, known in path_facts(root, facts) if load in loads and not known.proves(_bounds_check(load))}

@@ -1,0 +1,16 @@
+"""Stand-ins for symbolic sizes, for choices that must be made before the sizes are known."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from lightsched.ir.expr import Expr
+from lightsched.ir.traverse import evaluate_size
+
+NOMINAL_SIZE = 512
+
+
+def estimate(size: Expr, dims: Mapping[str, int] | None = None) -> int:
+    """The value of a size, with NOMINAL_SIZE for each dim that `dims` does not give."""
+    return size.value if size.op == "const" else evaluate_size(size, defaultdict(lambda: NOMINAL_SIZE, dims or {}))

@@ -1,0 +1,165 @@
+"""The threads of a launch, as the executor and the instructions see them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lightsched.simulator.faults import Fault
+from lightsched.simulator.global_access import GlobalAccess
+from lightsched.simulator.kernel import COMMITS_SLOT, HIDDEN_SLOTS, Kernel
+from lightsched.simulator.memory import REGION_SHIFT, Memory
+from lightsched.simulator.shared_memory import LocalMemory, SharedMemory
+from lightsched.simulator.values import U32, UNDEFINED, WARP, Mask, Value, collapse, spread
+
+if TYPE_CHECKING:
+    from lightsched.simulator.counters import Tally
+    from lightsched.simulator.flow import BasicBlock
+
+Extents = tuple[int, int, int]
+
+
+def coordinates(flat: Any, extents: Extents) -> tuple[Any, Any, Any]:
+    return flat % extents[0], flat // extents[0] % extents[1], flat // (extents[0] * extents[1])
+
+
+class Launch:
+    """What all threads of a launch share."""
+
+    def __init__(
+        self, kernel: Kernel, grid: Extents, block: Extents, parameters: np.ndarray, dynamic_bytes: int, memory: Memory
+    ) -> None:
+        self.kernel = kernel
+        self.grid, self.block = grid, block
+        self.threads = math.prod(block)
+        self.padded_threads = -(-self.threads // WARP) * WARP
+        self.parameters = parameters
+        self.dynamic_bytes = dynamic_bytes
+        self.shared_bytes = kernel.static_shared_bytes + dynamic_bytes
+        self.tally: Tally | None = None
+        self.started: list[int] = []  # flat block indices, in the order that numbers their threads
+        stored = None
+        if kernel.stored_parameters is not None:
+            stored = {
+                int(parameters[at : at + 8].view(np.uint64)[0]) >> REGION_SHIFT for at in kernel.stored_parameters
+            }
+        name_thread = functools.partial(_name_numbered_thread, self.started, self.padded_threads, grid, block)
+        self.globals = GlobalAccess({**memory.buffers, **kernel.constants}, stored, name_thread)
+
+    def start(self, blocks: list[int]) -> np.ndarray:
+        """Numbers the threads of `blocks`, from 1 within the launch."""
+        first = len(self.started) * self.padded_threads + 1
+        self.started += blocks
+        return np.arange(first, first + len(blocks) * self.padded_threads, dtype=U32).reshape(len(blocks), -1)
+
+
+def _name_thread(block: int, thread: int, grid: Extents, extents: Extents) -> str:
+    return f"thread {coordinates(thread, extents)} of block {coordinates(block, grid)}"
+
+
+def _name_numbered_thread(started: list[int], stride: int, grid: Extents, extents: Extents, number: int) -> str:
+    return _name_thread(started[(number - 1) // stride], (number - 1) % stride, grid, extents)
+
+
+class Team:
+    """The threads that lane values range over: a batch of whole blocks, or one warpgroup of one block."""
+
+    def __init__(
+        self, launch: Launch, blocks: list[int], threads: range, numbers: np.ndarray, shared: SharedMemory, order: Any
+    ) -> None:
+        self.launch = launch
+        self.blocks = blocks
+        self.threads = threads
+        self.width = len(threads)
+        self.shape: tuple[int, ...] = (len(blocks), self.width) if len(blocks) > 1 else (self.width,)
+        self.numbers = numbers.reshape(self.shape)
+        self.shared = shared
+        self.order = order  # a BarrierOrder or a Warpgroup: it checks shared accesses and sees barriers
+        self.tally = launch.tally
+        self.copies: list[Any] = []  # cp.async in flight
+        self.fragments: dict[Any, Any] = {}  # mma operands already unpacked
+        self._specials: dict[str, Value] = {}
+
+        # By the rank of their next block: groups that can run, and groups that wait for the rest of their warps.
+        self.ready: dict[int, Group] = {}
+        self.incomplete: dict[int, Group] = {}
+        self.parked: list[Group] = []
+        self.alive: Mask = None if threads.stop <= launch.threads else np.array(threads) < launch.threads
+        registers: list[Any] = [UNDEFINED] * (HIDDEN_SLOTS + len(launch.kernel.slots))
+        registers[COMMITS_SLOT] = np.int32(0)
+        self.ready[0] = Group(self, self.alive, registers, launch.kernel.blocks[0])
+
+    @functools.cached_property
+    def local(self) -> LocalMemory:
+        return LocalMemory(self.shape, self.launch.kernel.local_bytes)
+
+    def name_thread(self, lanes: Any) -> str:
+        """Names the first of `lanes`: a mask or a flat lane number."""
+        if not isinstance(lanes, int):
+            lanes = 0 if lanes is None else int(spread(np.asarray(lanes), self.shape).argmax())
+        row, column = divmod(lanes, self.width)
+        return _name_thread(self.blocks[row], self.threads[column], self.launch.grid, self.launch.block)
+
+    def special(self, name: str) -> Value:
+        if name not in self._specials:
+            value = np.asarray(self._compute_special(name)).astype(U32)
+            self._specials[name] = value[()] if value.ndim == 0 else collapse(value)
+        return self._specials[name]
+
+    def _compute_special(self, name: str) -> Any:
+        launch, cluster = self.launch, self.launch.kernel.cluster
+        thread = np.arange(self.threads.start, self.threads.stop)
+        block = coordinates(np.array(self.blocks)[:, None], launch.grid)
+        base, _, axis = name.partition(".")
+        if axis in ("x", "y", "z"):
+            i = "xyz".index(axis)
+            if base == "%tid":
+                return coordinates(thread, launch.block)[i] if launch.block[i] > 1 else 0
+            by_axis = {
+                "%ntid": launch.block[i],
+                "%ctaid": block[i],
+                "%nctaid": launch.grid[i],
+                "%cluster_ctaid": block[i] % cluster[i],
+                "%cluster_nctaid": cluster[i],
+                "%clusterid": block[i] // cluster[i],
+                "%nclusterid": launch.grid[i] // cluster[i],
+            }
+            if base in by_axis:
+                return by_axis[base]
+        x, y, z = (index % extent for index, extent in zip(block, cluster, strict=True))
+        own_bit = 1 << thread % WARP
+        others = {
+            "%laneid": thread % WARP,
+            "%warpid": thread // WARP,
+            "%lanemask_eq": own_bit,
+            "%lanemask_lt": own_bit - 1,
+            "%lanemask_le": 2 * own_bit - 1,
+            "%lanemask_gt": -2 * own_bit,
+            "%lanemask_ge": -own_bit,
+            "%cluster_ctarank": x + cluster[0] * (y + cluster[1] * z),
+            "%cluster_nctarank": math.prod(cluster),
+            "%dynamic_smem_size": launch.dynamic_bytes,
+        }
+        if name not in others:
+            raise Fault("unsupported", f"the simulator does not model {name}")
+        return others[name]
+
+
+class Group:
+    """Threads of a team that are at one place in the code.
+
+    Each group has a register file of its own, so instructions need not mask their results: other lanes hold
+    garbage. Files are blended, live registers only, when groups meet again.
+    """
+
+    __slots__ = ("block", "mask", "registers", "team", "wait")
+
+    def __init__(self, team: Team, mask: Mask, registers: list[Any], block: BasicBlock) -> None:
+        self.team = team
+        self.mask = mask
+        self.registers = registers
+        self.block = block
+        self.wait: Any = None  # set by the last instruction of a block to park the group there

@@ -95,8 +95,6 @@ class Linear:
                 result = result - atom * -coefficient
         if positive:
             result = result + self.constant if self.constant >= 0 else result - -self.constant
-        # Term order must not depend on which equal form reached this node first.
-        result.memo.setdefault("linear", Linear(dict(ordered), self.constant))
         return result
 
 

@@ -30,8 +30,7 @@ def linear(expr: Expr) -> Linear:
     """An index as a canonical sum."""
     form = expr.memo.get("linear")
     if form is None:
-        form = _linearise(expr)
-        form = expr.memo["linear"] = Linear(dict(form.ordered()), form.constant) if len(form.terms) > 1 else form
+        form = expr.memo["linear"] = _linearise(expr)
     return form
 
 
@@ -146,7 +145,7 @@ def _linearise(expr: Expr) -> Linear:
 
 
 def _atom(expr: Expr) -> Linear:
-    return expr.memo.setdefault("linear", Linear({expr: 1}))
+    return Linear({expr: 1})
 
 
 def _constant_divisor(atom: Expr, op: str) -> int:

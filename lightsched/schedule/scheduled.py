@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import attrs
 
 from lightsched.ir.function import Function
 from lightsched.schedule.plan import Launch
+from lightsched.schedule.sizes import estimate
 
 
 @attrs.frozen
@@ -24,6 +27,9 @@ class ScheduledLaunch:
     rule: str
     stages: tuple[str, ...]
     declined: tuple[tuple[str, str], ...]  # (rule, reason)
+
+    def runs_at(self, dims: Mapping[str, int]) -> bool:
+        return bool(estimate(self.launch.when, dims)) and estimate(self.launch.blocks, dims) > 0
 
 
 @attrs.frozen

@@ -1,0 +1,209 @@
+"""The statements of one device function: lowered expressions, written out once each."""
+
+from __future__ import annotations
+
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from lightsched.analysis.addresses import Store
+from lightsched.analysis.simplify import simplify
+from lightsched.analysis.vectors import contiguous_start, varies, vector_access
+from lightsched.ir import dtypes
+from lightsched.ir.dtypes import BOOL, HALVES, INDEX
+from lightsched.ir.expr import TRUE, ZERO, Buffer, Expr, const, node
+from lightsched.ir.traverse import postorder
+from lightsched.kernels.syntax import OR, STORED_TYPES, SUM, Text, literal, operation, to_floating, value_type
+
+_LONGEST_UNNAMED = 8  # operations on one line
+_LEAVES = ("const", "axis", "dim", "scalar", "slot")
+
+
+def variable(name: str, dtype: str, *subscripts: Expr) -> Expr:
+    """The C variable `name[subscripts]...`, which holds the compute type of `dtype`, as an expression."""
+    return node("slot", dtype, tuple(map(simplify, subscripts)), name)
+
+
+class Body:
+    """A scope of C statements. An expression that has a name here is not computed again."""
+
+    def __init__(self, argument: Callable[[Buffer | Expr], str], names: Mapping[Expr, str]) -> None:
+        self.argument = argument
+        self.lines: list[str] = []
+        # A 16-bit fetch's name holds its stored bits; every other name holds a computed value.
+        self.names: ChainMap[Expr, str] = ChainMap(dict(names))
+        self._taken: Counter[str] = Counter()
+        self._depth = 0
+
+    def line(self, *lines: str) -> None:
+        self.lines += [line if line.startswith("#") else "  " * self._depth + line for line in lines]
+
+    def fresh(self, stem: str) -> str:
+        self._taken[stem] += 1
+        return f"{stem}{self._taken[stem] - 1}"
+
+    @contextmanager
+    def scope(self, opening: str) -> Iterator[None]:
+        self.line(f"{opening} {{".lstrip())
+        self._depth += 1
+        self.names = self.names.new_child()
+        yield
+        self.names = self.names.parents
+        self._depth -= 1
+        self.line("}")
+
+    @contextmanager
+    def loop(self, axis: Expr, name: str, unroll: int | None = None, stop: Expr | None = None) -> Iterator[None]:
+        """A loop over `axis`. `unroll` is a factor, or 0 to unroll it whole."""
+        limit = self.value(axis.extent if stop is None else stop)
+        if unroll is not None:
+            self.line(f"#pragma unroll {unroll or ''}".rstrip())
+        with self.scope(f"for ({value_type(axis.extent)} {name} = 0; {name} < {limit}; ++{name})"):
+            self.names[axis] = name
+            yield
+
+    def declare(self, roots: Iterable[Expr]) -> None:
+        """Name the parts of `roots` that are shared, that are long, or that read memory."""
+        roots = list(roots)
+        order = postorder(roots, lambda expr: expr not in self.names)
+        uses = Counter(roots)
+        for expr in order:
+            if expr.op != "axis" and expr not in self.names:
+                uses.update(expr.args)
+        length: dict[Expr, int] = {}
+        for expr in order:
+            if expr.op not in _LEAVES and expr not in self.names:
+                length[expr] = 1 + sum(length.get(arg, 0) for arg in expr.args)
+                if expr.op == "fetch" or uses[expr] > 1 or (length[expr] > _LONGEST_UNNAMED and expr not in roots):
+                    self._define(expr)
+                    length[expr] = 0
+
+    def let(self, expr: Expr) -> str:
+        """Compute `expr` now, under a name."""
+        self.declare([expr])
+        if expr.op not in _LEAVES and expr not in self.names:
+            self._define(expr)
+        return self.text(expr).code
+
+    def _define(self, expr: Expr) -> None:
+        if expr.op == "fetch":
+            buffer, (offset, guard) = self.argument(expr.value), expr.args
+            ctype, name = STORED_TYPES[expr.dtype], self.fresh(f"{buffer}_v")
+            code = f"{buffer}[{self.text(offset).code}]"
+            if guard is not TRUE:
+                code = f"{self.text(guard).within(OR)} ? {code} : {ctype}{{}}"
+        else:
+            ctype, code = value_type(expr), self.text(expr).code
+            name = self.fresh({INDEX: "i", BOOL: "ok"}.get(expr.dtype, "t"))
+        self.line(f"const {ctype} {name} = {code};")
+        self.names[expr] = name
+
+    def text(self, expr: Expr) -> Text:
+        """The value of an expression whose fetches have been declared."""
+        if expr.op == "const":
+            return literal(expr)
+        name = self.argument(expr) if expr.op in ("dim", "scalar") else self.names.get(expr)
+        if name is not None:
+            return Text(f"to_float({name})" if expr.op in ("fetch", "scalar") and expr.dtype in HALVES else name)
+        if expr.op == "slot":
+            return Text(expr.value + "".join(f"[{self.text(subscript).code}]" for subscript in expr.args))
+        assert expr.op not in ("axis", "fetch", "load"), f"{expr} has no name here"
+        return operation(expr, [self.text(arg) for arg in expr.args])
+
+    def value(self, expr: Expr) -> str:
+        """C for the value, in its compute type."""
+        self.declare([expr])
+        return self.text(expr).code
+
+    def stored(self, expr: Expr) -> str:
+        """C for the value, rounded to its stored type. A 16-bit copy keeps its bits and is not converted."""
+        self.declare([expr])
+        if expr.dtype not in HALVES:
+            return self.text(expr).code
+        ctype = STORED_TYPES[expr.dtype]
+        if expr.op == "fetch":
+            return self.names[expr]
+        if expr.op == "const":
+            return f"{ctype}{{{np.array(expr.value, dtypes.to_numpy(expr.dtype)).view(np.uint16):#06x}}}"
+        if expr not in self.names and expr.op in ("if", "select") and {a.op for a in expr.args[1:]} & {"fetch", "if"}:
+            return f"({self.text(expr.args[0]).within(OR)} ? {self.stored(expr.args[1])} : {self.stored(expr.args[2])})"
+        source = expr.args[0] if expr.op == "cast" and expr not in self.names else expr
+        return f"to<{ctype}>({to_floating(source, self.text(source), expr.dtype).code})"
+
+    def pointer(self, buffer: Buffer, offset: Expr) -> str:
+        self.declare([offset])
+        return self.argument(buffer) + ("" if offset is ZERO else f" + {self.text(offset).within(SUM - 1)}")
+
+    def load_vector(self, buffer: Buffer, start: Expr, count: int, guard: Expr) -> str:
+        """C for a `Vec` of consecutive elements, zeros where `guard` is false."""
+        valid = "" if guard is TRUE else f", {self.value(guard)}"
+        return f"load_vec<{count}>({self.pointer(buffer, start)}{valid})"
+
+    @contextmanager
+    def lanes(self, lane: Expr, roots: Iterable[Expr]) -> Iterator[None]:
+        """An unrolled loop over `lane` in which to use `roots`. Vector loads and common work go before it."""
+        roots = list(roots)
+        if lane.extent.value == 1:
+            self.declare(roots)
+            yield
+            return
+        accesses = {}
+
+        def enter(expr: Expr) -> bool:
+            if expr in self.names or not varies(expr, lane):
+                return False
+            if expr.op == "fetch" and (access := vector_access(expr.value, expr.args[0], expr.args[1], lane)):
+                accesses[expr] = access
+            return expr not in accesses
+
+        common = [expr for expr in postorder(roots, enter) if not varies(expr, lane)]
+        self.declare([*common, *(part for fetch, a in accesses.items() for part in (a.start, fetch.args[1]))])
+        for expr in common:
+            self.let(expr)
+        vectors = {}
+        for fetch, access in accesses.items():
+            load = self.load_vector(fetch.value, access.start, access.count, fetch.args[1])
+            vectors[fetch] = self.fresh(f"{self.argument(fetch.value)}_v")
+            self.line(f"const auto {vectors[fetch]} = {load};")
+        with self.loop(lane, "lane", unroll=0):
+            for fetch, access in accesses.items():
+                self.names[fetch] = f"{vectors[fetch]}[{self.value(access.position)}]"
+            self.declare(roots)
+            yield
+
+    def store_lanes(self, lane: Expr, stores: Sequence[Store]) -> None:
+        """Make the stores in every lane, as vectors where that is proven possible."""
+        width = lane.extent.value
+        starts = [contiguous_start(s.buffer, s.offset, s.guard, lane) if width > 1 else None for s in stores]
+        vectors, roots = [], []
+        for store, start in zip(stores, starts, strict=True):
+            vectors.append(self.fresh(f"{self.argument(store.buffer)}_v"))
+            roots += [store.value] if start is not None else store.expressions
+            if start is not None:
+                self.line(f"Vec<{STORED_TYPES[store.buffer.dtype]}, {width}> {vectors[-1]};")
+        with self.lanes(lane, roots):
+            for store, start, vector in zip(stores, starts, vectors, strict=True):
+                if start is not None:
+                    self.line(f"{vector}[lane] = {self.stored(store.value)};")
+                else:
+                    element = f"{self.argument(store.buffer)}[{self.value(store.offset)}]"
+                    self._guarded(store.guard, f"{element} = {self.stored(store.value)};")
+        for store, start, vector in zip(stores, starts, vectors, strict=True):
+            if start is not None:
+                self._guarded(store.guard, f"store_vec({self.pointer(store.buffer, start)}, {vector});")
+
+    def assign_lanes(self, lane: Expr, targets: Sequence[Expr], values: Sequence[Expr]) -> None:
+        """`targets = values` in every lane, all at once. The targets come from `variable`."""
+        with self.scope("") if lane.extent is const(1) else self.lanes(lane, values):
+            self.declare(values)
+            texts = [self.value(value) for value in values]
+            if len(targets) > 1:  # each value may read any target
+                names = [self.fresh("next") for _ in values]
+                self.line(*(f"const auto {name} = {text};" for name, text in zip(names, texts, strict=True)))
+                texts = names
+            self.line(*(f"{self.text(target).code} = {text};" for target, text in zip(targets, texts, strict=True)))
+
+    def _guarded(self, guard: Expr, statement: str) -> None:
+        self.line(statement if guard is TRUE else f"if ({self.value(guard)}) {statement}")

@@ -1,0 +1,109 @@
+"""Kernels in which each thread owns a few consecutive elements, and folds any reduction by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import attrs
+
+from lightsched.analysis.addresses import Store, at
+from lightsched.analysis.simplify import conjuncts, margin, simplify
+from lightsched.analysis.vectors import varies_with_any
+from lightsched.ir import dtypes
+from lightsched.ir.expr import ONE, ZERO, Expr, binary, ceil_div, select
+from lightsched.ir.function import Reduction
+from lightsched.ir.traverse import substitute
+from lightsched.kernels.body import Body, variable
+from lightsched.kernels.problem import Problem, parameter
+from lightsched.kernels.syntax import STORED_TYPES, value_type
+from lightsched.schedule.plan import Launch
+
+
+@attrs.frozen
+class Fold:
+    """A reduction that one thread runs serially, all lowered."""
+
+    reduction: Reduction
+    values: tuple[Expr, ...]
+    results: tuple[Expr, ...]  # the slots through which the stores read what it accumulated
+    unroll: tuple[int, ...]  # for each axis: a factor, or 0 for all of it
+
+    def at(self, point: dict[Expr, Expr]) -> Fold:
+        initial = tuple(at(value, point) for value in self.reduction.initial)
+        reduction = attrs.evolve(self.reduction, initial=initial, where=at(self.reduction.where, point))
+        return attrs.evolve(self, reduction=reduction, values=tuple(at(value, point) for value in self.values))
+
+
+@attrs.frozen
+class Part:
+    """The work of one thread per value of `item`, which it does for every `lane`."""
+
+    item: Expr
+    lane: Expr
+    stores: tuple[Store, ...]
+    fold: Fold | None = None
+
+
+def emit_elementwise(parts: Sequence[Part], threads: int, **fields: Any) -> Launch:
+    problem = Problem([store.buffer for part in parts for store in part.stores])
+    blocks = add_parts(problem, parts, threads, "compute")
+    return problem.launch(["problem.compute(blockIdx.x);"], threads=threads, blocks=blocks, **fields)
+
+
+def add_parts(problem: Problem, parts: Sequence[Part], threads: int, name: str) -> Expr:
+    """Add the method `name(block)`, which gives each part a range of blocks. Returns how many there are."""
+    for number, part in enumerate(parts):
+        with problem.method(f"void {name}{number}({parameter(part.item, 'item')})", {part.item: "item"}) as body:
+            stores = part.stores if part.fold is None else _emit_fold(body, part, part.fold)
+            body.store_lanes(part.lane, stores)
+    total = ZERO
+    with problem.method(f"void {name}(u32 block)", {}) as body:
+        for number, part in enumerate(parts):
+            count = part.item.extent
+            blocks = simplify(ceil_div(count, threads))
+            total = simplify(total + blocks)
+            ctype = value_type(count + threads)
+            run = [
+                f"const {ctype} item = {ctype}(block) * {threads} + threadIdx.x;",
+                f"if (item < {body.let(count)}) {name}{number}(item);",
+            ]
+            if part is parts[-1]:
+                body.line(*run)
+                continue
+            with body.scope(f"if (block < {body.let(blocks)})"):
+                body.line(*run, "return;")
+            body.line(f"block -= {body.let(blocks)};")
+    return total
+
+
+def _emit_fold(body: Body, part: Part, fold: Fold) -> list[Store]:
+    """Accumulate, and return the part's stores in terms of the accumulators."""
+    reduction, combiner, lane = fold.reduction, fold.reduction.combiner, part.lane
+    accumulators = [variable(f"acc{i}", running.dtype, lane) for i, running in enumerate(combiner.running)]
+    for accumulator in accumulators:
+        ctype = STORED_TYPES[dtypes.compute_type(accumulator.dtype)]
+        body.line(f"Vec<{ctype}, {lane.extent.value}> {accumulator.value};")
+    body.assign_lanes(lane, accumulators, reduction.initial)
+    slots = dict(zip(combiner.running + combiner.incoming, [*accumulators, *fold.values], strict=True))
+    steps = zip(combiner.results, accumulators, strict=True)
+    updated = [select(reduction.where, substitute(result, slots), old) for result, old in steps]
+    with ExitStack() as loops:
+        for position, (axis, unroll) in enumerate(zip(reduction.axes, fold.unroll, strict=True)):
+            if axis.extent is not ONE:
+                stop = _loop_stop(axis, reduction.where, [lane, *reduction.axes[position:]])
+                loops.enter_context(body.loop(axis, f"r{position}", unroll if stop is axis.extent else 1, stop))
+        body.assign_lanes(lane, accumulators, updated)
+    results = dict(zip(fold.results, accumulators, strict=True))
+    return [store.at(results) for store in part.stores]
+
+
+def _loop_stop(axis: Expr, where: Expr, inner: Sequence[Expr]) -> Expr:
+    """End the loop where `where` says that nothing follows: the extent may be a very loose bound."""
+    for form in map(margin, conjuncts(where)):
+        if form is not None and form.terms.get(axis) == -1:
+            stop = (form.without(axis) + 1).to_expr()
+            if not varies_with_any(stop, inner):
+                return simplify(binary("min", stop, axis.extent))
+    return axis.extent

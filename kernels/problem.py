@@ -1,0 +1,95 @@
+"""The generated part of a kernel: a struct of arguments, constants and hooks, and its entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from lightsched.ir.expr import Buffer, Expr
+from lightsched.kernels.body import Body
+from lightsched.kernels.syntax import STORED_TYPES, value_type
+from lightsched.schedule.plan import Argument, Launch, TensorMap
+
+
+class Problem:
+    """Collects the members of the struct that a skeleton is instantiated with."""
+
+    def __init__(self, writes: Sequence[Buffer]) -> None:
+        self.writes = tuple(dict.fromkeys(writes))
+        self._arguments: dict[Argument, str] = {}
+        self._sections: list[list[str]] = []
+
+    def argument(self, argument: Argument) -> str:
+        """The name of a kernel argument. A tensor map's member is a pointer to it."""
+        return self._arguments.setdefault(argument, f"${{arg{len(self._arguments)}}}")
+
+    def members(self, *lines: str) -> None:
+        self._sections.append(list(lines))
+
+    def constants(self, **values: int) -> None:
+        self.members(*(f"static constexpr int {name} = {int(value)};" for name, value in values.items()))
+
+    def sizes(self, **sizes: Expr) -> None:
+        """One accessor per size, so that a skeleton treats constant and symbolic sizes alike."""
+        lines = []
+        for name, size in sizes.items():
+            body = Body(self.argument, {})
+            body.line(f"return {body.value(size)};")
+            lines.append(f"LS_DEVICE {value_type(size)} {name}() const {{ {' '.join(body.lines)} }}")
+        self.members(*lines)
+
+    @contextmanager
+    def method(self, signature: str, names: Mapping[Expr, str], comment: str = "") -> Iterator[Body]:
+        """A member function. `names` says what its parameters are called in expressions."""
+        body = Body(self.argument, names)
+        yield body
+        heading = [f"// {comment}"] if comment else []
+        self.members(*heading, f"LS_DEVICE {signature} const {{", *_indent(body.lines), "}")
+
+    def launch(self, statements: Sequence[str], *, threads: int, resident: int = 0, **fields: Any) -> Launch:
+        """Finish the kernel: `statements` use `problem`, and `resident` blocks must fit the registers of an SM.
+
+        `fields` are those of Launch.
+        """
+        members, parameters, values = [], [], []
+        for argument, name in self._arguments.items():
+            member, parameter = self._declarations(argument)
+            members.append(f"{member} {name};")
+            parameters.append(f"    {parameter} {name}")
+            values.append(f"&{name}" if isinstance(argument, TensorMap) else name)
+        sections = ["\n".join(_indent(section)) for section in (members, *self._sections) if section]
+        attributes = f"__launch_bounds__({threads}, {resident})" if resident else f"__launch_bounds__({threads})"
+        if fields.get("cluster", 1) > 1:
+            attributes += f" __cluster_dims__({fields['cluster']}, 1, 1)"
+        lines = [
+            "struct ${kernel}_problem {",
+            "\n\n".join(sections),
+            "};",
+            "",
+            f'extern "C" __global__ void {attributes} ${{kernel}}(',
+            ",\n".join(parameters) + ") {",
+            f"  const ${{kernel}}_problem problem{{{', '.join(values)}}};",
+            *_indent(statements),
+            "}",
+        ]
+        return Launch(code="\n".join(lines), arguments=self._arguments, writes=self.writes, threads=threads, **fields)
+
+    def _declarations(self, argument: Argument) -> tuple[str, str]:
+        """The argument's type as a member and as a kernel parameter."""
+        if isinstance(argument, TensorMap):
+            return "const TensorMap*", "const __grid_constant__ TensorMap"
+        if isinstance(argument, Buffer):
+            pointer = f"{'' if argument in self.writes else 'const '}{STORED_TYPES[argument.dtype]}*"
+            return pointer, f"{pointer} __restrict__"
+        ctype = "int" if argument.op == "dim" else STORED_TYPES[argument.dtype]
+        return ctype, ctype
+
+
+def parameter(axis: Expr, name: str) -> str:
+    """The declaration of a function parameter that holds an axis."""
+    return f"{value_type(axis)} {name}"
+
+
+def _indent(lines: Sequence[str]) -> list[str]:
+    return [line if line.startswith("#") else f"  {line}" for line in lines]

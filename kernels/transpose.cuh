@@ -1,0 +1,60 @@
+// An elementwise function whose input is contiguous along u and whose output is contiguous along v.
+// A square tile passes through shared memory, so that both sides move whole 128-byte lines.
+
+namespace ls {
+
+template <class T>
+struct TransposeTile {
+  static constexpr int SIDE = 128 / sizeof(T);
+  static constexpr int CHUNK = 16 / sizeof(T);
+  alignas(16) T elements[SIDE * SIDE];
+
+  // Threads that gather one output line read rows CHUNK apart; the XOR spreads those over all banks.
+  LS_DEVICE T* at(int v, int u) { return elements + v * SIDE + (u ^ (v / CHUNK * CHUNK)); }
+};
+
+// Problem: Element, THREADS, LOAD_WIDTH, STORE_WIDTH, u_size(), v_size(), load() and store().
+template <class Problem>
+LS_DEVICE void transpose(const Problem& problem) {
+  using T = typename Problem::Element;
+  using Index = typename Problem::Index;
+  constexpr int SIDE = TransposeTile<T>::SIDE, THREADS = Problem::THREADS;
+  constexpr int LOAD_WIDTH = Problem::LOAD_WIDTH, STORE_WIDTH = Problem::STORE_WIDTH;
+  __shared__ TransposeTile<T> tile;
+
+  const u32 u_tiles = (u64(problem.u_size()) + SIDE - 1) / SIDE;
+  const u32 v_tiles = (u64(problem.v_size()) + SIDE - 1) / SIDE;
+  const Index v_first = Index(blockIdx.x % v_tiles) * SIDE;
+  const Index u_first = Index(blockIdx.x / v_tiles % u_tiles) * SIDE;
+  const int outer = blockIdx.x / v_tiles / u_tiles;
+
+  constexpr int LOADS = SIDE * SIDE / LOAD_WIDTH / THREADS;
+  Vec<T, LOAD_WIDTH> loaded[LOADS] = {};
+  const int load_u = threadIdx.x % (SIDE / LOAD_WIDTH) * LOAD_WIDTH;
+#pragma unroll
+  for (int i = 0; i < LOADS; ++i) {
+    const int v = (i * THREADS + threadIdx.x) / (SIDE / LOAD_WIDTH);
+    if (u_first + load_u < problem.u_size() && v_first + v < problem.v_size()) {
+      loaded[i] = problem.load(outer, (u_first + load_u) / LOAD_WIDTH, v_first + v);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < LOADS; ++i) {
+    store_vec(tile.at((i * THREADS + threadIdx.x) / (SIDE / LOAD_WIDTH), load_u), loaded[i]);
+  }
+  __syncthreads();
+
+  const int store_v = threadIdx.x % (SIDE / STORE_WIDTH) * STORE_WIDTH;
+#pragma unroll 4
+  for (int i = 0; i < SIDE * SIDE / STORE_WIDTH / THREADS; ++i) {
+    const int u = (i * THREADS + threadIdx.x) / (SIDE / STORE_WIDTH);
+    Vec<T, STORE_WIDTH> turned;
+#pragma unroll
+    for (int lane = 0; lane < STORE_WIDTH; ++lane) turned[lane] = *tile.at(store_v + lane, u);
+    if (u_first + u < problem.u_size() && v_first + store_v < problem.v_size()) {
+      problem.store(outer, u_first + u, (v_first + store_v) / STORE_WIDTH, turned);
+    }
+  }
+}
+
+}  // namespace ls

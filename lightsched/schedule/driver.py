@@ -1,0 +1,94 @@
+"""The rule chain."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from lightsched.analysis.group import Group
+from lightsched.analysis.normalise import normalise
+from lightsched.errors import Error
+from lightsched.frontend import as_module
+from lightsched.ir.function import Function
+from lightsched.rules import DEFAULT_RULES
+from lightsched.schedule.limits import check_limits
+from lightsched.schedule.naming import KernelTable
+from lightsched.schedule.partition import partition
+from lightsched.schedule.plan import Decline, Launch, Plan
+from lightsched.schedule.result import Schedule
+from lightsched.schedule.scheduled import ScheduledFunction, ScheduledLaunch
+from lightsched.schedule.target import Target, as_target
+
+Rule = Callable[[Group, Target], Plan | Decline]
+Declines = tuple[tuple[str, str], ...]
+
+
+def apply_default_schedule(
+    mod: Any, target: Any = "cuda", *, rules: Sequence[Rule] | None = None, tf32: bool = False
+) -> Schedule:
+    """Give each group of stages in `mod` to the first rule that takes it.
+
+    `rules` replaces the chain Matmul, GEMV, Reduction, Fallback. With `tf32`, float32 contractions
+    may round their operands to tf32 and use tensor cores.
+    """
+    module, target = as_module(mod), as_target(target)
+    if tf32:
+        target = attrs.evolve(target, tf32=True)
+    chain = DEFAULT_RULES if rules is None else _checked_chain(rules)
+    kernels = KernelTable()
+    return Schedule(target, tuple(_schedule(function, target, chain, kernels) for function in module.functions))
+
+
+def _checked_chain(rules: Any) -> list[Rule]:
+    if not isinstance(rules, Sequence) or not all(map(callable, rules)):
+        raise Error(f"rules= takes a list of rules, such as [ls.rules.Matmul(), ls.rules.Fallback()], not {rules!r}")
+    return [rule() if isinstance(rule, type) else rule for rule in rules]
+
+
+def _schedule(function: Function, target: Target, chain: Sequence[Rule], kernels: KernelTable) -> ScheduledFunction:
+    launches = []
+    for whole in partition(normalise(function), function.outputs):
+        for group, rule, plan, declined in _run_chain(whole, target, chain):
+            for launch in plan.launches:
+                check_limits(launch, target, rule, group.stages[-1])
+                stages = _stage_names(launch, group)
+                kernel = kernels.kernel_for(launch, function, stages)
+                launches.append(ScheduledLaunch(kernel, launch, launch.rule or rule, stages, declined))
+    return ScheduledFunction(function, tuple(launches))
+
+
+def _stage_names(launch: Launch, group: Group) -> tuple[str, ...]:
+    return tuple(stage.name for stage in group.stages) if launch.stages is None else launch.stages
+
+
+def _run_chain(whole: Group, target: Target, chain: Sequence[Rule]) -> Iterator[tuple[Group, str, Plan, Declines]]:
+    """Plans for a group, in order. A decline that names a stage cuts the group there, and both parts start again."""
+    pending: list[tuple[Group, Declines]] = [(whole, ())]
+    while pending:
+        group, cuts = pending.pop()
+        declined = cuts
+        for rule in chain:
+            name, answer = getattr(rule, "__name__", type(rule).__name__), rule(group, target)
+            if isinstance(answer, Plan):
+                _check_stores(answer, group, name)
+                yield group, name, answer, declined
+                break
+            if not isinstance(answer, Decline):
+                raise Error(f"the rule {name} must return a Plan or a Decline, not {answer!r}")
+            declined += ((name, answer.reason),)
+            if answer.stage is not None and (halves := group.cut(answer.stage)) is not None:
+                pending += [(halves[1], declined[-1:]), (halves[0], cuts + declined[-1:])]
+                break
+        else:
+            reasons = "".join(f"; {name}: {reason}" for name, reason in declined)
+            stage = group.stages[-1]
+            raise Error(f"no rule takes '{stage.name}' (end the chain with Fallback){reasons}", stage.location)
+
+
+def _check_stores(plan: Plan, group: Group, rule: str) -> None:
+    written = {buffer for launch in plan.launches for buffer in launch.writes}
+    for buffer in group.outputs:
+        if buffer not in written and all(extent.value != 0 for extent in buffer.shape):
+            raise Error(f"the plan of the rule {rule} does not write '{buffer.name}'", group.stages[-1].location)

@@ -1,0 +1,63 @@
+"""Symbols for kernels and their arguments.
+
+A user's name reaches CUDA only as ASCII letters, digits and single underscores behind a prefix of
+ours, so it can be no keyword, macro or code.
+"""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from string import Template
+
+from lightsched.ir.expr import Buffer
+from lightsched.ir.function import Function
+from lightsched.schedule.plan import Argument, Launch, TensorMap
+from lightsched.schedule.scheduled import Kernel
+
+_LONGEST_WORD = 32
+
+
+def _word(name: str) -> str:
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    return re.sub(r"[^A-Za-z0-9]+", "_", plain)[:_LONGEST_WORD].strip("_") or "x"
+
+
+class KernelTable:
+    """Gives launches with equal code one kernel, named after the first."""
+
+    def __init__(self) -> None:
+        self._kernels: dict[tuple[str, tuple[str, ...]], Kernel] = {}
+
+    def kernel_for(self, launch: Launch, function: Function, stages: Sequence[str]) -> Kernel:
+        key = launch.code, launch.headers
+        if key not in self._kernels:
+            symbol = f"{_word(function.name)}_{_word(launch.label)}_{len(self._kernels)}"
+            symbol = symbol if symbol[0].isalpha() else f"f{symbol}"
+            names = {f"arg{i}": name for i, name in enumerate(_argument_names(launch))}
+            heading = _wrap([_word(stage) for stage in stages])
+            code = Template(launch.code).safe_substitute(names, kernel=symbol)
+            self._kernels[key] = Kernel(symbol, heading + code, launch.headers)
+        return self._kernels[key]
+
+
+def _wrap(stages: list[str], per_line: int = 4) -> str:
+    return "".join(f"// {', '.join(stages[i : i + per_line])}\n" for i in range(0, len(stages), per_line))
+
+
+def _argument_names(launch: Launch) -> list[str]:
+    # Emitters name temporaries NAME_v0, NAME_v1..., so no argument may end that way.
+    names = [re.sub(r"_v(\d+)$", r"v\1", _prefixed(argument, launch)) for argument in launch.arguments]
+    counts = Counter(names)
+    # The position goes into the prefix, where no other name can have it.
+    return [name.replace("_", f"{i}_", 1) if counts[name] > 1 else name for i, name in enumerate(names)]
+
+
+def _prefixed(argument: Argument, launch: Launch) -> str:
+    if isinstance(argument, TensorMap):
+        return f"map_{_word(argument.buffer.name)}"
+    if isinstance(argument, Buffer):
+        return f"{'out' if argument in launch.writes else 'in'}_{_word(argument.name)}"
+    return f"{'dim' if argument.op == 'dim' else 'arg'}_{_word(argument.value)}"

@@ -1,0 +1,75 @@
+"""What scheduling returns."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from lightsched.errors import Error
+from lightsched.ir.expr import MAX_DIM
+from lightsched.kernels.source import assemble
+from lightsched.schedule.explain import Explanation, as_dot, as_text
+from lightsched.schedule.scheduled import ScheduledFunction
+from lightsched.schedule.sizes import estimate
+from lightsched.schedule.target import Target
+
+
+@attrs.frozen(eq=False, repr=False)
+class Schedule:
+    """The kernels of a module for one target, and the reasons for them."""
+
+    target: Target
+    functions: tuple[ScheduledFunction, ...]
+
+    def report(self, dims: Mapping[str, int] | None = None) -> list[dict[str, Any]]:
+        """One JSON-ready dict per launch, in order, for the given symbolic sizes. One not given is 512."""
+        dims = self._checked(dims)
+        return [
+            {
+                "function": function.function.name,
+                "name": scheduled.kernel.name,
+                "rule": scheduled.rule,
+                "stages": list(scheduled.stages),
+                "grid": [estimate(scheduled.launch.blocks, dims), 1, 1],
+                "block": [scheduled.launch.threads, 1, 1],
+                "shared_bytes": scheduled.launch.shared_bytes,
+                "declined": [{"rule": rule, "reason": reason} for rule, reason in scheduled.declined],
+                "notes": list(scheduled.launch.notes),
+            }
+            for function in self.functions
+            for scheduled in function.launches
+            if scheduled.runs_at(dims)
+        ]
+
+    def explain(self, dims: Mapping[str, int] | None = None, format: str = "text") -> str:
+        """Each kernel, its rule and its choices, and who declined and why. `format="dot"` draws it for Graphviz."""
+        if format not in ("text", "dot"):
+            raise Error(f"unknown format {format!r}: choose 'text' or 'dot'")
+        dims = self._checked(dims)
+        return Explanation(
+            as_text(self.functions, self.target, dims) if format == "text" else as_dot(self.functions, dims)
+        )
+
+    def source(self) -> str:
+        """One CUDA file with every kernel. It includes nothing."""
+        kernels = {scheduled.kernel.name: scheduled.kernel for f in self.functions for scheduled in f.launches}
+        return assemble(list(kernels.values()))
+
+    def __repr__(self) -> str:
+        return str(self.explain())
+
+    def _checked(self, dims: Mapping[str, int] | None) -> dict[str, int]:
+        if dims is None:
+            return {}
+        if not isinstance(dims, Mapping):
+            raise Error(f"dims must be a dict from names to sizes, not {dims!r}")
+        known = sorted({name for function in self.functions for name in function.function.dims})
+        for name, size in dims.items():
+            if name not in known:
+                raise Error(f"there is no symbolic size {name!r}; the module has {', '.join(known) or 'none'}")
+            if not hasattr(size, "__index__") or not 0 <= size <= MAX_DIM:
+                raise Error(f"the size {name!r} must be an integer from 0 to {MAX_DIM}, not {size!r}")
+        return {name: operator.index(size) for name, size in dims.items()}

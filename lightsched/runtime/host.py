@@ -10,6 +10,8 @@ import numpy as np
 
 from lightsched.errors import Error
 
+HostArray = np.ndarray[Any, Any]
+
 # Values of DLDeviceType.
 DLPACK_HOST = (1, 3)  # plain and pinned
 DLPACK_CUDA = (2, 13)  # plain and managed
@@ -36,7 +38,7 @@ def place_of(name: str, value: Any) -> int | None:
     return int(ordinal) if kind in DLPACK_CUDA else None
 
 
-def as_numpy(name: str, value: Any) -> np.ndarray[Any, Any]:
+def as_numpy(name: str, value: Any) -> HostArray:
     """A view of a host array, with its strides."""
     if place_of(name, value) is not None:
         raise Error(f"{name!r} is on a GPU, but the simulator and the reference take host arrays")
@@ -54,6 +56,10 @@ def as_numpy(name: str, value: Any) -> np.ndarray[Any, Any]:
         raise Error(f"{name!r} cannot be read as a NumPy array: {error}") from None
 
 
+def as_bytes(array: HostArray) -> HostArray:
+    return np.asarray(array, order="C").reshape(-1).view(np.uint8)
+
+
 def namespace_of(example: Any) -> Any:
     """The library that made an array, as far as the array says."""
     if hasattr(example, "__array_namespace__"):
@@ -61,7 +67,7 @@ def namespace_of(example: Any) -> Any:
     return sys.modules.get(type(example).__module__.partition(".")[0])
 
 
-def like(example: Any, array: np.ndarray[Any, Any]) -> Any:
+def like(example: Any, array: HostArray) -> Any:
     """`array` as an array of the same library as `example`, or as it is if that library has no way in."""
     if example is None or isinstance(example, np.ndarray | np.generic):
         return array

@@ -1,0 +1,54 @@
+"""A disk cache of byte strings. It is only ever an aid: whatever goes wrong with it is a miss."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+_CHECKSUM_BYTES = 32
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("LIGHTSCHED_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    root = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    return Path(root or os.path.expanduser("~/.cache"), "lightsched")
+
+
+def key_of(*parts: str) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def read(key: str) -> bytes | None:
+    try:
+        entry = (directory() / key).read_bytes()
+    except OSError:
+        return None
+    checksum, content = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    return content if checksum == _checksum(key, content) else None
+
+
+def write(key: str, content: bytes) -> bool:
+    """Store an entry whole or not at all, and say which."""
+    partial = None
+    try:
+        directory().mkdir(mode=0o700, parents=True, exist_ok=True)  # its entries are code that we will run
+        handle, partial = tempfile.mkstemp(dir=directory(), suffix=".partial")
+        with os.fdopen(handle, "wb") as file:
+            file.write(_checksum(key, content) + content)
+        os.replace(partial, directory() / key)
+    except OSError:
+        if partial:
+            with contextlib.suppress(OSError):
+                os.unlink(partial)
+        return False
+    return True
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    """Covers the key too, so that a sound entry under another's name is a miss."""
+    return hashlib.sha256(key.encode() + content).digest()

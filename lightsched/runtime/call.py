@@ -1,0 +1,121 @@
+"""A call at known sizes: its launches, their arguments and its workspace. Both devices run from this."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from lightsched.errors import Error
+from lightsched.ir import dtypes
+from lightsched.runtime import workspace
+from lightsched.runtime.program import (
+    Argument,
+    Launch,
+    PointerArgument,
+    Routine,
+    ScalarArgument,
+    SizeArgument,
+    TensorMapArgument,
+)
+from lightsched.runtime.signature import Shape
+from lightsched.runtime.sizes import evaluate
+from lightsched.runtime.tensor_maps import MAP_BYTES, TensorMap
+
+MAX_BLOCKS = 2**31 - 1
+
+# Makes the kernel argument for a tensor map of the buffer at an address.
+Encoder = Callable[[TensorMap, int], np.void]
+
+
+@attrs.frozen
+class Step:
+    """A launch that runs at these sizes."""
+
+    position: int  # in Routine.launches
+    launch: Launch
+    blocks: int
+    slots: tuple[int, ...]  # where each argument lies in the list that `CallPlan.values` returns
+
+
+class CallPlan:
+    def __init__(self, routine: Routine, dims: Mapping[str, int]) -> None:
+        self.routine, self.dims = routine, dict(dims)
+        signature = routine.signature()
+        running = [
+            (position, launch, blocks)
+            for position, launch in enumerate(routine.launches)
+            if evaluate(launch.when, dims) and (blocks := evaluate(launch.blocks, dims))
+        ]
+        uses = [launch.buffers for _, launch, _ in running]
+        used = {buffer for buffers in uses for buffer in buffers}
+
+        # A temporary of a variant that does not run takes no room, and its shape may be nonsense.
+        self.shapes: list[Shape] = [
+            signature.shape_at(array.name, array.shape, dims) if array.role != "temporary" or i in used else (0,)
+            for i, array in enumerate(routine.buffers)
+        ]
+        self.nbytes = [
+            math.prod(shape) * dtypes.size_of(array.dtype)
+            for array, shape in zip(routine.buffers, self.shapes, strict=True)
+        ]
+        temporaries = {i: self.nbytes[i] for i, array in enumerate(routine.buffers) if array.role == "temporary"}
+        offsets, self.workspace_bytes = workspace.place(uses, temporaries)
+        self.offsets = [offsets.get(i, 0) for i in temporaries]
+
+        first_scalar = len(routine.buffers)
+        self._scalar_slots = {p.name: first_scalar + i for i, p in enumerate(signature.scalars)}
+        self._first_constant = first_scalar + len(signature.scalars)
+        self._constants: list[Any] = []
+        self._maps: list[tuple[int, int, TensorMap]] = []  # slot, buffer, map
+        self.steps = [self._step(*each) for each in running]
+
+    def values(self, addresses: Sequence[int], scalars: Sequence[Any], encode: Encoder) -> list[Any]:
+        """Every kernel argument of the call, each a NumPy scalar of exactly its parameter's size."""
+        values = [*map(np.uint64, addresses), *scalars, *self._constants]
+        for slot, buffer, tensor_map in self._maps:
+            values[slot] = encode(tensor_map, addresses[buffer])
+        return values
+
+    def _step(self, position: int, launch: Launch, blocks: int) -> Step:
+        if not 0 < blocks <= MAX_BLOCKS:
+            raise self._refusal(launch, f"it would need {blocks} blocks, and the limit is {MAX_BLOCKS}")
+        if blocks % launch.cluster:
+            raise self._refusal(launch, f"{blocks} blocks do not make whole clusters of {launch.cluster}")
+        return Step(position, launch, blocks, tuple(self._slot(launch, argument) for argument in launch.arguments))
+
+    def _slot(self, launch: Launch, argument: Argument) -> int:
+        if isinstance(argument, PointerArgument):
+            return argument.buffer
+        if isinstance(argument, ScalarArgument):
+            return self._scalar_slots[argument.parameter]
+        slot = self._first_constant + len(self._constants)
+        if isinstance(argument, SizeArgument):
+            value, (low, high) = evaluate(argument.value, self.dims), dtypes.integer_range(argument.dtype)
+            if not low <= value <= high:
+                raise self._refusal(launch, f"the size {value} does not fit {argument.dtype}")
+            self._constants.append(dtypes.to_numpy(argument.dtype).type(value))
+        else:
+            self._constants.append(np.void(bytes(MAP_BYTES)))
+            if tensor_map := self._tensor_map(launch, argument):
+                self._maps.append((slot, argument.buffer, tensor_map))
+        return slot
+
+    def _tensor_map(self, launch: Launch, argument: TensorMapArgument) -> TensorMap | None:
+        """None for an empty tensor, which has no map and from which a kernel has nothing to load."""
+        array = self.routine.buffers[argument.buffer]
+        extents, strides = (tuple(evaluate(s, self.dims) for s in part) for part in (argument.sizes, argument.strides))
+        if 0 in extents:
+            return None
+        offset = evaluate(argument.offset, self.dims)
+        tensor_map = TensorMap(array.dtype, offset, extents, strides, argument.box, argument.swizzle)
+        if rule := tensor_map.broken_rule(self.nbytes[argument.buffer]):
+            raise self._refusal(launch, f"{array.name!r} cannot have {tensor_map}: {rule}")
+        return tensor_map
+
+    def _refusal(self, launch: Launch, reason: str) -> Error:
+        at = "".join(f", {dim} = {value}" for dim, value in self.dims.items())
+        return Error(f"cannot launch {launch.kernel} of {self.routine.name}{at}: {reason}")

@@ -1,0 +1,221 @@
+"""The description of built functions: plain data that holds all that running them takes.
+
+The runtime works from this alone, `lightsched emit -o` writes it as JSON, and a pickle holds that
+JSON. People store both, so every version ever written must keep loading: a change of meaning takes
+a new VERSION and a conversion in `Program.from_json`. docs/running.md is the format's reference.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from lightsched.errors import Error
+from lightsched.ir.dtypes import INDEX
+from lightsched.ir.expr import Buffer
+from lightsched.runtime import sizes
+from lightsched.runtime.signature import Parameter, Signature
+from lightsched.runtime.sizes import Size
+from lightsched.schedule import plan
+from lightsched.schedule.scheduled import ScheduledFunction
+
+FORMAT = "lightsched"
+VERSION = 1
+
+
+@attrs.frozen
+class Array:
+    """Dense memory that launches use. An input or output has its parameter's name."""
+
+    name: str
+    role: str  # "input", "output" or "temporary"
+    dtype: str
+    shape: tuple[Size, ...]
+
+
+@attrs.frozen
+class PointerArgument:
+    buffer: int
+
+
+@attrs.frozen
+class SizeArgument:
+    dtype: str
+    value: Size
+
+
+@attrs.frozen
+class ScalarArgument:
+    parameter: str
+
+
+@attrs.frozen
+class TensorMapArgument:
+    buffer: int
+    offset: Size
+    sizes: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    box: tuple[int, ...]
+    swizzle: int
+
+
+Argument = PointerArgument | SizeArgument | ScalarArgument | TensorMapArgument
+_KINDS: dict[str, Any] = {
+    "pointer": PointerArgument,
+    "size": SizeArgument,
+    "scalar": ScalarArgument,
+    "tensor_map": TensorMapArgument,
+}
+
+
+@attrs.frozen(kw_only=True)
+class Launch:
+    kernel: str
+    when: Size
+    blocks: Size
+    threads: int
+    shared_bytes: int
+    cluster: int
+    arguments: tuple[Argument, ...]
+    writes: tuple[int, ...]
+
+    @property
+    def buffers(self) -> tuple[int, ...]:
+        """Every buffer that the launch reads or writes."""
+        used = (a.buffer for a in self.arguments if isinstance(a, PointerArgument | TensorMapArgument))
+        return tuple(dict.fromkeys(used))
+
+
+@attrs.frozen(kw_only=True)
+class Routine:
+    """One function. `buffers` starts with the inputs and then the outputs, in the order of the parameters."""
+
+    name: str
+    dims: tuple[str, ...]
+    parameters: tuple[Parameter, ...]
+    buffers: tuple[Array, ...]
+    launches: tuple[Launch, ...]
+
+    def signature(self) -> Signature:
+        return Signature(self.name, self.parameters, self.dims)
+
+
+@attrs.frozen(kw_only=True)
+class Program:
+    target: str
+    arch: str
+    functions: tuple[Routine, ...]
+    kernels: dict[str, str] = attrs.field(repr=False)  # a self-contained CUDA file for each symbol
+
+    def select(self, name: str | None) -> Program:
+        """The program of one function: the one called `name`, or the only one."""
+        names = [routine.name for routine in self.functions]
+        if name not in names and (name is not None or len(names) != 1):
+            problem = "several functions; choose one with function=" if name is None else f"no function {name!r}"
+            raise Error(f"the module has {problem} (it has {', '.join(names)})")
+        routine = self.functions[0 if name is None else names.index(name)]
+        kernels = {launch.kernel: self.kernels[launch.kernel] for launch in routine.launches}
+        return attrs.evolve(self, functions=(routine,), kernels=kernels)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, "version": VERSION, **_to_json(self)}
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> Program:
+        if data.get("format") != FORMAT or not isinstance(data.get("version"), int):
+            raise Error("this is not a description that lightsched wrote")
+        if data["version"] > VERSION:
+            raise Error(
+                f"this function was stored in format {data['version']} by a newer lightsched; upgrade to use it"
+            )
+        functions = tuple(map(_routine_from_json, data["functions"]))
+        return Program(target=data["target"], arch=data["arch"], functions=functions, kernels=dict(data["kernels"]))
+
+
+def _to_json(value: Any) -> Any:
+    if attrs.has(type(value)):
+        tag = next(({"kind": kind} for kind, cls in _KINDS.items() if isinstance(value, cls)), {})
+        return tag | {field.name: _to_json(getattr(value, field.name)) for field in attrs.fields(type(value))}
+    return [_to_json(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _record(cls: Any, data: dict[str, Any], **converted: Any) -> Any:
+    """Keys that `cls` lacks are skipped, so that a later release may add some within a version."""
+    return cls(**{field.name: sizes.from_json(data[field.name]) for field in attrs.fields(cls)} | converted)
+
+
+def _routine_from_json(data: dict[str, Any]) -> Routine:
+    launches = (
+        _record(Launch, launch, arguments=tuple(_record(_KINDS[a["kind"]], a) for a in launch["arguments"]))
+        for launch in data["launches"]
+    )
+    return Routine(
+        name=data["name"],
+        dims=tuple(data["dims"]),
+        parameters=tuple(_record(Parameter, parameter) for parameter in data["parameters"]),
+        buffers=tuple(_record(Array, buffer) for buffer in data["buffers"]),
+        launches=tuple(launches),
+    )
+
+
+def describe(functions: Sequence[ScheduledFunction], target: str, arch: str) -> Program:
+    from lightsched.kernels.source import assemble
+
+    kernels = {launch.kernel.name: launch.kernel for function in functions for launch in function.launches}
+    sources = {name: assemble([kernel]) for name, kernel in kernels.items()}
+    return Program(target=target, arch=arch, functions=tuple(map(_describe_function, functions)), kernels=sources)
+
+
+def buffers_of(scheduled: ScheduledFunction) -> list[Buffer]:
+    """The IR's buffers, in the order of `Routine.buffers`."""
+    arguments = (argument for launch in scheduled.launches for argument in launch.launch.arguments)
+    used = (argument.buffer if isinstance(argument, plan.TensorMap) else argument for argument in arguments)
+    function = scheduled.function
+    return list(dict.fromkeys([*function.inputs, *function.outputs, *(b for b in used if isinstance(b, Buffer))]))
+
+
+def _describe_function(scheduled: ScheduledFunction) -> Routine:
+    function = scheduled.function
+    index = {buffer: position for position, buffer in enumerate(buffers_of(scheduled))}
+    roles = {p.input: (p.name, "input") for p in function.parameters if p.input}
+    roles |= {p.output: (p.name, "output") for p in function.parameters if p.output}
+    scalars = {p.scalar: p.name for p in function.parameters if p.scalar is not None and p.scalar.op == "scalar"}
+
+    def array(buffer: Buffer) -> Array:
+        name, role = roles.get(buffer, (buffer.name, "temporary"))
+        return Array(name, role, buffer.dtype, tuple(map(sizes.from_expr, buffer.shape)))
+
+    def argument(value: plan.Argument) -> Argument:
+        if isinstance(value, Buffer):
+            return PointerArgument(index[value])
+        if isinstance(value, plan.TensorMap):
+            extents, strides = (tuple(map(sizes.from_expr, part)) for part in (value.sizes, value.strides))
+            offset = sizes.from_expr(value.offset)
+            return TensorMapArgument(index[value.buffer], offset, extents, strides, tuple(value.box), value.swizzle)
+        if value in scalars:
+            return ScalarArgument(scalars[value])
+        return SizeArgument("int32" if value.dtype == INDEX else value.dtype, sizes.from_expr(value))
+
+    launches = (
+        Launch(
+            kernel=each.kernel.name,
+            when=sizes.from_expr(each.launch.when),
+            blocks=sizes.from_expr(each.launch.blocks),
+            threads=each.launch.threads,
+            shared_bytes=each.launch.shared_bytes,
+            cluster=each.launch.cluster,
+            arguments=tuple(map(argument, each.launch.arguments)),
+            writes=tuple(index[buffer] for buffer in each.launch.writes),
+        )
+        for each in scheduled.launches
+    )
+    signature = Signature.of(function)
+    return Routine(
+        name=function.name,
+        dims=signature.dims,
+        parameters=tuple(signature.parameters.values()),
+        buffers=tuple(map(array, index)),
+        launches=tuple(launches),
+    )

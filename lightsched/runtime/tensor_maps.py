@@ -1,0 +1,91 @@
+"""Hopper's tensor maps: checked here against the rules in `cuda.h`, and encoded by the driver."""
+
+from __future__ import annotations
+
+import ctypes
+
+import attrs
+import numpy as np
+
+from lightsched.errors import Error
+from lightsched.ir import dtypes
+from lightsched.runtime import driver
+
+MAP_BYTES = 128
+
+# CUtensorMapDataType. TMA only moves bits, so a type that it lacks goes as the unsigned one of its size.
+_DTYPE_CODES = {"int32": 3, "int64": 5, "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}
+_UNSIGNED_CODES = {1: 0, 2: 1, 4: 2, 8: 4}
+_SWIZZLE_CODES = {0: 0, 32: 1, 64: 2, 128: 3}
+_NO_INTERLEAVE, _L2_PROMOTION_128, _FILL_WITH_ZEROS = 0, 2, 0
+
+
+@attrs.frozen(cache_hash=True)
+class TensorMap:
+    """All of a tiled map but its buffer's address. Dimensions run innermost first."""
+
+    dtype: str
+    offset: int  # bytes from the start of the buffer
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # bytes, for sizes[1:]
+    box: tuple[int, ...]
+    swizzle: int  # bytes
+
+    @property
+    def dtype_code(self) -> int:
+        return _DTYPE_CODES.get(self.dtype, _UNSIGNED_CODES[dtypes.size_of(self.dtype)])
+
+    @property
+    def swizzle_code(self) -> int:
+        return _SWIZZLE_CODES[self.swizzle]
+
+    @property
+    def span(self) -> int:
+        """Bytes from the first element to the end of the last."""
+        outer = sum((size - 1) * stride for size, stride in zip(self.sizes[1:], self.strides, strict=True))
+        return self.sizes[0] * dtypes.size_of(self.dtype) + outer
+
+    def broken_rule(self, buffer_bytes: int) -> str | None:
+        rank = len(self.sizes)
+        if not 1 <= rank <= 5 or len(self.box) != rank or len(self.strides) != rank - 1:
+            return "it needs 1 to 5 sizes, as many box extents, and one stride fewer"
+        row_bytes = self.box[0] * dtypes.size_of(self.dtype)
+        rules = {
+            "the address must be a multiple of 16": self.offset % 16 == 0,
+            "each size must be from 1 to 2^31": all(1 <= size <= 2**31 for size in self.sizes),
+            "each stride must be a multiple of 16 below 2^40": all(s % 16 == 0 <= s < 2**40 for s in self.strides),
+            "each box extent must be from 1 to 256": all(1 <= extent <= 256 for extent in self.box),
+            "the box's inner extent must be a multiple of 16 bytes": row_bytes % 16 == 0,
+            "the swizzle must be 0, 32, 64 or 128 bytes": self.swizzle in _SWIZZLE_CODES,
+            "the box's inner extent must fit the swizzle": not self.swizzle or row_bytes <= self.swizzle,
+            "it must lie within its buffer": 0 <= self.offset <= buffer_bytes - self.span,
+        }
+        return next((rule for rule, holds in rules.items() if not holds), None)
+
+
+def encode_with_driver(tensor_map: TensorMap, buffer_address: int) -> bytes:
+    """Needs a current context."""
+    rank = len(tensor_map.sizes)
+    storage = np.zeros(2 * MAP_BYTES, np.uint8)
+    encoded = storage[-storage.ctypes.data % MAP_BYTES :][:MAP_BYTES]  # the encoder wants it aligned
+    words, halves = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
+    status = driver.library().cuTensorMapEncodeTiled(
+        ctypes.c_void_p(encoded.ctypes.data),
+        tensor_map.dtype_code,
+        rank,
+        ctypes.c_void_p(buffer_address + tensor_map.offset),
+        words(*tensor_map.sizes),
+        words(*tensor_map.strides),
+        halves(*tensor_map.box),
+        halves(*[1] * rank),
+        _NO_INTERLEAVE,
+        tensor_map.swizzle_code,
+        _L2_PROMOTION_128,
+        _FILL_WITH_ZEROS,
+    )
+    if status:
+        raise Error(f"the driver refused {tensor_map} (CUDA error {status}); the target 'sm_90' uses no tensor maps")
+    # Drivers up to CUDA 13.1 set a bit that they should not for small tensors. CUTLASS and Triton clear it too.
+    if tensor_map.span < 128 * 1024 and driver.version() <= 13010:
+        encoded.view(np.uint64)[1] &= ~np.uint64(1 << 21)
+    return encoded.tobytes()

@@ -1,0 +1,98 @@
+"""Random inputs that exercise a function: indices that are in range, and variances that are positive."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lightsched.errors import Error
+from lightsched.ir import dtypes
+from lightsched.ir.expr import Buffer
+from lightsched.ir.function import Function
+from lightsched.ir.traverse import evaluate_size, loads_in, postorder
+from lightsched.runtime.host import HostArray
+from lightsched.runtime.signature import Signature, bind_inputs
+from lightsched.schedule.sizes import NOMINAL_SIZE
+
+# Larger arrays repeat with this period. It is prime, so a wrong stride cannot land on equal values.
+_PERIOD = 16_777_213
+_NEEDS_POSITIVE = frozenset({"sqrt", "rsqrt", "log", "log2", "log10", "pow"})
+
+
+def choose_dims(function: Function, dims: Mapping[str, int] | None, default: int = NOMINAL_SIZE) -> dict[str, int]:
+    """The dims given, and `default` for the rest."""
+    names = function.dims
+    if unknown := [name for name in dims or {} if name not in names]:
+        raise Error(f"{function.name} has no dim {unknown[0]!r} (it has {', '.join(names) or 'none'})")
+    return {name: (dims or {}).get(name, default) for name in names}
+
+
+def random_inputs(function: Function, dims: Mapping[str, int], seed: int = 0) -> dict[str, Any]:
+    """Inputs by parameter name for the given value of every dim."""
+    random, signature = np.random.default_rng(seed), Signature.of(function)
+    limits, positive = _index_limits(function, dims), _positive_buffers(function)
+    inputs: dict[str, Any] = {name: dims[dim] for name, dim in signature.size_names.items()}
+    signature.given_dims(inputs)
+    for parameter in function.parameters:
+        name, buffer = parameter.name, parameter.input
+        if buffer:
+            shape = signature.shape_at(name, signature.parameters[name].shape, dims)
+            count = math.prod(shape)
+            values = _draw(random, buffer.dtype, min(count, _PERIOD), limits.get(buffer), buffer in positive)
+            inputs[name] = (values if count <= _PERIOD else np.resize(values, count)).reshape(shape)
+        elif parameter.scalar is not None and parameter.scalar.op == "scalar":
+            dtype = parameter.scalar.dtype
+            inputs[name] = random.uniform(0.5, 1.5) if dtype in dtypes.FLOATS else 1 if dtype == dtypes.BOOL else 3
+    return inputs
+
+
+def bind_with_dims(function: Function, inputs: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, Any]]:
+    """Like `bind_inputs`, but the checked inputs name every dim, so that they can be passed on."""
+    dims, checked = bind_inputs(function, inputs)
+    return dims, checked | {name: dims[dim] for name, dim in Signature.of(function).size_names.items()}
+
+
+def _draw(random: np.random.Generator, dtype: str, count: int, limit: int | None, positive: bool) -> HostArray:
+    kind = dtypes.to_numpy(dtype)
+    if dtype in dtypes.FLOATS:
+        unit = random.random(count, np.float64 if dtype == "float64" else np.float32)
+        return (unit + 0.25 if positive else 2 * unit - 1).astype(kind)
+    low, high = dtypes.integer_range(dtype)
+    if limit is not None:
+        low, high = 0, min(high, max(limit - 1, 0))
+    elif dtype in dtypes.SIGNED:  # unsigned words often hold packed weights, and keep their whole range
+        low, high = 1 if positive else -128, 127
+    return random.integers(low, high, count, kind, endpoint=True)
+
+
+def _index_limits(function: Function, dims: Mapping[str, int]) -> dict[Buffer, int]:
+    """For each buffer of indices, the least extent that it indexes."""
+    limits: dict[Buffer, int] = {}
+    for stage in reversed(function.stages):
+        inherited = [(value, limits[b]) for b, value in zip(stage.outputs, stage.values, strict=False) if b in limits]
+        indices = [
+            (index, evaluate_size(extent, dims))
+            for load in loads_in(stage.expressions)
+            for index, extent in zip(load.args, load.value.shape, strict=True)
+            if index.has_load
+        ]
+        for index, extent in inherited + indices:
+            # Only a value that is used nearly as it stands: bits of a packed word may index a small table.
+            for node in postorder([index], lambda node: node.op in ("cast", "add", "min", "max", "if", "select")):
+                if node.op == "load":
+                    limits[node.value] = min(extent, limits.get(node.value, extent))
+    return limits
+
+
+def _positive_buffers(function: Function) -> set[Buffer]:
+    """Buffers that reach a root or a logarithm through nothing but sums and casts."""
+    positive: set[Buffer] = set()
+    for stage in reversed(function.stages):
+        roots = [node.args[0] for node in postorder(stage.expressions) if node.op in _NEEDS_POSITIVE]
+        if stage.reduction is None and stage.outputs[0] in positive:
+            roots += stage.values
+        positive |= {n.value for n in postorder(roots, lambda node: node.op in ("add", "cast")) if n.op == "load"}
+    return positive

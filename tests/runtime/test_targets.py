@@ -1,0 +1,84 @@
+import types
+
+import attrs
+import pytest
+from runtime.cuda_stand_in import A100, H100, T4, Machine
+
+from lightsched.errors import Error
+from lightsched.schedule.target import as_target
+
+
+@pytest.mark.parametrize(
+    ("given", "arch", "sms", "shared_per_block"),
+    [
+        ("sm_75", "sm_75", 40, 65536),
+        ("sm_80", "sm_80", 108, 166912),
+        ("sm_86", "sm_86", 80, 101376),
+        ("sm_87", "sm_87", 16, 166912),
+        ("sm_89", "sm_89", 128, 101376),
+        ("sm_90", "sm_90", 132, 232448),
+        ("sm_90a", "sm_90a", 132, 232448),
+        ("sm_100a", "sm_100", 148, 232448),
+        ("sm_120", "sm_120", 170, 101376),
+        ("H100", "sm_90a", 132, 232448),
+        ("h100-pcie", "sm_90a", 114, 232448),
+        ("h200", "sm_90a", 132, 232448),
+        ("RTX 4090", "sm_89", 128, 101376),
+        ("nvidia/nvidia-a10", "sm_86", 72, 101376),
+        ("nvidia/nvidia-a10g", "sm_86", 80, 101376),
+        ("nvidia/geforce-rtx-2080-ti", "sm_75", 40, 65536),
+        ("nvidia/jetson-agx-orin-32gb", "sm_87", 16, 166912),
+        ("cuda -arch=sm_86 -max_shared_memory_per_block=49152", "sm_86", 80, 49152),
+        ('{"kind": "cuda", "arch": "sm_89"}', "sm_89", 128, 101376),
+        ({"tag": "nvidia/nvidia-l4", "arch": "sm_89"}, "sm_89", 58, 101376),
+        ({"arch": "sm_75", "max_shared_memory_per_block": 10**6}, "sm_75", 40, 65536),
+        (types.SimpleNamespace(export=lambda: {"kind": "cuda", "arch": "sm_80"}), "sm_80", 108, 166912),
+    ],
+)
+def test_ways_to_name_a_target(given, arch, sms, shared_per_block):
+    target = as_target(given)
+    assert (target.arch, target.sms, target.shared_per_block) == (arch, sms, shared_per_block)
+    assert target.has_wgmma == (arch == "sm_90a") and target.has_cp_async == target.has_bfloat16 == (arch != "sm_75")
+    assert as_target(target) is target
+
+
+def test_a_dict_lowers_the_thread_limit():
+    assert as_target({"arch": "sm_80", "max_threads_per_block": 512, "max_num_threads": 256}).threads_per_block == 256
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("sm_70", "too old"),
+        ("sm_81", "unknown target 'sm_81'.*sm_90a.*h100"),
+        ("sm_80a", "unknown target"),
+        ("llvm", "unknown target"),
+        ("", "unknown target"),
+        ("{", "not valid JSON"),
+        (80, "not int"),
+        ({"kind": "metal"}, "only CUDA"),
+        ({"arch": "gfx90a"}, "must look like"),
+        ({"arch": "sm_80", "max_num_threads": 0}, "positive integer"),
+        ({"arch": "sm_80", "thread_warp_size": 64}, "is 32"),
+    ],
+)
+def test_bad_targets(given, message):
+    with pytest.raises(Error, match=message):
+        as_target(given)
+
+
+@pytest.mark.parametrize("changes", [{"sms": 0}, {"sms": 1.5}, {"arch": "sm_80 -G"}, {"clock_hz": float("nan")}])
+def test_a_target_made_by_the_user_is_checked(changes):
+    with pytest.raises(Error, match=next(iter(changes))):
+        attrs.evolve(as_target("a100"), **changes)
+
+
+def test_cuda_is_the_current_gpu_or_else_an_a100(monkeypatch):
+    Machine([]).install(monkeypatch)
+    assert as_target("cuda") == as_target("a100")
+    machine = Machine([A100, H100 | {"sms": 114}, T4 | {"major": 13, "minor": 0}]).install(monkeypatch)
+    assert as_target("cuda").memory_bandwidth == pytest.approx(2039e9, rel=1e-3)
+    machine.cupy.cuda.runtime.setDevice(1)
+    assert (as_target("cuda").arch, as_target("cuda").sms) == ("sm_90a", 114)
+    machine.cupy.cuda.runtime.setDevice(2)
+    assert (as_target("cuda").arch, as_target("cuda").shared_per_block) == ("sm_130", 65536)

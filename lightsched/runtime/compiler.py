@@ -84,20 +84,24 @@ def compile_kernels(sources: Mapping[str, str], arch: str) -> dict[str, Compiled
 
 @functools.lru_cache(maxsize=256)
 def compile_source(source: str, arch: str) -> Compiled:
-    options = [f"-arch={arch}", *OPTIONS]
-    if nvrtc_version() >= (12, 9):
-        options.append("--no-cache")  # a hit in NVRTC's own cache has no ptxas report
-    key = cache.key_of(_ENTRY_FORMAT, source, *options, str(nvrtc_version()))
+    key = cache.key_of(_ENTRY_FORMAT, source, *_options(arch), str(nvrtc_version()))
     if entry := cache.read(key):
         text, _, cubin = zlib.decompress(entry).partition(b"\0")
         ptx, log = json.loads(text)
         return Compiled(ptx, cubin, log)
-    compiled = _run_nvrtc(source, options)
+    compiled = run_nvrtc(source, arch)
     cache.write(key, zlib.compress(json.dumps([compiled.ptx, compiled.log]).encode() + b"\0" + compiled.cubin, 1))
     return compiled
 
 
-def _run_nvrtc(source: str, options: list[str]) -> Compiled:
+def _options(arch: str) -> list[str]:
+    # NVRTC has had a cache of its own since 12.9, and a hit there has no ptxas report.
+    return [f"-arch={arch}", *OPTIONS, *(["--no-cache"] if nvrtc_version() >= (12, 9) else [])]
+
+
+def run_nvrtc(source: str, arch: str) -> Compiled:
+    """Compile, whatever is cached."""
+    options = _options(arch)  # also turns a missing NVRTC into an Error
     from cuda.bindings import nvrtc
 
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])

@@ -33,7 +33,7 @@ class _Prepared:
     ordinal: int
     library: Library
     layouts: list[Layout | None]  # None for an output that we allocate
-    allocations: list[tuple[int, tuple[int, ...], str]]  # position, shape and type of those outputs
+    allocations: Sequence[tuple[int, tuple[int, ...], str]]  # position, shape and type of those outputs
     strided: frozenset[int]
     close_calls: list[tuple[int, int, int, int]]  # two arrays may overlap if their addresses differ by low to high
     launches: list[tuple[Any, tuple[int], tuple[int], tuple[int, ...], int]]  # function, grid, block, slots, shared
@@ -68,7 +68,8 @@ class GpuRunner:
 
     def run(self, arrays: list[Any], scalars: Sequence[Any], dims: dict[str, int], stream: Any) -> list[Any]:
         """`arrays` holds the inputs and then the outputs, with None for each output to allocate."""
-        addresses, key = [], [*dims.items()]
+        addresses: list[Any] = []
+        key: list[Any] = [*dims.items()]
         for array in arrays:
             if array is None:
                 address = traits = None

@@ -18,9 +18,9 @@ ROOT = Path(__file__).parents[2]
 def compilations(monkeypatch, tmp_path):
     """The sources that reach NVRTC, with an empty cache."""
     monkeypatch.setenv("LIGHTSCHED_CACHE_DIR", str(tmp_path / "cache"))
-    seen, run_nvrtc = [], compiler._run_nvrtc
+    seen, run_nvrtc = [], compiler.run_nvrtc
     monkeypatch.setattr(
-        compiler, "_run_nvrtc", lambda source, options: seen.append(source) or run_nvrtc(source, options)
+        compiler, "run_nvrtc", lambda source, arch: seen.append(source) or run_nvrtc(source, arch)
     )
     return seen
 

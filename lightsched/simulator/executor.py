@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from typing import Any
 
@@ -10,12 +11,15 @@ import numpy as np
 
 # Importing the ops modules registers their decoders.
 from lightsched.simulator import (  # noqa: F401
+    ops_bulk,
     ops_convert,
     ops_float,
     ops_integer,
     ops_memory,
     ops_mma,
+    ops_sync,
     ops_warp,
+    ops_wgmma,
 )
 from lightsched.simulator.decode import Op, decode
 from lightsched.simulator.faults import Fault, SimulatorError
@@ -36,12 +40,16 @@ def located(fault: Fault, group: Group, instruction: Instruction) -> SimulatorEr
     )
 
 
-def run_ready(team: Team) -> None:
+def run_ready(team: Team, most_blocks: int | None = None) -> None:
     """Runs until every thread of the team has exited, is parked, or waits for the rest of its warp."""
     ready = team.ready
-    while ready:
+    for _ in itertools.islice(itertools.count(), most_blocks):
+        if not ready:
+            return
         group = ready.pop(min(ready))
         if group.mask is not None and group.block.together and straddled(group) is not None:
+            if group.block.rank in team.incomplete:
+                _join(group, team.incomplete[group.block.rank])
             team.incomplete[group.block.rank] = group
         else:
             run_block(group)
@@ -102,9 +110,9 @@ def resume(group: Group) -> None:
 def send(group: Group, block: BasicBlock) -> None:
     team = group.team
     group.block = block
-    other = team.ready.get(block.rank) or team.incomplete.pop(block.rank, None)
-    if other is not None:
-        _join(group, other)
+    for waiting in (team.ready, team.incomplete):
+        if block.rank in waiting:
+            _join(group, waiting.pop(block.rank))
     team.ready[block.rank] = group
 
 
@@ -134,8 +142,9 @@ def _retire(group: Group) -> None:
     team = group.team
     team.alive = np.False_ if group.mask is None else both(team.alive, ~group.mask)
     # The threads that an incomplete group waited for may just have left.
-    team.ready.update(team.incomplete)
-    team.incomplete.clear()
+    while team.incomplete:
+        _, waiting = team.incomplete.popitem()
+        send(waiting, waiting.block)
 
 
 def _branch(group: Group, block: BasicBlock) -> None:

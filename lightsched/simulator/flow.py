@@ -10,7 +10,7 @@ import attrs
 from lightsched.simulator.syntax import Instruction, Register
 
 _JUMPS = frozenset({"bra", "brx", "ret", "exit"})
-_WAITS = ("bar.sync", "bar.cta.sync", "barrier.", "mbarrier.try_wait", "mbarrier.test_wait", "setmaxnreg")
+_WAITS = ("bar.sync", "bar.cta.sync", "bar.arrive", "barrier.", "mbarrier.try_wait", "mbarrier.test_wait", "setmaxnreg")
 _WARP_WIDE = frozenset({"shfl", "vote", "redux", "elect", "bar", "barrier", "mma", "ldmatrix", "stmatrix"})
 _WARPGROUP_WIDE = frozenset({"wgmma", "setmaxnreg"})
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from lightsched.simulator import lockstep
+from lightsched.simulator import lockstep, specialised
 from lightsched.simulator.counters import Counters, Tally
 from lightsched.simulator.faults import SimulatorError
 from lightsched.simulator.kernel import Kernel
@@ -49,7 +49,10 @@ def launch(
     state.tally = Tally() if count else None
     # Inactive lanes compute on garbage, and integers are meant to wrap.
     with np.errstate(all="ignore"):
-        lockstep.run_blocks(state, chosen)
+        if kernel.is_specialised:
+            specialised.run_blocks(state, chosen, order)
+        else:
+            lockstep.run_blocks(state, chosen)
     return state.tally.summarise(state) if state.tally else Counters(blocks=len(state.started))
 
 

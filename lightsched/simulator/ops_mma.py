@@ -104,7 +104,11 @@ def unpack_fragment(registers: list[Value], kind: str, row_pieces: int, shape: t
     for position, register in enumerate(registers):
         quarters = np.ascontiguousarray(spread(register, shape)).view(ITEM[16])
         words[:, position % row_pieces, :, position // row_pieces] = quarters.reshape(-1, 8)
-    rows = words.reshape(len(words), 8 * row_pieces, -1)
+    return as_numbers(words.reshape(len(words), 8 * row_pieces, -1), kind)
+
+
+def as_numbers(rows: np.ndarray, kind: str) -> np.ndarray:
+    """Raw bytes as float32, taking them for elements of the PTX type `kind`."""
     if kind == "tf32":
         return (rows.view(U32) & np.uint32(0xFFFFE000)).view(F32)  # the low mantissa bits are ignored
     # Sums of 8-bit products stay below 2^24, so float32 is exact for them too.

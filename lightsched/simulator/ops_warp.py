@@ -185,13 +185,6 @@ def _barrier(op: Op) -> Step:
     return step
 
 
-@decodes("membar", "fence")
-def _fence(op: Op) -> Step:
-    """A fence alone orders nothing that the race checks would otherwise refuse."""
-    op.ignore("cta", "gl", "sys", "gpu", "cluster", "sc", "acq_rel", "acquire", "release", "mbarrier_init")
-    return no_effect
-
-
 @decodes("nanosleep")
 def _sleep(op: Op) -> Step:
     return no_effect

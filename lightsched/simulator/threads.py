@@ -40,6 +40,7 @@ class Launch:
         self.dynamic_bytes = dynamic_bytes
         self.shared_bytes = kernel.static_shared_bytes + dynamic_bytes
         self.tally: Tally | None = None
+        self.tensor_maps: dict[int, Any] = {}  # decoded, by address
         self.started: list[int] = []  # flat block indices, in the order that numbers their threads
         stored = None
         if kernel.stored_parameters is not None:

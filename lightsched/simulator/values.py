@@ -76,7 +76,7 @@ def select(condition: Value, chosen: Value, other: Value) -> Value:
 
 def blend(condition: Value, chosen: Value, other: Value) -> Value:
     """`select` on raw register contents, which may differ in dtype or be undefined."""
-    if other is UNDEFINED:
+    if other is UNDEFINED or other is chosen:
         return chosen
     if chosen is UNDEFINED:
         return other

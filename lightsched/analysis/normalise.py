@@ -6,7 +6,7 @@ same box share their axes. Every axis has an extent that depends on dims alone.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import attrs
 
@@ -40,7 +40,7 @@ def normalise(function: Function) -> list[Stage]:
             needed.update(stage.reads)
             live.append(stage)
     computed = {buffer for stage in live for buffer in stage.outputs}
-    return [_normalise_stage(stage, computed) for stage in reversed(live)]
+    return [normalise_stage(stage, computed) for stage in reversed(live)]
 
 
 def box_axes(shape: Sequence[Expr], prefix: str = "i") -> tuple[Expr, ...]:
@@ -52,7 +52,8 @@ def box_axes(shape: Sequence[Expr], prefix: str = "i") -> tuple[Expr, ...]:
     return tuple(axes)
 
 
-def _normalise_stage(stage: Stage, computed: set[Buffer]) -> Stage:
+def normalise_stage(stage: Stage, computed: Collection[Buffer] = ()) -> Stage:
+    """`computed` are the buffers that may later be inlined into the stage."""
     axes = box_axes(stage.outputs[0].shape)
     renamed = dict(zip(stage.axes, axes, strict=True))
     reduction, facts = stage.reduction, NO_FACTS
@@ -113,7 +114,7 @@ def _atom_bound(atom: Expr, upper: bool) -> Linear:
     return Linear({}, bounds(atom)[upper])
 
 
-def _zero_outside(root: Expr, computed: set[Buffer], facts: Facts) -> Expr:
+def _zero_outside(root: Expr, computed: Collection[Buffer], facts: Facts) -> Expr:
     """Make a read that may fall outside a computed buffer yield zero, which must survive inlining."""
     doubtful = {load for load in loads_in([root]) if load.value in computed and _bounds_check(load) is not TRUE}
     unsafe = _unproven(root, doubtful, facts) if doubtful else set()

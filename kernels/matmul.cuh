@@ -1,0 +1,101 @@
+// A tiled matrix product with a multi-stage pipeline. The problem supplies the tile's shape, a loader
+// for each operand and the epilogue; `Warp` is TensorCoreWarp or FmaWarp.
+
+#include "shared_tile.cuh"
+#include "result_tile.cuh"
+
+namespace ls {
+
+template <template <class, class, class, int, int> class Warp, class Problem>
+LS_DEVICE void matmul(const Problem& problem) {
+  using A = typename Problem::A;
+  using B = typename Problem::B;
+  using Sum = typename Problem::Sum;
+  using Index = typename Problem::Index;
+  using TileA = SharedTile<typename A::Element, Problem::TILE_ROWS, Problem::TILE_DEPTH, A::K_MAJOR>;
+  using TileB = SharedTile<typename B::Element, Problem::TILE_COLUMNS, Problem::TILE_DEPTH, B::K_MAJOR>;
+  constexpr int WARP_ROWS = Problem::WARP_ROWS, WARP_COLUMNS = Problem::WARP_COLUMNS;
+  constexpr int WARPS_ACROSS = TileB::OUTER / WARP_COLUMNS, THREADS = 32 * WARPS_ACROSS * TileA::OUTER / WARP_ROWS;
+  constexpr int STAGES = Problem::STAGES, STAGE_BYTES = TileA::BYTES + TileB::BYTES;
+  using Math = Warp<Sum, TileA, TileB, WARP_ROWS, WARP_COLUMNS>;
+  constexpr int SLICES = Math::SLICES;
+  static_assert(SLICES % 2 == 0, "the two sets of fragments take turns");
+
+  const auto place = TilePlace::of<Problem::BAND>(blockIdx.x, problem.row_tiles(), problem.column_tiles());
+  const int batch = place.matrix / Problem::SPLITS, split = place.matrix % Problem::SPLITS;
+  const Index first_row = Index(place.row) * TileA::OUTER, first_column = Index(place.column) * TileB::OUTER;
+  const int first_step = i64(problem.steps()) * split / Problem::SPLITS;
+  const int end_step = i64(problem.steps()) * (split + 1) / Problem::SPLITS;
+
+  Feed<A, TileA, THREADS> a;
+  Feed<B, TileB, THREADS> b;
+  a.start(problem, threadIdx.x, batch, first_row, Index(problem.rows()));
+  b.start(problem, threadIdx.x, batch, first_column, Index(problem.columns()));
+
+#pragma unroll(A::ASYNC && B::ASYNC ? STAGES : 1)
+  for (int i = 0; i < STAGES - 1; ++i) {
+    u8* stage = shared_memory + i * STAGE_BYTES;
+    const int step = first_step + i;
+    a.template begin<1>(problem, 0, stage, step, step < end_step);
+    b.template begin<1>(problem, 0, stage + TileA::BYTES, step, step < end_step);
+    a.end(problem, stage, step, step < end_step);
+    b.end(problem, stage + TileA::BYTES, step, step < end_step);
+    commit_copies();
+  }
+
+  const u32 warp = threadIdx.x / 32;
+  const u32 warp_row = warp / WARPS_ACROSS * WARP_ROWS, warp_column = warp % WARPS_ACROSS * WARP_COLUMNS;
+  Math math(warp_row, warp_column);
+  typename Math::Fragments fragments[2];
+
+  // Asynchronous feeds fill the stages past the end with zeros, so reading ahead needs no test.
+  constexpr bool ALWAYS_FILLED = A::ASYNC && B::ASYNC;
+  int reading = 0, writing = (STAGES - 1) * STAGE_BYTES;
+  wait_copies<STAGES - 2>();
+  __syncthreads();
+  if (ALWAYS_FILLED || first_step < end_step) math.load(fragments[0], shared_memory, shared_memory + TileA::BYTES, 0);
+
+#pragma unroll 1
+  for (int step = first_step; step < end_step; ++step) {
+    const int ahead = step + STAGES - 1;
+    u8* const stage = shared_memory + writing;
+#pragma unroll
+    for (int slice = 0; slice < SLICES; ++slice) {
+      const bool is_last = slice == SLICES - 1;
+      if (is_last) {
+        // The last slice is already in registers, so the barrier frees this stage and opens the next.
+        a.end(problem, stage, ahead, ahead < end_step);
+        b.end(problem, stage + TileA::BYTES, ahead, ahead < end_step);
+        commit_copies();
+        wait_copies<STAGES - 2>();
+        __syncthreads();
+        writing = reading;
+        reading = reading == (STAGES - 1) * STAGE_BYTES ? 0 : reading + STAGE_BYTES;
+      }
+      if (!is_last || ALWAYS_FILLED || step + 1 < end_step) {
+        const u8* const tiles = shared_memory + reading;
+        math.load(fragments[(slice + 1) % 2], tiles, tiles + TileA::BYTES, (slice + 1) % SLICES);
+      }
+      if (!is_last) {
+        a.template begin<SLICES - 1>(problem, slice, stage, ahead, ahead < end_step);
+        b.template begin<SLICES - 1>(problem, slice, stage + TileA::BYTES, ahead, ahead < end_step);
+      }
+      math.multiply(fragments[slice % 2]);
+    }
+  }
+
+  // The results leave through the pipeline's memory.
+  wait_copies<0>();
+  __syncthreads();
+  using Strip = ResultStrip<Sum, WARP_COLUMNS>;
+  const Strip strip{reinterpret_cast<Sum*>(shared_memory + warp * Strip::BYTES)};
+#pragma unroll
+  for (int i = 0; i < WARP_ROWS / Strip::ROWS; ++i) {
+    math.write(strip, i);
+    __syncwarp();
+    strip.drain(problem, batch, split, first_row + int(warp_row + i * Strip::ROWS), first_column + int(warp_column));
+    __syncwarp();
+  }
+}
+
+}  // namespace ls

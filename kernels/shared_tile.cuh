@@ -1,0 +1,151 @@
+// One operand's tile in shared memory, and the two ways to fill it.
+
+namespace ls {
+
+extern __shared__ __align__(1024) u8 shared_memory[];
+
+LS_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// OUTER rows or columns of the result by DEPTH of the sum. Lines run along whichever of the two is
+// contiguous in global memory. The 16-byte chunks of each line are permuted, so that one chunk from
+// each of eight consecutive lines covers all the banks.
+template <class T, int OUTER_, int DEPTH_, bool K_MAJOR_>
+struct SharedTile {
+  using Element = T;
+  static constexpr int OUTER = OUTER_, DEPTH = DEPTH_;
+  static constexpr bool K_MAJOR = K_MAJOR_;
+  static constexpr int LINES = K_MAJOR ? OUTER : DEPTH;
+  static constexpr int LINE_LENGTH = K_MAJOR ? DEPTH : OUTER;
+  static constexpr int LINE_BYTES = LINE_LENGTH * sizeof(T);
+  static constexpr int BYTES = LINES * LINE_BYTES;
+
+  LS_DEVICE static constexpr u32 offset(u32 line, u32 position) {
+    const u32 twist = LINE_BYTES >= 128 ? line % 8 : line * LINE_BYTES / 128 % (LINE_BYTES / 16);
+    return line * LINE_BYTES + (u32(position * sizeof(T)) ^ twist * 16);
+  }
+
+  // offset(l + line, p + position), given base = offset(l, p), where the sums carry no bit. With
+  // constant steps this is an immediate on one of a few registers.
+  LS_DEVICE static u32 moved(u32 base, u32 line, u32 position) {
+    const u32 step = offset(line, position);
+    return (base ^ (step & 0x70)) + (step & ~0x70u);
+  }
+};
+
+// Where a thread's share of a tile comes from. It makes COPIES copies of Operand::WIDTH elements a step.
+template <class Operand, class Tile, int THREADS>
+struct Cursors {
+  static constexpr u32 WIDTH = Operand::WIDTH;
+  static constexpr u32 PER_LINE = Tile::LINE_LENGTH / WIDTH;
+  static constexpr u32 PIECES = Tile::LINES * PER_LINE;
+  static constexpr int COPIES = (PIECES + THREADS - 1) / THREADS;
+
+  typename Operand::Cursor cursors[COPIES];
+  u32 first_offset;
+  bool has_work;
+
+  LS_DEVICE static constexpr u32 line_step(int copy) { return copy * THREADS / PER_LINE; }
+  LS_DEVICE static constexpr u32 piece_step(int copy) { return copy * THREADS % PER_LINE; }
+
+  // A ragged tile repeats its last row or column. Those results are never stored, and the loop needs no test.
+  template <class Problem, class Index>
+  LS_DEVICE void start(const Problem& problem, u32 thread, int batch, Index first, Index size) {
+    has_work = PIECES >= THREADS || thread < PIECES;
+    const u32 line = thread / PER_LINE % Tile::LINES, piece = thread % PER_LINE;
+    first_offset = Tile::offset(line, piece * WIDTH);
+    constexpr int GRAIN = Tile::K_MAJOR ? 1 : WIDTH;
+#pragma unroll
+    for (int i = 0; i < COPIES; ++i) {
+      const int along = piece + piece_step(i), across = line + line_step(i);
+      Index outer = first / GRAIN + (Tile::K_MAJOR ? across : along);
+      if (Operand::RAGGED) outer = min_of<Index>(outer, (size - 1) / GRAIN);
+      cursors[i] = problem.locate(Operand{}, batch, outer, Tile::K_MAJOR ? along : across);
+    }
+  }
+
+  LS_DEVICE u32 offset(int copy) const { return Tile::moved(first_offset, line_step(copy), piece_step(copy) * WIDTH); }
+};
+
+template <class T>
+struct Source {
+  const T* pointer;
+  bool valid;  // if not, the copy is zeros and the pointer is not used
+};
+
+template <int BYTES>
+LS_DEVICE void copy_async(u32 destination, const void* source, bool valid) {
+  if constexpr (BYTES == 16) {
+    asm volatile(
+        "{ .reg .pred skip; setp.eq.u32 skip, %2, 0;\n"
+        "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }" ::"r"(destination), "l"(source), "r"(u32(valid))
+        : "memory");
+  } else {
+    asm volatile(
+        "{ .reg .pred skip; setp.eq.u32 skip, %2, 0;\n"
+        "  cp.async.ca.shared.global [%0], [%1], %3, skip; }" ::"r"(destination), "l"(source), "r"(u32(valid)), "n"(BYTES)
+        : "memory");
+  }
+}
+
+LS_DEVICE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Returns once at most the newest PENDING groups of this thread's copies are unfinished.
+template <int PENDING>
+LS_DEVICE void wait_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+// A feed brings one step of an operand: begin() in PARTS parts between the multiplications, then end().
+// A step that is not `live` lies past the end of the sum.
+template <class Operand, class Tile, int THREADS, bool ASYNC = Operand::ASYNC>
+struct Feed;
+
+// Plain data goes straight to shared memory.
+template <class Operand, class Tile, int THREADS>
+struct Feed<Operand, Tile, THREADS, true> : Cursors<Operand, Tile, THREADS> {
+  template <int PARTS, class Problem>
+  LS_DEVICE void begin(const Problem& problem, int part, u8* tile, int step, bool live) {
+#pragma unroll
+    for (int i = 0; i < this->COPIES; ++i) {
+      if (i * PARTS / this->COPIES == part && this->has_work) {
+        const auto from = problem.source(this->cursors[i], step);
+        copy_async<Operand::WIDTH * sizeof(*from.pointer)>(shared_address(tile) + this->offset(i), from.pointer,
+                                                           live && from.valid);
+      }
+    }
+  }
+
+  template <class Problem>
+  LS_DEVICE void end(const Problem&, u8*, int, bool) {}
+};
+
+// Anything else waits in registers while the step before it is multiplied, and is then transformed.
+template <class Operand, class Tile, int THREADS>
+struct Feed<Operand, Tile, THREADS, false> : Cursors<Operand, Tile, THREADS> {
+  typename Operand::Raw raw[Cursors<Operand, Tile, THREADS>::COPIES];
+
+  template <int PARTS, class Problem>
+  LS_DEVICE void begin(const Problem& problem, int part, u8*, int step, bool live) {
+    if (part != 0 || !live || !this->has_work) return;
+#pragma unroll
+    for (int i = 0; i < this->COPIES; ++i) raw[i] = problem.fetch(this->cursors[i], step);
+  }
+
+  template <class Problem>
+  LS_DEVICE void end(const Problem& problem, u8* tile, int step, bool live) {
+    if (!live || !this->has_work) return;
+#pragma unroll
+    for (int i = 0; i < this->COPIES; ++i) {
+      store_vec(reinterpret_cast<typename Tile::Element*>(tile + this->offset(i)),
+                problem.transform(this->cursors[i], step, raw[i]));
+    }
+  }
+};
+
+}  // namespace ls

@@ -1,0 +1,86 @@
+"""A contraction's operand as a matrix, and how a tile of it can be read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from lightsched.analysis.addresses import at, fetch, unflatten, volume
+from lightsched.analysis.facts import NO_FACTS
+from lightsched.analysis.simplify import conjuncts, linear, simplify
+from lightsched.analysis.vectors import lane_axis
+from lightsched.ir.expr import TRUE, Expr, all_of, axis, binary, ceil_div, const, if_then_else, less
+from lightsched.ir.traverse import rewrite
+
+
+def masked(value: Expr, condition: Expr) -> Expr:
+    """A lowered value that is zero, and reads nothing, where `condition` is false."""
+    if condition is TRUE:
+        return value
+
+    def guard(expr: Expr) -> Expr:
+        return fetch(expr.value, expr.args[0], all_of([expr.args[1], condition])) if expr.op == "fetch" else expr
+
+    guarded = rewrite(value, guard, lambda expr: expr.has_load)
+    return simplify(guarded if value.op == "fetch" else if_then_else(condition, guarded, const(0, value.dtype)))
+
+
+def peel_zero_fill(value: Expr) -> tuple[Expr, Expr]:
+    """Write a value as `inner if condition else 0`, with a condition that reads no data."""
+    conditions: list[Expr] = []
+    while value.op in ("if", "select") and value.args[2] is const(0, value.dtype) and not value.args[0].has_load:
+        conditions += conjuncts(value.args[0])
+        value = value.args[1]
+    return all_of(conditions), value
+
+
+def as_copy(value: Expr) -> Expr:
+    """A lowered value as one guarded fetch, if it is one but for zero fills."""
+    condition, inner = peel_zero_fill(value)
+    return masked(inner, condition) if inner.op == "fetch" else value
+
+
+@attrs.frozen
+class Matrix:
+    """A lowered value over three boxes, each read in row-major order. It is zero past its depth."""
+
+    value: Expr
+    batch: tuple[Expr, ...]
+    outer: tuple[Expr, ...]  # the result's rows for A, its columns for B
+    depth: tuple[Expr, ...]
+
+    def piece(self, k_major: bool, width: int, tile_depth: int) -> Piece:
+        """`width` elements along the depth if `k_major`, else along the outer axes."""
+        size, depth_size = volume(self.outer), volume(self.depth)
+        batch, lane = axis("batch", volume(self.batch)), lane_axis(width)
+        step = axis("step", simplify(ceil_div(depth_size, tile_depth)))
+        if k_major:
+            outer, inner = axis("outer", size), axis("depth", tile_depth // width)
+            position, k = outer, step * tile_depth + inner * width + lane
+        else:
+            outer, inner = axis("outer", simplify(ceil_div(size, width))), axis("depth", tile_depth)
+            position, k = outer * width + lane, step * tile_depth + inner
+            if linear(size).alignment % width:
+                position = binary("min", position, size - 1)
+        point = unflatten(batch, self.batch) | unflatten(position, self.outer) | unflatten(k, self.depth)
+        value = masked(at(self.value, point), NO_FACTS.remainder(less(k, depth_size)))
+        return Piece(value, batch, outer, inner, step, lane)
+
+
+@attrs.frozen
+class Piece:
+    """The elements of one copy into a tile. Only `step` changes in the main loop."""
+
+    value: Expr
+    batch: Expr
+    outer: Expr  # counts pieces if they run along the outer axes, else elements
+    depth: Expr  # within the step; counts pieces if they run along the depth
+    step: Expr
+    lane: Expr
+
+
+def stride_along(offset: Expr, axes: Sequence[Expr]) -> Expr:
+    """How far `offset` moves for the first step of the innermost of `axes`, with every other axis at 0."""
+    origin = {symbol: const(0) for symbol in (offset, *offset.symbols) if symbol.op == "axis"}
+    return simplify(at(offset, origin | {axes[-1]: const(1)}) - at(offset, origin))

@@ -1,0 +1,123 @@
+"""How a matrix is best read into tiles as it lies, and what that costs."""
+
+from __future__ import annotations
+
+import attrs
+
+from lightsched.analysis.operands import Matrix, Piece, stride_along
+from lightsched.analysis.simplify import conjuncts
+from lightsched.analysis.vectors import VECTOR_BYTES, contiguous_start, varies, vector_access
+from lightsched.ir import dtypes
+from lightsched.ir.expr import Expr, symbols_of
+from lightsched.ir.traverse import loads_in, postorder
+from lightsched.kernels.matmul_loaders import Loader
+from lightsched.rules.matmul_math import Math
+from lightsched.schedule.sizes import estimate
+from lightsched.schedule.target import Target
+
+_PROBE_DEPTH_BYTES = 64  # any step would do: vector proofs rest on the piece's width alone
+_SMALLEST_COPY = 4  # bytes that cp.async can move
+_LEAVES = ("const", "axis", "dim", "scalar")
+
+
+@attrs.frozen
+class Feed:
+    """A loader, with what one copy costs a thread in the main loop."""
+
+    loader: Loader
+    instructions: float
+    registers: float
+    cache_cycles: float  # that a warp's copy keeps L1 busy
+    global_bytes: float  # fetched from L2, per element
+
+    @property
+    def is_ideal(self) -> bool:
+        """Whether no repacking could make the main loop cheaper."""
+        loader = self.loader
+        is_whole = loader.width * dtypes.size_of(loader.matrix.value.dtype) == VECTOR_BYTES
+        return loader.is_async and is_whole and self.instructions < 12
+
+    def describe(self) -> str:
+        loader = self.loader
+        size = loader.width * dtypes.size_of(loader.matrix.value.dtype)
+        return f"{f'cp.async of {size} bytes' if loader.is_async else 'registers'} along {'K' if loader.k_major else 'M/N'}"
+
+
+def choose_feed(matrix: Matrix, math: Math, target: Target) -> Feed:
+    size = math.element_bytes
+    widest, depth = VECTOR_BYTES // size, _PROBE_DEPTH_BYTES // size
+    fetches = loads_in([matrix.value])
+    main = max(fetches, key=lambda fetch: estimate(fetch.value.size), default=None)
+    along_k, along_outer = (_stride(main, axes) for axes in (matrix.depth, matrix.outer))
+    majors = [True] if not math.can_transpose else [True, False] if along_k <= along_outer else [False, True]
+
+    if target.has_cp_async and matrix.value.op == "fetch":
+        for width in (widest, widest // 2, widest // 4):
+            for k_major in majors if width * size >= _SMALLEST_COPY else ():
+                stride = along_k if k_major else along_outer
+                if width == 1 or stride == 1:
+                    piece = matrix.piece(k_major, width, depth)
+                    value = piece.value
+                    if value.op == "fetch" and contiguous_start(value.value, *value.args, piece.lane):  # type: ignore[call-arg]
+                        return _async_feed(Loader(matrix, k_major, width, True), piece, stride)
+    feeds = []
+    for k_major in majors:
+        loader = Loader(matrix, k_major, widest, False)
+        feeds.append(_staged_feed(loader, matrix.piece(k_major, widest, depth), along_k if k_major else along_outer))
+    return min(feeds, key=lambda feed: feed.instructions + 4 * feed.cache_cycles)
+
+
+def _stride(fetch: Expr | None, axes: tuple[Expr, ...]) -> int:
+    """Roughly how many elements apart neighbours along `axes` lie; 0 for packed or repeated ones."""
+    stride = stride_along(fetch.args[0], axes) if fetch else None
+    if stride is None or stride.has_load or any(symbol.op != "dim" for symbol in symbols_of(stride)):
+        return 2**31
+    return abs(estimate(stride))
+
+
+def _moving_work(roots: list[Expr], piece: Piece, per_copy: Expr) -> list[Expr]:
+    """The operations that each copy repeats at each step."""
+    parts = postorder(roots, lambda expr: varies(expr, piece.step))
+    return [e for e in parts if e.op not in _LEAVES and varies(e, piece.step) and varies(e, per_copy)]
+
+
+def _division_cost(work: list[Expr]) -> int:
+    divisors = [expr.args[1] for expr in work if expr.op in ("floordiv", "floormod")]
+    return sum(1 if d.op == "const" and d.value.bit_count() == 1 else 3 if d.op == "const" else 20 for d in divisors)
+
+
+def _async_feed(loader: Loader, piece: Piece, stride: int) -> Feed:
+    offset, guard = piece.value.args
+    per_copy = piece.outer if loader.k_major else piece.depth
+    checks = [check for check in conjuncts(guard) if varies(check, piece.step) and varies(check, per_copy)]
+    instructions = 3 + len(checks) + 2 * _division_cost(_moving_work([offset, guard], piece, per_copy))
+    size = dtypes.size_of(piece.value.dtype)
+    spread = min(max(stride, 1), 32 // size) if loader.width == 1 else 1
+    return Feed(
+        loader, instructions, 1.5 + len(checks) / 2, max(loader.width * size / 4, 2 * spread), size * spread**0.5
+    )
+
+
+def _staged_feed(loader: Loader, piece: Piece, stride: int) -> Feed:
+    per_copy = piece.outer if loader.k_major else piece.depth
+    instructions, registers, cache_cycles, global_bytes = 2.0, 2.0, 4.0, 0.0
+    scattered = []
+    for fetch in loads_in([piece.value]):
+        size = dtypes.size_of(fetch.dtype)
+        access = vector_access(fetch.value, fetch.args[0], fetch.args[1], piece.lane)
+        count = access.count if access else loader.width if varies(fetch, piece.lane) else 1
+        is_scattered = access is None and count > 1
+        loads = count if is_scattered else max(count * size // VECTOR_BYTES, 1)
+        instructions += 3 * loads
+        registers += count + 2 if is_scattered else max(count * size / 4, 1)
+        cache_cycles += loads * (4 if not is_scattered or stride <= 2 else 16)
+        global_bytes += count * size / loader.width
+        if is_scattered:
+            scattered.append(fetch)
+    arithmetic = postorder([piece.value], lambda expr: expr.op != "fetch" and varies(expr, piece.lane))
+    instructions += (
+        loader.width * sum(e.op not in (*_LEAVES, "fetch") and varies(e, piece.lane) for e in arithmetic) / 2
+    )
+    addressing = _moving_work([arg for fetch in scattered for arg in fetch.args], piece, per_copy)
+    instructions += loader.width * (len(addressing) + _division_cost(addressing)) / 2
+    return Feed(loader, instructions, registers, cache_cycles, global_bytes)

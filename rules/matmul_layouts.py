@@ -1,0 +1,186 @@
+"""The ways to lay a contraction out as two matrices: the order of the sum, and which operands to pack.
+
+A pack is an earlier launch that copies an operand, transformed, into a layout that cp.async can read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from lightsched.analysis.addresses import Region, Store, at, flatten, long_axes, lower, unflatten, volume
+from lightsched.analysis.contraction import Contraction
+from lightsched.analysis.facts import NO_FACTS
+from lightsched.analysis.group import Group
+from lightsched.analysis.normalise import box_axes
+from lightsched.analysis.operands import Matrix, as_copy, masked, peel_zero_fill
+from lightsched.analysis.simplify import linear, simplify
+from lightsched.analysis.vectors import VECTOR_BYTES, varies, varies_with_any
+from lightsched.ir.expr import ONE, ZERO, Buffer, Expr, axis, ceil_div, const, if_then_else, less, load, slot
+from lightsched.ir.traverse import loads_in, postorder, replace
+from lightsched.rules.matmul_feeds import Feed, choose_feed
+from lightsched.rules.matmul_math import Math
+from lightsched.schedule.sizes import estimate
+from lightsched.schedule.target import Target
+
+
+@attrs.frozen
+class Supply:
+    """One way to provide an operand."""
+
+    feed: Feed
+    source: Expr  # the lowered operand as the user wrote it
+    pack: Region | None = None
+
+
+@attrs.frozen
+class _Depth:
+    """An order for the sum. Padding its last axis to whole vectors adds points that count as zero."""
+
+    axes: tuple[Expr, ...]
+    point: dict[Expr, Expr]  # the contraction's depth axes
+    valid: Expr
+    channel: Expr | None  # the contraction's axis that comes last, if its lines are whole vectors
+
+
+def find_layouts(group: Group, product: Contraction, math: Math, target: Target) -> list[tuple[Supply, Supply]]:
+    """Pairs of supplies that agree on the order of the sum. The first needs no pack."""
+    sides = [
+        _Side(group, product, math, target, "a", product.a, product.rows, math.a_type),
+        _Side(group, product, math, target, "b", product.b, product.columns, math.b_type),
+    ]
+    layouts = []
+    for depth in _depth_orders(product.depth, [side.lowered for side in sides], VECTOR_BYTES // math.element_bytes):
+        a, b = (side.supplies(depth) for side in sides)
+        layouts += [(first, second) for first in a for second in b]
+        if a[0].feed.is_ideal and b[0].feed.is_ideal:
+            break
+    return layouts
+
+
+def _depth_orders(depth: tuple[Expr, ...], operands: Sequence[Expr], width: int) -> Iterator[_Depth]:
+    """The sum as written, then with its longest axis last, or one along which an operand is contiguous."""
+    strides = [linear(fetch.args[0]).terms for fetch in loads_in(operands)]
+    longest = max(reversed(depth), key=lambda axis: estimate(axis.extent))
+    contiguous = [a for a in depth if any(stride.get(a) == 1 for stride in strides) and estimate(a.extent) >= width]
+    for last in dict.fromkeys([depth[-1], longest, *contiguous, *depth[:1]]):
+        order = (*(other for other in depth if other is not last), last)
+        padded = axis("channel", _round_up(last.extent, width))
+        by_channel = _Depth((*order[:-1], padded), {last: padded}, _below(padded, last.extent), last)
+        if padded.extent is last.extent or len(depth) == 1:
+            yield by_channel
+            continue
+        if last is depth[-1]:
+            flat = axis("flat", _round_up(volume(order), width))
+            yield _Depth((flat,), unflatten(flat, order), _below(flat, volume(order)), None)
+        if last is longest or last is depth[0]:
+            yield by_channel
+
+
+def _round_up(size: Expr, multiple: int) -> Expr:
+    return simplify(ceil_div(size, multiple) * multiple)
+
+
+def _below(index: Expr, limit: Expr) -> Expr:
+    return NO_FACTS.remainder(less(index, limit))
+
+
+@attrs.define
+class _Side:
+    group: Group
+    product: Contraction
+    math: Math
+    target: Target
+    name: str
+    operand: Expr
+    outer: tuple[Expr, ...]
+    dtype: str
+    element: Expr = attrs.field(init=False)
+    lowered: Expr = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self.element = self.math.element(self.operand, self.dtype)
+        self.lowered = as_copy(lower(self.element))
+
+    def supplies(self, depth: _Depth) -> list[Supply]:
+        """The operand as it lies, then the packs that might be worth their launch."""
+        value = masked(at(self.lowered, depth.point), depth.valid)
+        direct = self._supply(value, depth)
+        if direct.feed.is_ideal:
+            return [direct]
+        packed = [self._dense_pack(value, depth), self._window_pack(depth)]
+        return [direct, *(pack for pack in packed if pack and pack.feed.instructions < direct.feed.instructions + 1)]
+
+    def _supply(self, value: Expr, depth: _Depth, pack: Region | None = None) -> Supply:
+        matrix = Matrix(value, self.product.batch, self.outer, depth.axes)
+        return Supply(choose_feed(matrix, self.math, self.target), self.lowered, pack)
+
+    def _scratch(self, axes: Sequence[Expr]) -> Buffer:
+        name = f"packed {self.name} of {self.product.stage.outputs[0].name}"
+        return Buffer(name, tuple(axis.extent for axis in axes), self.dtype)
+
+    def _dense_pack(self, value: Expr, depth: _Depth) -> Supply:
+        """The whole matrix, K-major. For a convolution's input that repeats each element once per tap."""
+        axes = (*self.product.batch, *self.outer, *depth.axes)
+        buffer = self._scratch(axes)
+        region = Region(axes, (Store(buffer, flatten(axes, buffer.shape), value),))
+        return self._supply(lower(load(buffer, axes)), depth, region)
+
+    def _window_pack(self, depth: _Depth) -> Supply | None:
+        """The tensor that a window slides over, with its channels moved last and padded to whole vectors."""
+        channel = depth.channel
+        found = self._windowed_load() if channel is not None and len(depth.axes) > 1 else None
+        if found is None or channel is None:
+            return None
+        condition, window, transform = found
+        places = [i for i, index in enumerate(window.args) if varies(index, channel)]
+        if len(places) != 1 or varies(condition, channel):
+            return None
+        place, shape = places[0], window.value.shape
+        first = simplify(window.args[place] - channel)  # of this group's channels
+        group_index = simplify(first // channel.extent)
+        groups = ONE if first is ZERO else simplify(shape[place] // channel.extent)
+        if varies(first, channel) or simplify(group_index * channel.extent) is not first:
+            return None
+        *others, group_axis, padded = axes = box_axes(
+            [*shape[:place], *shape[place + 1 :], groups, depth.axes[-1].extent]
+        )
+        if not NO_FACTS.proves(less(group_index, groups)) or not NO_FACTS.proves(
+            less(window.args[place], shape[place])
+        ):
+            return None
+        source = load(window.value, [*others[:place], group_axis * channel.extent + padded, *others[place:]])
+        value = self.math.element(self.group.inline(replace(transform, {_hole(window): source})), self.dtype)
+        buffer = self._scratch(axes)
+        store = Store(
+            buffer, flatten(axes, buffer.shape), masked(as_copy(lower(value)), _below(padded, channel.extent))
+        )
+        packed = load(buffer, [*window.args[:place], *window.args[place + 1 :], group_index, depth.axes[-1]])
+        operand = as_copy(lower(if_then_else(condition, packed, const(0, self.dtype))))
+        return self._supply(operand, depth, Region(long_axes(axes), (store,)))
+
+    def _windowed_load(self) -> tuple[Expr, Expr, Expr] | None:
+        """The operand as `transform(load) if condition else 0`, where the transform mentions no axis.
+
+        A zero-padded input is packed without its padding. Otherwise the load is the stage's own, and
+        the pack computes the producers behind it.
+        """
+        condition, inner = peel_zero_fill(self.element)
+        if inner.op == "load" and not any(index.has_load for index in inner.args):
+            return condition, inner, _hole(inner)
+        stage = self.product.stage
+        assert stage.reduction is not None
+        for factor in postorder(stage.values, lambda expr: expr.op != "load"):
+            loads = loads_in([factor])
+            if len(loads) == 1 and at(self.group.inline(factor), self.product.point) is self.operand:
+                transform = replace(factor, {loads[0]: _hole(loads[0])})
+                window = at(loads[0], self.product.point)
+                is_inside = as_copy(lower(window)).args[1:] == (const(True, "bool"),)
+                if is_inside and not varies_with_any(transform, stage.axes + stage.reduction.axes):
+                    return const(True, "bool"), window, transform
+        return None
+
+
+def _hole(window: Expr) -> Expr:
+    return slot("window", window.dtype)

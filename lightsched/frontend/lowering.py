@@ -1,0 +1,318 @@
+"""From stores to stages. Each store, or each tuple of accumulators, defines a new version of its buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from lightsched.analysis.facts import NO_FACTS
+from lightsched.analysis.simplify import conjuncts, simplify
+from lightsched.errors import Error, Location
+from lightsched.frontend.chains import shallow
+from lightsched.frontend.combiners import recognise, running_slots
+from lightsched.frontend.coverage import is_impossible
+from lightsched.frontend.dependences import Access, check_distribution, privatise, read_access
+from lightsched.frontend.names import Names
+from lightsched.frontend.placement import Placement, place, upper_bound
+from lightsched.frontend.stores import Loop, Recording, Store, Variable
+from lightsched.ir import expr as ir
+from lightsched.ir.expr import FALSE, ONE, TRUE, ZERO, Buffer, Expr, all_of, binary, const, symbols_of
+from lightsched.ir.function import Function, Parameter, Reduction, Stage
+from lightsched.ir.traverse import loads_in, postorder, substitute
+
+
+@attrs.define(eq=False)
+class _Group:
+    """The stores of one stage, and the loops that it reduces over."""
+
+    stores: list[Store]
+    placement: Placement
+    reduced: list[Loop] = attrs.Factory(list)
+
+
+@attrs.frozen
+class _Version:
+    """A variable after some store. `unwritten` is over `axes`, and true where the original value survives."""
+
+    buffer: Buffer
+    axes: tuple[Expr, ...] = ()
+    unwritten: Expr = TRUE
+    stage: Stage | None = None
+    store: Store | None = None
+
+    def unwritten_at(self, indices: Sequence[Expr]) -> Expr:
+        return substitute(self.unwritten, dict(zip(self.axes, indices, strict=False)))
+
+
+def lower(name: str, parameters: dict[str, Variable | Expr], recording: Recording, location: Location) -> Function:
+    lowering = _Lowering(recording, parameters)
+    stages = lowering.stages()
+    outputs = {key: lowering.output(p) for key, p in parameters.items() if isinstance(p, Variable) and p.version}
+    live = set(outputs.values())
+    needed = []
+    for stage in reversed(stages):
+        if not live.isdisjoint(stage.outputs):
+            live.update(stage.reads)
+            needed.append(stage)
+    signature = []
+    for key, parameter in parameters.items():
+        if isinstance(parameter, Variable):
+            original = lowering.version(parameter, 0).buffer
+            is_input = original in live or key not in outputs
+            signature.append(Parameter(key, original if is_input else None, outputs.get(key)))
+        else:
+            signature.append(Parameter(key, scalar=parameter))
+    return Function(name, tuple(signature), tuple(reversed(needed)), location)
+
+
+class _Lowering:
+    def __init__(self, recording: Recording, parameters: dict[str, Variable | Expr]) -> None:
+        self._recording = recording
+        self._private = privatise(recording)
+        self._names = Names(parameters)
+        self._parameter_names = {p: key for key, p in parameters.items() if isinstance(p, Variable)}
+        self._versions: dict[tuple[Variable, int], _Version] = {}
+        self._original_is_read: set[Variable] = set()
+
+    def stages(self) -> list[Stage]:
+        groups = self._group()
+        check_distribution(access for number, group in enumerate(groups) for access in self._accesses(group, number))
+        stages = []
+        for group in groups:
+            try:
+                stages.append(self._lower(group))
+            except Error as error:
+                raise Error(error.cause, group.stores[0].location) from None
+        # A partial write carries the original values along; where nothing ever sees them, zero will do.
+        unseen = {
+            version.buffer
+            for (variable, number), version in self._versions.items()
+            if number == 0 and variable.version and not self._needs_original(variable)
+        }
+        return [stage if unseen.isdisjoint(stage.reads) else _with_zeros(stage, unseen) for stage in stages]
+
+    def output(self, variable: Variable) -> Buffer:
+        return self.version(variable, variable.version).buffer
+
+    def version(self, variable: Variable, number: int) -> _Version:
+        while number and (variable, number) not in self._versions:
+            number -= 1  # from the middle of a tuple reduction, whose other elements are as they were before it
+        if (variable, number) not in self._versions:
+            self._versions[variable, 0] = _Version(self._new_buffer(variable, 0))
+        return self._versions[variable, number]
+
+    def _new_buffer(self, variable: Variable, number: int) -> Buffer:
+        name = self._parameter_names.get(variable, variable.name)
+        if number != variable.version:
+            name = self._names.claim(f"{name}_{number or 'in'}")
+        elif not variable.is_parameter:
+            name = self._names.claim(name)
+        return Buffer(name, variable.shape, variable.dtype)
+
+    def _needs_original(self, variable: Variable) -> bool:
+        if variable in self._original_is_read:
+            return True
+        return variable.is_parameter and not is_impossible(self.version(variable, variable.version).unwritten)
+
+    def _group(self) -> list[_Group]:
+        groups: list[_Group] = []
+        for store in self._recording.stores:
+            if groups and _joins(groups[-1], store):
+                groups[-1].stores.append(store)
+                continue
+            try:
+                groups.append(_Group([store], place(store)))
+            except Error as error:
+                raise Error(error.cause, store.location) from None
+        for group in groups:
+            group.reduced = [loop for loop in group.placement.repeats if _may_reduce(loop, group.stores[0])]
+        return groups
+
+    def _is_running(self, group: _Group, load: Expr) -> bool:
+        """Whether a load reads one of the group's accumulators afresh in every iteration."""
+        snapshot = self._recording.snapshots[load.value]
+        first = next((store for store in group.stores if store.variable is snapshot.variable), None)
+        if first is None or not group.reduced or any(loop not in snapshot.loops for loop in first.loops):
+            return False
+        return load.args == first.indices or [*map(simplify, load.args)] == [*map(simplify, first.indices)]
+
+    def _accesses(self, group: _Group, number: int) -> list[Access]:
+        accesses = []
+        for store in group.stores:
+            accesses.append(Access(store.variable, store.indices, store.loops, store, number, group.placement.pinned))
+            for load in store.loads:
+                snapshot = self._recording.snapshots[load.value]
+                if snapshot.variable.version and not self._is_running(group, load):
+                    accesses.append(read_access(store, snapshot, load.args))
+        return accesses
+
+    def _lower(self, group: _Group) -> Stage:
+        first, placement = group.stores[0], group.placement
+        variables = list(dict.fromkeys(store.variable for store in group.stores))
+        before = [self.version(variable, _version_before(group, variable)) for variable in variables]
+        running = running_slots([variable.dtype for variable in variables])
+        point = {loop.axis: ZERO for loop in placement.repeats if loop not in group.reduced} | placement.point
+        states: dict[Variable, list[tuple[int, Expr]]] = {
+            v: [(-1, own)] for v, own in zip(variables, running, strict=True)
+        }
+
+        def read(load: Expr, indices: Sequence[Expr]) -> Expr:
+            snapshot = self._recording.snapshots[load.value]
+            if self._is_running(group, load):
+                return next(value for made, value in reversed(states[snapshot.variable]) if made <= snapshot.version)
+            version = self.version(snapshot.variable, snapshot.version)
+            self._note_read(snapshot.variable, version, indices, TRUE)
+            return ir.load(version.buffer, indices)
+
+        def resolve(expr: Expr) -> Expr:
+            return _translate(expr, point, read)
+
+        axes, inside = _reduction_axes(group, point, resolve)
+        conditions = [resolve(placement.region), *inside]
+        if placement.region is not TRUE:
+            conditions[0] = NO_FACTS.remainder(conditions[0])
+        common = [guard for guard in first.guards if all(guard in store.guards for store in group.stores)]
+        common = [guard for guard in common if not any(self._is_running(group, load) for load in loads_in([guard]))]
+        condition = all_of([*conditions, *map(resolve, common)])
+        for store in group.stores:
+            history = states[store.variable]
+            guard = all_of(resolve(guard) for guard in store.guards if guard not in common)
+            history.append((store.version, ir.if_then_else(guard, resolve(store.value), history[-1][1])))
+        updates = [states[variable][-1][1] for variable in variables]
+
+        accumulates = any(not symbols_of(update).isdisjoint(running) for update in updates)
+        mentioned = frozenset().union(*map(symbols_of, (*updates, condition)))
+        if not accumulates and len(variables) == 1 and mentioned.isdisjoint(axes):  # the same store, over and over
+            condition, axes = all_of([condition, *(simplify(ir.less(0, axis.extent)) for axis in axes)]), ()
+        old = [self._carried(version, group) for version in before]
+        if axes:
+            values, reduction, written = self._reduce(group, before, updates, old, axes, condition, accumulates)
+        else:
+            values, reduction, written = (shallow(ir.if_then_else(condition, updates[0], old[0])),), None, condition
+
+        numbers = [states[variable][-1][0] for variable in variables]
+        outputs = tuple(map(self._new_buffer, variables, numbers))
+        name, location = (first.block.name, first.block.location) if first.block else ("", first.location)
+        stage = Stage(name or outputs[0].name, outputs, placement.axes, values, reduction, first.location or location)
+        for variable, number, buffer, previous in zip(variables, numbers, outputs, before, strict=True):
+            unwritten = binary("and", previous.unwritten_at(stage.axes), ir.unary("not", written))
+            self._versions[variable, number] = _Version(buffer, stage.axes, unwritten, stage, first)
+        return stage
+
+    def _reduce(
+        self,
+        group: _Group,
+        before: list[_Version],
+        updates: list[Expr],
+        initial: list[Expr],
+        axes: tuple[Expr, ...],
+        condition: Expr,
+        accumulates: bool,
+    ) -> tuple[tuple[Expr, ...], Reduction, Expr]:
+        """The values and the reduction, and where it overwrites the old value without reading it."""
+        own_axes = group.placement.axes
+        region = all_of(part for part in conjuncts(condition) if symbols_of(part).isdisjoint(axes))
+        overwrites = not accumulates and condition is TRUE and all(NO_FACTS.proves(ir.less(0, a.extent)) for a in axes)
+        if overwrites:
+            initial = [const(0, value.dtype) for value in initial]
+        elif accumulates:
+            for variable, version in zip(dict.fromkeys(store.variable for store in group.stores), before, strict=True):
+                self._note_read(variable, version, own_axes, region)
+        fold = recognise([shallow(update) for update in updates], axes, initial)
+        reduction = Reduction(axes, fold.combiner, tuple(initial), binary("and", condition, fold.where))
+        return tuple(map(shallow, fold.values)), reduction, TRUE if overwrites else FALSE
+
+    def _carried(self, version: _Version, group: _Group) -> Expr:
+        """An element's value before the group. A reduction's init is taken in, and so needs no stage of its own."""
+        axes, stage, store = group.placement.axes, version.stage, version.store
+        if stage and store and stage.reduction is None and group.reduced:
+            value, shared = stage.values[0], store.block is group.stores[0].block
+            if store.is_init or (shared and (value.op == "const" or store.loops[:1] == group.stores[0].loops[:1])):
+                return ir.cast(substitute(value, dict(zip(stage.axes, axes, strict=True))), value.dtype)
+        return ir.load(version.buffer, axes)
+
+    def _note_read(self, variable: Variable, version: _Version, indices: Sequence[Expr], when: Expr) -> None:
+        """Record whether a read may see the variable's original value, which only a parameter has."""
+        if version.unwritten is FALSE or variable in self._original_is_read:
+            return
+        if not variable.is_parameter and variable not in self._private and version.stage:
+            return  # the unwritten part of an intermediate reads as zero
+        if is_impossible(binary("and", when, version.unwritten_at(indices))):
+            if variable.version:
+                return
+        if variable.is_parameter:
+            self._original_is_read.add(variable)
+        elif variable in self._private:
+            raise Error(
+                f"{variable.name!r} is read before the same iteration writes it: "
+                "either it lacks an initial value, or this is a scan, which is not supported"
+            )
+        else:
+            raise Error(f"{variable.name!r} is read before anything is written to it")
+
+
+def _may_reduce(loop: Loop, store: Store) -> bool:
+    return loop.extent is not ONE or loop.axis in store.reduce_axes
+
+
+def _joins(group: _Group, store: Store) -> bool:
+    """Whether `store` updates one more accumulator of the same reduction."""
+    first = group.stores[0]
+    return (
+        any(_may_reduce(loop, first) for loop in group.placement.repeats)
+        and (store.loops, store.block, store.is_init) == (first.loops, first.block, first.is_init)
+        and (store.indices, store.variable.shape) == (first.indices, first.variable.shape)
+    )
+
+
+def _version_before(group: _Group, variable: Variable) -> int:
+    return next(store.version for store in group.stores if store.variable is variable) - 1
+
+
+def _translate(root: Expr, point: dict[Expr, Expr], read: Callable[[Expr, Sequence[Expr]], Expr]) -> Expr:
+    """Replace loop variables and loads in one pass. `read` gets each load as it was, and its new indices."""
+    done: dict[Expr, Expr] = {}
+    for expr in postorder([root], lambda expr: expr.has_load or not expr.symbols.isdisjoint(point)):
+        if expr.op == "axis":
+            done[expr] = point.get(expr, expr)
+        else:
+            args = [done.get(arg, arg) for arg in expr.args]
+            done[expr] = read(expr, args) if expr.op == "load" else ir.with_args(expr, args)
+    return done[root]
+
+
+def _reduction_axes(
+    group: _Group, point: dict[Expr, Expr], resolve: Callable[[Expr], Expr]
+) -> tuple[tuple[Expr, ...], list[Expr]]:
+    """The axes, which are added to `point`, and conditions for those whose extent depends on one another."""
+    axes: list[Expr] = []
+    inside = []
+    for loop in group.reduced:
+        extent = bound = resolve(loop.extent)
+        if any(symbol.op == "slot" for symbol in symbols_of(extent)):
+            raise Error("a loop's extent depends on the running value of its reduction; such a scan is not supported")
+        if not symbols_of(extent).isdisjoint(axes):
+            bound = upper_bound(extent, axes)
+        if not NO_FACTS.proves(ir.at_most(0, bound)):
+            bound = binary("max", bound, ZERO)
+        axes.append(ir.axis(loop.axis.value, bound))
+        if axes[-1] is not loop.axis:
+            point.update({key: substitute(value, {loop.axis: axes[-1]}) for key, value in point.items()})
+            point[loop.axis] = axes[-1]
+        if not symbols_of(extent).isdisjoint(axes):
+            inside.append(ir.less(axes[-1], extent))
+    return tuple(axes), inside
+
+
+def _with_zeros(stage: Stage, buffers: set[Buffer]) -> Stage:
+    def read(load: Expr, indices: Sequence[Expr]) -> Expr:
+        return const(0, load.dtype) if load.value in buffers else ir.load(load.value, indices)
+
+    def clear(exprs: Sequence[Expr]) -> tuple[Expr, ...]:
+        return tuple(_translate(expr, {}, read) for expr in exprs)
+
+    reduction = stage.reduction
+    if reduction:
+        reduction = attrs.evolve(reduction, initial=clear(reduction.initial), where=clear([reduction.where])[0])
+    return Stage(stage.name, stage.outputs, stage.axes, clear(stage.values), reduction, stage.location)

@@ -1,0 +1,136 @@
+"""TVMScript from files, text and TVM's own objects, however an editor or a paste has left it."""
+
+from __future__ import annotations
+
+import ast
+import codecs
+import io
+import os
+import re
+import tokenize
+import unicodedata
+import warnings
+from typing import Any
+
+from lightsched.errors import Error, Location
+from lightsched.frontend.script import read_module
+from lightsched.ir import limits
+from lightsched.ir.function import Function, Module
+from lightsched.ir.verify import verified
+
+_MARKS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"))
+_MARKS += ((codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))  # type: ignore[assignment]
+# What web pages and word processors leave in pasted code.
+_INVISIBLE = {0xFEFF: None, 0x200B: None, 0x1A: None, 0xA0: " ", 0x202F: " ", 0x3000: " "}
+# Python reads `def main[n](...)` only from 3.12 on, so the brackets are taken out first.
+_TYPE_PARAMETERS = re.compile(r"^([ \t]*(?:def|class)[ \t]+\w+[ \t]*)\[([^\[\]]*)\]", re.MULTILINE)
+_FENCE = re.compile(r"^[ \t]*```\w*[ \t]*$", re.MULTILINE)
+_INDENT = re.compile(r"^[ \t]+", re.MULTILINE)
+_FIRST_CODE_LINE = re.compile(r"^([ \t]*)[^\s#]", re.MULTILINE)
+
+
+def load(path: str | os.PathLike[str]) -> Module:
+    """Read the TVMScript functions in a file. The file is never executed, and TVM is not needed."""
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"load takes the path of a file, not {type(path).__name__}")
+    name = os.fsdecode(path)
+    if "\n" in name:
+        raise Error("load takes the path of a file; for TVMScript text, use parse")
+    try:
+        with open(name, "rb") as file:
+            data = file.read(limits.MAX_SOURCE_BYTES + 1)
+    except (OSError, ValueError) as problem:
+        raise Error(f"cannot read {name}: {getattr(problem, 'strerror', None) or problem}") from None
+    return _parse(data, name)
+
+
+def parse(text: str | bytes) -> Module:
+    """Read the TVMScript functions in some text. It is never executed, and TVM is not needed."""
+    if not isinstance(text, str | bytes):
+        raise Error(f"parse takes TVMScript text, not {type(text).__name__}; for a file, use load")
+    return _parse(text, "<script>")
+
+
+def as_module(thing: Any) -> Module:
+    """A Module from itself, from one Function, or from anything with a `.script()`, such as a TVM module."""
+    if isinstance(thing, Module):
+        return thing
+    if isinstance(thing, Function):
+        return verified([thing])
+    if callable(getattr(thing, "script", None)):
+        text = thing.script()
+        if not isinstance(text, str):
+            raise Error(f"{type(thing).__name__}.script() must return text, not {type(text).__name__}")
+        return _parse(text, f"<{type(thing).__name__}.script()>")
+    hint = "; read a file with load, or text with parse" if isinstance(thing, str | os.PathLike) else ""
+    raise Error(f"expected a module, or an object with a .script() method, not {type(thing).__name__}{hint}")
+
+
+def _parse(source: str | bytes, file: str) -> Module:
+    if len(source) > limits.MAX_SOURCE_BYTES:
+        raise Error(f"the file is larger than {limits.MAX_SOURCE_BYTES // 2**20} MiB, the limit", Location(file, 1))
+    text = source if isinstance(source, str) else _decode(source)
+    text = re.sub(r"\r*\n|\r", "\n", text) if "\r" in text else text
+    text = text if text.isascii() and "\x1a" not in text else text.translate(_INVISIBLE)
+    if "\0" in text:
+        raise Error("this is not a text file", Location(file, text.count("\n", 0, text.index("\0")) + 1))
+    text, type_parameters = _take_type_parameters(_dedent(_FENCE.sub("", text)))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python's remarks on the file's style
+            return read_module(_syntax_tree(text, file), file, type_parameters)
+    except RecursionError:
+        raise Error("the file is nested too deeply", Location(file, 1)) from None
+
+
+def _decode(data: bytes) -> str:
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
+    if encoding is None and 4 * data[:200].count(0) > len(data[:200]):  # UTF-16 with no mark
+        encoding = "utf-16-le" if data[1:200:2].count(0) > data[0:200:2].count(0) else "utf-16-be"
+    try:
+        return data.decode(encoding or tokenize.detect_encoding(io.BytesIO(data).readline)[0])
+    except (SyntaxError, ValueError, LookupError):
+        try:
+            return data.decode("utf-8")
+        except UnicodeDecodeError:
+            return data.decode("cp1252", errors="replace")
+
+
+def _dedent(text: str) -> str:
+    """Take the first statement's indentation off every line that has it. Comments may stand anywhere."""
+    first = _FIRST_CODE_LINE.search(text)
+    return re.sub(f"^{first[1]}", "", text, flags=re.MULTILINE) if first and first[1] else text
+
+
+def _take_type_parameters(text: str) -> tuple[str, dict[int, dict[str, str]]]:
+    found: dict[int, dict[str, str]] = {}
+    line, position = 1, 0
+
+    def take(match: re.Match[str]) -> str:
+        nonlocal line, position
+        line, position = line + text.count("\n", position, match.start()), match.start()
+        parts = (part.partition(":") for part in re.sub("#.*", "", match[2]).split(",") if part.strip())
+        found[line] = {
+            unicodedata.normalize("NFKC", name.strip()): "int32" if "int32" in bound else "int64"
+            for name, _, bound in parts
+        }
+        return match[1] + "\\\n" * match[2].count("\n")
+
+    return _TYPE_PARAMETERS.sub(take, text), found
+
+
+def _syntax_tree(text: str, file: str) -> ast.Module:
+    try:
+        try:
+            return ast.parse(text)
+        except IndentationError:
+            # Tabs and spaces are mixed. TVM prints four spaces to a level.
+            if "\t" not in text:
+                raise
+            return ast.parse(_INDENT.sub(lambda indent: indent[0].expandtabs(4), text))
+    except SyntaxError as problem:
+        raise Error(f"syntax error: {problem.msg}", Location(file, problem.lineno or 1)) from None
+    except ValueError as problem:
+        raise Error(f"syntax error: {problem}", Location(file, 1)) from None
+    except MemoryError:  # how Python's parser reports that its stack is full
+        raise RecursionError from None

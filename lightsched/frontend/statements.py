@@ -1,0 +1,411 @@
+"""Walk the body of one TVMScript function and record its stores."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from lightsched.analysis.simplify import conjuncts
+from lightsched.errors import Error, Location
+from lightsched.frontend import value as scalar
+from lightsched.frontend.chains import shallow
+from lightsched.frontend.declarations import BufferType, Declarations, Handle, ScalarsAreSizes, View, declare_size
+from lightsched.frontend.expressions import Annotation, Api, Declaration, Scope, as_sequence, call_with, element_type
+from lightsched.frontend.lowering import lower
+from lightsched.frontend.names import Names
+from lightsched.frontend.placement import upper_bound
+from lightsched.frontend.stores import Block, Loop, Recording, Snapshot, Store, Variable
+from lightsched.frontend.value import Value, as_condition, as_index, as_value, describe
+from lightsched.ir import expr as ir
+from lightsched.ir import limits
+from lightsched.ir.expr import FALSE, ZERO, Expr, symbols_of
+from lightsched.ir.function import Function
+from lightsched.ir.traverse import substitute
+
+_BLOCKS = ("block", "sblock")
+_SCHEDULED_LOOPS = ("parallel", "vectorized", "unroll")
+_THREAD_BINDINGS = ("thread_binding", "launch_thread", "env_thread")
+# Hints and promises, which do not change what is computed.
+_IGNORED = ("reads", "writes", "func_attr", "func_name", "func_ret", "block_attr", "sblock_attr", "attr", "assume")
+_AXIS_KINDS = {"spatial": "S", "S": "S", "reduce": "R", "R": "R", "opaque": "S", "scan": "scan"}
+_MAX_STATEMENTS = 20 * limits.MAX_STAGES  # reached only by macros that call each other many times over
+_MAX_STATEMENT_DEPTH = 100
+
+
+@attrs.frozen
+class Macro:
+    """A function under `@T.macro` or `@T.inline`, and the scope in which it was defined."""
+
+    definition: ast.FunctionDef
+    scope: Scope
+
+    def __repr__(self) -> str:
+        return f"the macro {self.definition.name!r}"
+
+
+@attrs.frozen
+class _Context:
+    """What surrounds a statement."""
+
+    loops: tuple[Loop, ...] = ()
+    guards: tuple[Expr, ...] = ()
+    block: Block | None = None
+    reduce_axes: frozenset[Expr] = frozenset()  # of the innermost block
+    skipped: frozenset[Expr] = frozenset()  # in an init: the reduction's axes, which it does not repeat over
+    is_init: bool = False
+    depth: int = 0
+
+
+def read_function(name: str, definition: ast.FunctionDef, file: str, scope: Scope) -> Function:
+    sizes: set[str] = set()
+    while True:
+        try:
+            return _Reader(file, scope, sizes).read(name, definition)
+        except ScalarsAreSizes as found:
+            sizes |= found.names
+
+
+def _already_scheduled(what: str, location: Location | None = None) -> Error:
+    return Error(f"{what} shows that this function is already scheduled; pass the unscheduled one", location)
+
+
+class _Reader(Declarations):
+    def __init__(self, file: str, scope: Scope, sizes: set[str]) -> None:
+        super().__init__(file, scope, sizes)
+        self._recording = Recording()
+        self._context = _Context()
+        self._statements = 0
+        self._scheduled: Error | None = None
+        self._lets: dict[int, set[str]] = {}  # for each open scope, the names that a let has bound in it
+
+    def read(self, name: str, definition: ast.FunctionDef) -> Function:
+        location = self.location(definition)
+        try:
+            self.declare_parameters(definition)
+            self._run(definition.body)
+            parameters: dict[str, Variable | Expr] = {}
+            for key, parameter in self.parameters.items():
+                if isinstance(parameter, Handle):
+                    raise Error(f"no T.match_buffer gives {parameter} a shape")
+                public = self.parameter_names.get(key, key)
+                parameters[key if public in parameters or public in self.parameters else public] = parameter
+            function = lower(name, parameters, self._recording, location)
+        except Error as error:
+            raise Error(error.cause, error.location or location) from None
+        # TVM's own scatters and scans have parallel loops, and for them the errors above say more.
+        if self._scheduled:
+            raise self._scheduled
+        return function
+
+    def subscript(self, owner: Any, key: Any) -> Any:
+        if not isinstance(owner, View):
+            return super().subscript(owner, key)
+        snapshot = Snapshot(owner.variable, owner.variable.version, self._context.loops)
+        return Value(self._recording.load(snapshot, owner.indices(key)))
+
+    @contextlib.contextmanager
+    def _nested(self, scope: Scope | None = None, **changes: Any) -> Iterator[None]:
+        outer = self.scope, self._context
+        if self._context.depth >= _MAX_STATEMENT_DEPTH:
+            raise Error(f"statements are nested more than {_MAX_STATEMENT_DEPTH} deep, which is the limit")
+        self.scope = (self.scope if scope is None else scope).new_child()
+        self._context = attrs.evolve(self._context, depth=self._context.depth + 1, **changes)
+        try:
+            yield
+        finally:
+            self._lets.pop(id(self.scope.maps[0]), None)
+            self.scope, self._context = outer
+
+    def _run(self, body: Sequence[ast.stmt]) -> None:
+        for statement in body:
+            try:
+                self._statements += 1
+                if self._statements > _MAX_STATEMENTS:
+                    raise Error(f"the function has more than {_MAX_STATEMENTS} statements, which is the limit")
+                handler = getattr(self, f"_run_{type(statement).__name__}", None)
+                if handler is None:
+                    raise Error(f"`{type(statement).__name__.lower()}` statements are not supported")
+                handler(statement)
+            except Error as error:
+                raise error if error.location else Error(error.cause, self.location(statement)) from None
+
+    def _run_Pass(self, _: ast.stmt) -> None:
+        pass
+
+    _run_Assert = _run_Pass
+
+    def _run_FunctionDef(self, node: ast.FunctionDef) -> None:
+        if not any(self.api_path(decorator) in ("macro", "inline") for decorator in node.decorator_list):
+            raise Error("a function inside a function must be a T.macro or T.inline")
+        self.scope[node.name] = Macro(node, self.scope)
+
+    def _run_Expr(self, node: ast.Expr) -> None:
+        call = node.value
+        if isinstance(call, ast.Constant):
+            return
+        if not isinstance(call, ast.Call):
+            raise Error(f"{describe(self.evaluate(call))} is computed but not stored")
+        path = self.api_path(call)
+        if path in _IGNORED:
+            self._check_attributes(call)
+        elif path == "where":
+            condition = call_with(lambda predicate: as_condition(predicate), "T.where", *self.arguments(call))
+            self._context = attrs.evolve(self._context, guards=self._guarded(condition))
+        elif path == "evaluate":
+            self.arguments(call)
+        elif path == "buffer_store":
+            call_with(
+                lambda buffer, value, indices: self._store(buffer, indices, value, node), path, *self.arguments(call)
+            )
+        elif path is None and isinstance(macro := self.evaluate(call.func), Macro):
+            self._expand(macro, call)
+        else:
+            raise Error(f"{describe(self.evaluate(call))} is computed but not stored")
+
+    def _check_attributes(self, call: ast.Call) -> None:
+        for argument in call.args:
+            for key in argument.keys if isinstance(argument, ast.Dict) else [argument]:
+                if isinstance(key, ast.Constant) and key.value in ("thread_extent", "virtual_thread"):
+                    raise _already_scheduled(f"the attribute {key.value!r}")
+
+    def _expand(self, macro: Macro, call: ast.Call) -> None:
+        names = [argument.arg for argument in macro.definition.args.args]
+        args, keywords = self.arguments(call)
+        if len(args) > len(names) or sorted(keywords) != sorted(names[len(args) :]):
+            raise Error(f"{macro} takes the arguments {', '.join(names)}")
+        with self._nested(macro.scope):
+            self.scope.update(zip(names, args, strict=False), **keywords)
+            self._run(macro.definition.body)
+
+    def _guarded(self, condition: Expr) -> tuple[Expr, ...]:
+        return (*self._context.guards, *conjuncts(shallow(condition)))
+
+    def _run_If(self, node: ast.If) -> None:
+        condition = as_condition(self.evaluate(node.test))
+        for body, holds in ((node.body, condition), (node.orelse, ir.unary("not", condition))):
+            if body and holds is not FALSE:
+                with self._nested(guards=self._guarded(holds)):
+                    self._run(body)
+
+    def _run_For(self, node: ast.For) -> None:
+        path = self.api_path(node.iter)
+        if path in _THREAD_BINDINGS:
+            raise _already_scheduled(f"T.{path}")
+        if (
+            not isinstance(node.iter, ast.Call)
+            or path not in ("grid", "range", "serial", *_SCHEDULED_LOOPS)
+            or node.orelse
+        ):
+            raise Error("a loop must run over range, T.serial or T.grid")
+        if path in _SCHEDULED_LOOPS:
+            self._scheduled = self._scheduled or _already_scheduled(f"T.{path}", self.location(node))
+        keywords = [keyword for keyword in node.iter.keywords if keyword.arg != "annotations"]
+        args, named = self.arguments(ast.Call(node.iter.func, node.iter.args, keywords))
+        if path == "grid" and not named:
+            ranges = [
+                (*extent, 1) if isinstance(extent, tuple) and len(extent) == 2 else (0, extent, 1) for extent in args
+            ]
+        else:
+            ranges = [call_with(_range, str(path), args, named)]
+        targets = node.target.elts if isinstance(node.target, ast.Tuple | ast.List) else [node.target]
+        if len(targets) != len(ranges) or not all(isinstance(target, ast.Name) for target in targets):
+            raise Error(f"expected {len(ranges)} plain loop variable{'s' * (len(ranges) != 1)}")
+        with self._nested():
+            for target, (start, stop, step) in zip(targets, ranges, strict=True):
+                assert isinstance(target, ast.Name)
+                self.scope[target.id] = self._open_loop(target.id, start, stop, step)
+            self._run(node.body)
+
+    def _open_loop(self, name: str, start: Any, stop: Any, step: Any) -> Value:
+        first, last, stride = (as_index(bound, "a loop's bound") for bound in (start, stop, step))
+        if stride.op != "const" or stride.value == 0:
+            raise Error("a loop's step must be a constant other than 0")
+        span = last - first if stride.value > 0 else first - last
+        extent = self.extent(Value(ir.ceil_div(span, abs(stride.value))))
+        outer = self._context.loops
+        if len(outer) >= limits.MAX_LOOPS:
+            raise Error(f"more than {limits.MAX_LOOPS} loops are nested, which is the limit")
+        if extent.op == "const":
+            if extent.value > limits.MAX_ELEMENTS:
+                raise Error(f"a loop has more than {limits.MAX_ELEMENTS:,} iterations, which is the limit")
+            bound = extent = extent if extent.value >= 0 else ZERO
+        else:
+            bound = upper_bound(extent, [loop.axis for loop in outer])
+        axis = ir.axis(Names(loop.axis.value for loop in outer).claim(name), bound)
+        self._context = attrs.evolve(self._context, loops=(*outer, Loop(axis, extent)))
+        wide = any(as_value(bound).dtype == "int64" for bound in (start, stop))
+        return Value(first + axis * stride, "int64" if wide else "int32")
+
+    def _run_With(self, node: ast.With) -> None:
+        call, target = node.items[0].context_expr, node.items[0].optional_vars
+        path = self.api_path(call)
+        body = [ast.copy_location(ast.With(node.items[1:], node.body), node)] if node.items[1:] else node.body
+        if path in _THREAD_BINDINGS:
+            raise _already_scheduled(f"T.{path}")
+        if not isinstance(call, ast.Call) or path not in (*_BLOCKS, "init", "attr", "LetStmt", "Assert"):
+            raise Error("`with` must open T.block, T.sblock, T.init, T.attr or T.LetStmt")
+        if path in _BLOCKS:
+            name = call_with(lambda name="", no_realize=False: name, f"T.{path}", *self.arguments(call))
+            if not isinstance(name, str):
+                raise Error(f"a block's name must be text, not {describe(name)}")
+            block = None if name == "root" and not self._context.loops else Block(name, self.location(node))
+            with self._nested(block=block, reduce_axes=frozenset()):
+                self._run(self._init_first(body))
+        elif path == "init":
+            if self._context.block is None:
+                raise Error("T.init must be inside a block")
+            with self._nested(is_init=True, skipped=self._context.reduce_axes):
+                self._run(body)
+        else:
+            self._check_attributes(call)
+            with self._nested():
+                if path == "LetStmt":
+                    target = target or next((keyword.value for keyword in call.keywords if keyword.arg == "var"), None)
+                    if target is None or not call.args:
+                        raise Error("expected `with T.LetStmt(value) as name`")
+                    self._bind(target, self.evaluate(call.args[0]), shadows=True)
+                self._run(body)
+
+    def _init_first(self, body: Sequence[ast.stmt]) -> list[ast.stmt]:
+        """A block's predicate and init take effect before its stores, wherever they stand."""
+
+        def is_header(statement: ast.stmt) -> bool:
+            if isinstance(statement, ast.With):
+                return self.api_path(statement.items[0].context_expr) == "init"
+            return isinstance(statement, ast.Expr) and self.api_path(statement.value) == "where"
+
+        def may_store(statement: ast.stmt) -> bool:
+            target = statement.targets[0] if isinstance(statement, ast.Assign) else getattr(statement, "target", None)
+            return isinstance(statement, ast.For | ast.With | ast.If) or isinstance(target, ast.Subscript)
+
+        first = next((i for i, statement in enumerate(body) if may_store(statement)), len(body))
+        rest = sorted(
+            body[first:],
+            key=lambda statement: (not is_header(statement), is_header(statement) and may_store(statement)),
+        )
+        return [*body[:first], *rest]
+
+    def _run_Assign(self, node: ast.Assign) -> None:
+        target, source = node.targets[0], node.value
+        path = self.api_path(source) if isinstance(source, ast.Call) else None
+        if isinstance(source, ast.Call) and path == "match_buffer" and isinstance(target, ast.Name):
+            result = self.match_buffer(target.id, source)
+        else:
+            result = self.evaluate(source)
+        for target in node.targets:
+            self._bind(target, result, shadows=path is not None and path.startswith("axis."))
+
+    def _run_AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value is None:
+            raise Error("a declaration needs a value")
+        kind, result = self.evaluate(node.annotation), self.evaluate(node.value)
+        if isinstance(kind, Annotation) and kind.path == "let":
+            kind = kind.arguments
+        if isinstance(kind, Api | str) and kind != Api("let") and not isinstance(result, Declaration):
+            result = scalar.convert(result, element_type(kind))
+        self._bind(node.target, result)
+
+    def _run_AugAssign(self, node: ast.AugAssign) -> None:
+        self._bind(node.target, self.operate(node.op, self.evaluate(node.target), self.evaluate(node.value)))
+
+    def call(self, path: str, node: ast.Call) -> Any:
+        if path in _THREAD_BINDINGS:
+            raise _already_scheduled(f"T.{path}")
+        if not path.startswith("axis."):
+            return super().call(path, node)
+        if self._context.block is None:
+            raise Error(f"T.{path} must be inside a block")
+        kind = path.removeprefix("axis.")
+        if kind == "remap":
+            return call_with(self._remap, "T.axis.remap", *self.arguments(node))
+        if kind not in _AXIS_KINDS:
+            raise Error(f"unknown kind of axis T.{path}")
+        binding = call_with(lambda dom, binding, dtype=None: binding, f"T.{path}", *self.arguments(node))
+        return self._block_axis(_AXIS_KINDS[kind], binding)
+
+    def _remap(self, kinds: Any, bindings: Any, dtype: Any = None) -> Any:
+        bindings = as_sequence(bindings)
+        if not isinstance(kinds, str) or len(kinds) != len(bindings) or kinds.strip("SR"):
+            raise Error(f"T.axis.remap needs one letter, S or R, for each of its {len(bindings)} loops")
+        axes = tuple(map(self._block_axis, kinds, bindings))
+        return axes[0] if len(axes) == 1 else axes
+
+    def _block_axis(self, kind: str, binding: Any) -> Value:
+        if kind == "scan":
+            raise Error("scans are not supported")
+        index = as_index(binding, "a block's axis")
+        if kind == "R":
+            axes = {symbol for symbol in symbols_of(index) if symbol.op == "axis"}
+            self._context = attrs.evolve(self._context, reduce_axes=self._context.reduce_axes | axes)
+        return as_value(binding)
+
+    def _bind(self, target: ast.expr, result: Any, shadows: bool = False) -> None:
+        if isinstance(target, ast.Subscript):
+            self._store(self.evaluate(target.value), self.evaluate(target.slice), result, target)
+        elif isinstance(target, ast.Tuple | ast.List):
+            results = result if isinstance(result, tuple) else (result,)
+            if len(results) != len(target.elts):
+                raise Error(f"{len(target.elts)} names are given {len(results)} values")
+            for part, one in zip(target.elts, results, strict=True):
+                self._bind(part, one, shadows)
+        elif not isinstance(target, ast.Name):
+            raise Error("only a name or an element of a buffer can be assigned to")
+        elif isinstance(result, Declaration):
+            self.scope[target.id] = declare_size(target.id, result.dtype)
+        elif isinstance(result, BufferType) and result.allocates:
+            self.scope[target.id] = self.new_view(target.id, result)
+        else:
+            if not shadows:
+                self._note_let(target.id)
+            self.scope[target.id] = result
+
+    def _note_let(self, name: str) -> None:
+        """Some releases of TVM would shadow the outer name and others assign to it, so we do neither."""
+        if any(name in self._lets.get(id(names), ()) for names in self.scope.maps[1:]):
+            raise Error(f"{name!r} is assigned again in an inner scope; keep a value that changes in a buffer")
+        self._lets.setdefault(id(self.scope.maps[0]), set()).add(name)
+
+    def _store(self, view: Any, key: Any, result: Any, node: ast.AST) -> None:
+        if not isinstance(view, View):
+            raise Error(f"{describe(view)} is not a buffer, and cannot be stored to")
+        if len(self._recording.stores) >= 2 * limits.MAX_STAGES:  # a reduction has two stores
+            raise Error(f"the function has more than {limits.MAX_STAGES} stages, which is the limit")
+        context, variable = self._context, view.variable
+        indices = tuple(map(shallow, view.indices(key)))
+        if any(index.has_load for index in indices):
+            raise Error(f"the place of this store to {view.name!r} depends on data; such a scatter is not supported")
+        value = shallow(scalar.convert(result, variable.dtype).data)
+        loops, guards = context.loops, context.guards
+        if context.skipped:
+            if any(not symbols_of(index).isdisjoint(context.skipped) for index in indices):
+                raise Error(
+                    f"a reduction axis indexes {view.name!r} in T.init; "
+                    "an axis is marked R in place of S, or the loops are already scheduled"
+                )
+            value = substitute(value, dict.fromkeys(context.skipped, ZERO))
+            loops = tuple(loop for loop in loops if loop.axis not in context.skipped)
+            guards = tuple(guard for guard in guards if symbols_of(guard).isdisjoint(context.skipped))
+        variable.version += 1
+        self._recording.stores.append(
+            Store(
+                variable=variable,
+                version=variable.version,
+                indices=indices,
+                value=value,
+                loops=loops,
+                guards=guards,
+                block=context.block,
+                reduce_axes=context.reduce_axes,
+                is_init=context.is_init,
+                location=self.location(node),
+            )
+        )
+
+
+def _range(start: Any, stop: Any = None, step: Any = None) -> tuple[Any, Any, Any]:
+    step = 1 if step is None else step
+    return (0, start, step) if stop is None else (start, stop, step)

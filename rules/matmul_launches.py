@@ -1,0 +1,84 @@
+"""From the chosen layout and tile to launches: packs, the product, and the sum of a split."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import attrs
+
+from lightsched.analysis.addresses import volume
+from lightsched.analysis.simplify import simplify
+from lightsched.ir.traverse import loads_in
+from lightsched.kernels.matmul import TiledMatmul, emit_matmul
+from lightsched.rules.matmul_cost import Choice, band_height
+from lightsched.rules.matmul_job import Job
+from lightsched.rules.matmul_layouts import Supply
+from lightsched.rules.matmul_results import fused_results, split_results
+from lightsched.rules.regions import plan_regions, spread
+from lightsched.schedule.plan import Launch
+from lightsched.schedule.sizes import estimate
+from lightsched.schedule.target import Target
+
+
+@attrs.frozen
+class Candidate:
+    a: Supply
+    b: Supply
+    choice: Choice
+    seconds: float = attrs.field(eq=False)  # estimated, with the packs
+
+
+def plan_candidate(job: Job, candidate: Candidate, target: Target, sizes: Mapping[str, int]) -> list[Launch]:
+    choice, product = candidate.choice, job.product
+    a, b = candidate.a.feed.loader, candidate.b.feed.loader
+    before = [launch for supply in (candidate.a, candidate.b) for launch in plan_pack(supply, target)]
+    after: list[Launch] = []
+    results, stages = fused_results(job.stores, job.total, a, b), None
+    if choice.splits > 1:
+        results, adding = split_results(product, results, job.borders, a, b, choice.splits, target)
+        consumers = job.group.downstream([product.stage])
+        stages = tuple(stage.name for stage in job.group.stages if stage not in consumers[1:])
+        after = [attrs.evolve(adding, stages=tuple(stage.name for stage in consumers))]
+    else:
+        results = attrs.evolve(
+            results, borders=tuple(part for border in job.borders for part in spread(border, target))
+        )
+    band = band_height(choice.tile, choice.resident, target)
+    main = emit_matmul(
+        TiledMatmul(a, b, results, choice.tile, choice.stages, band, choice.resident, job.math.uses_tensor_cores),
+        label="matmul",
+        stages=stages,
+        notes=_notes(job, candidate, results.width, sizes),
+        operations=simplify(volume(product.batch + product.rows + product.columns + product.depth) * 2),
+        math=job.math.name,
+    )
+    return [*before, main, *after]
+
+
+def plan_pack(supply: Supply, target: Target) -> list[Launch]:
+    if supply.pack is None:
+        return []
+    sources = ", ".join(dict.fromkeys(fetch.value.name for fetch in loads_in([supply.source])))
+    note = f"packs {sources} into aligned lines along K"
+    return plan_regions([supply.pack], target, label="pack", stages=(), notes=(note,))
+
+
+def _notes(job: Job, candidate: Candidate, store_width: int, sizes: Mapping[str, int]) -> tuple[str, ...]:
+    choice, tile, product = candidate.choice, candidate.choice.tile, job.product
+    tile_shape = (tile.rows, tile.columns, tile.depth_bytes // job.math.element_bytes)
+    shape = [volume(axes) for axes in (product.rows, product.columns, product.depth)]
+    laid_out = [*shape[:2], volume(candidate.a.feed.loader.matrix.depth)]
+    padded = math.prod(
+        -(-estimate(size, sizes) // step) * step for size, step in zip(laid_out, tile_shape, strict=True)
+    )
+    waste = 1 - math.prod(estimate(size, sizes) for size in shape) / max(padded, 1)
+    batch = f"{volume(product.batch)} of " if product.batch else ""
+    planned_for = "".join(f", planned for {name} = {size}" for name, size in sizes.items())
+    unit = f"{job.math.name} tensor cores" if job.math.uses_tensor_cores else f"{job.math.sum_type} FMA"
+    return (
+        f"M x N x K = {batch}{' x '.join(map(repr, shape))} on {unit}{planned_for}",
+        f"tile {' x '.join(map(str, tile_shape))}, warp tile {tile.warp_rows} x {tile.warp_columns}, "
+        f"{choice.stages} stages{f', K split {choice.splits} ways' * (choice.splits > 1)}; padding waste {waste:.0%}",
+        f"A by {candidate.a.feed.describe()}; B by {candidate.b.feed.describe()}; stores {store_width} wide",
+    )

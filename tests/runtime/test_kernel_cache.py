@@ -19,9 +19,7 @@ def compilations(monkeypatch, tmp_path):
     """The sources that reach NVRTC, with an empty cache."""
     monkeypatch.setenv("LIGHTSCHED_CACHE_DIR", str(tmp_path / "cache"))
     seen, run_nvrtc = [], compiler.run_nvrtc
-    monkeypatch.setattr(
-        compiler, "run_nvrtc", lambda source, arch: seen.append(source) or run_nvrtc(source, arch)
-    )
+    monkeypatch.setattr(compiler, "run_nvrtc", lambda source, arch: seen.append(source) or run_nvrtc(source, arch))
     return seen
 
 

@@ -1,0 +1,254 @@
+"""The `lightsched` command. It exits with 0 for success, 1 for a failed check and 2 for bad input."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import lightsched as ls
+from lightsched.errors import Error
+from lightsched.ir.expr import MAX_DIM
+from lightsched.ir.function import Function, Module
+from lightsched.runtime.build import program_of
+from lightsched.runtime.executable import DEVICES, choose_device
+from lightsched.schedule.result import Schedule
+from lightsched.schedule.sizes import NOMINAL_SIZE
+from lightsched.simulator import SimulatorError
+from lightsched.tools import check, doctor, files, profile
+from lightsched.tools.inputs import bind_with_dims, choose_dims, random_inputs
+from lightsched.tools.progress import Progress
+
+SOURCE_FILE, DESCRIPTION_FILE = "kernels.cu", "launches.json"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    if hasattr(sys.stdout, "reconfigure"):  # a name may have letters that the terminal lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain("note", message)
+            status = int(args.command(args))
+        sys.stdout.flush()
+        return status
+    except SimulatorError as fault:
+        _complain("fault in a kernel", fault)
+        return 1
+    except Error as error:
+        _complain("error", error)
+        return 2
+    except MemoryError as error:
+        _complain("error", f"out of memory: {error}")
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # `| head`. Python flushes once more at exit, which must not fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _complain(kind: str, message: object) -> None:
+    text = str(message)
+    for keyword, option in {"device='sim'": "--device sim", "with function=": "with --function"}.items():
+        text = text.replace(keyword, option)
+    print(f"lightsched: {kind}: {text}", file=sys.stderr)
+
+
+def _explain(args: argparse.Namespace) -> int:
+    schedule = _schedule(args, _module(args))
+    if args.format == "json":
+        print(json.dumps(schedule.report(dict(args.dim)), indent=2))
+    else:
+        print(schedule.explain(dict(args.dim), format=args.format))
+    return 0
+
+
+def _emit(args: argparse.Namespace) -> int:
+    schedule = _schedule(args, _module(args))
+    source = schedule.source()
+    if args.output is None:
+        print(source, end="")
+        return 0
+    description = json.dumps(program_of(schedule).to_json(), indent=1) + "\n"
+    try:
+        args.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Error(f"cannot make the folder {args.output}: {error.strerror}") from None
+    with contextlib.ExitStack() as stack:  # both are written before either replaces an older one
+        for name, text in ((SOURCE_FILE, source), (DESCRIPTION_FILE, description)):
+            file = stack.enter_context(files.replacing(args.output / name))
+            file.write(text.encode())
+            file.flush()
+    print(f"wrote {args.output / SOURCE_FILE} and {args.output / DESCRIPTION_FILE}")
+    return 0
+
+
+def _run(args: argparse.Namespace) -> int:
+    module = _module(args, just_one=args.output is not None)
+    if args.output and any(_is_same_file(args.output, path) for path in (args.file, args.inputs) if path):
+        raise Error(f"writing the outputs to {args.output} would replace a file that this command reads")
+    # The file is opened first, so that a bad path does not cost a long run.
+    with files.replacing(args.output) if args.output else contextlib.nullcontext() as file, Progress() as progress:
+        for schedule, inputs, title in _jobs(args, module, progress):
+            args.device = choose_device(args.device)
+            progress(f"running on {_device_name(args)}")
+            outputs = ls.compile_and_run(schedule, inputs, device=args.device)
+            print(f"{title}, on {_device_name(args)}")
+            for name, array in outputs.items():
+                print(f"  {name}: {_summary(array)}")
+            if file:
+                files.write_arrays(file, outputs)
+    if args.output:
+        print(f"wrote {args.output}")
+    return 0
+
+
+def _check(args: argparse.Namespace) -> int:
+    passed = True
+    with Progress() as progress:
+        for schedule, inputs, title in _jobs(args, _module(args), progress):
+            args.device = choose_device(args.device)
+            result = check.check(schedule, inputs, args.device, args.blocks, args.seed, progress)
+            print(f"{title}, on {_device_name(args)}")
+            for note in result.notes:
+                print(f"  {note}")
+            for each in result.comparisons:
+                if each.wrong:
+                    print(f"  {each.name}: {each.wrong} of {each.compared} values DIFFER; {each.example}")
+                else:
+                    print(f"  {each.name}: {each.compared} values match; the largest error is {each.largest_error:.3g}")
+            passed &= result.passed
+    print("passed" if passed else "FAILED")
+    return 0 if passed else 1
+
+
+def _profile(args: argparse.Namespace) -> int:
+    records = []
+    with Progress() as progress:
+        for schedule, inputs, title in _jobs(args, _module(args), progress):
+            launches = profile.profile(schedule, inputs, args.blocks, progress)
+            records += launches
+            if not args.json:
+                print(f"{title}\n\n{profile.as_text(launches) or 'no launch runs at these sizes'}\n")
+    if args.json:
+        print(json.dumps(records, indent=2))
+    return 0
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    return 0 if doctor.examine(args.target, args.device, lambda line: print(line, flush=True)) else 1
+
+
+def _module(args: argparse.Namespace, just_one: bool = False) -> Module:
+    module = ls.load(args.file)
+    if just_one or args.function is not None or getattr(args, "inputs", None):
+        module = Module((module.function(args.function),))
+    known = sorted({dim for function in module.functions for dim in function.dims})
+    for name, _ in getattr(args, "dim", ()):
+        if name not in known:
+            raise Error(f"there is no symbolic size {name!r}; the module has {', '.join(known) or 'none'}")
+    return module
+
+
+def _schedule(args: argparse.Namespace, module: Module) -> Schedule:
+    return ls.apply_default_schedule(module, args.target, tf32=args.tf32)
+
+
+def _jobs(args: argparse.Namespace, module: Module, progress: Progress) -> Iterator[tuple[Schedule, Any, str]]:
+    """A schedule, inputs and a heading for each function."""
+    for function in module.functions:
+        schedule = _schedule(args, Module((function,)))
+        progress("preparing the inputs")
+        dims, inputs = bind_with_dims(function, _inputs(args, function))
+        sizes = "".join(f", {name} = {size}" for name, size in sorted(dims.items()))
+        yield schedule, inputs, f"{function.name} for {schedule.target.arch}{sizes}"
+
+
+def _inputs(args: argparse.Namespace, function: Function) -> dict[str, Any]:
+    dims = {name: size for name, size in args.dim if name in function.dims}
+    if args.inputs:
+        return files.read_arrays(args.inputs) | dims
+    return random_inputs(function, choose_dims(function, dims), args.seed)
+
+
+def _device_name(args: argparse.Namespace) -> str:
+    return "the GPU" if args.device == "gpu" else "the simulator"
+
+
+def _is_same_file(a: Path, b: Path) -> bool:
+    return os.path.exists(a) and os.path.exists(b) and os.path.samefile(a, b)
+
+
+def _summary(array: Any) -> str:
+    values = array.astype(np.float64).reshape(-1)
+    finite = values[np.isfinite(values)]
+    text = f"{array.dtype}[{', '.join(map(str, array.shape))}]"
+    if finite.size:
+        text += f", min {finite.min():.6g}, mean {finite.mean():.6g}, max {finite.max():.6g}"
+    return text + (f", {values.size - finite.size} not finite" if finite.size < values.size else "")
+
+
+def _count(text: str, least: int = 0) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 12 and least <= int(text) <= MAX_DIM):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an integer from {least} to {MAX_DIM}")
+    return int(text)
+
+
+def _dim(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=N")
+    return name, _count(size)
+
+
+def _blocks(text: str) -> int:
+    return MAX_DIM if text == "all" else _count(text, least=1)
+
+
+def _parser() -> argparse.ArgumentParser:
+    options: dict[str, dict[str, Any]] = {
+        "file": dict(type=Path, help="a TVMScript file; it is read, never run"),
+        "--target": dict(default="cuda", help="such as sm_80, h100 or a TVM tag (default: the GPU present, else a100)"),
+        "--function": dict(metavar="NAME", help="only this function of the module"),
+        "--tf32": dict(action="store_true", help="let float32 contractions use tf32 tensor cores"),
+        "--dim": dict(
+            type=_dim, action="append", default=[], metavar="NAME=N", help=f"a symbolic size (default: {NOMINAL_SIZE})"
+        ),
+        "--inputs": dict(type=Path, metavar="IN.npz", help="inputs by parameter name (default: random)"),
+        "--seed": dict(type=_count, default=0, help="for random inputs and samples"),
+        "--device": dict(choices=DEVICES, default="auto", help="where kernels run (default: a GPU if there is one)"),
+        "--blocks": dict(type=_blocks, metavar="N|all", help="blocks of each launch to simulate (default: by cost)"),
+        "--format": dict(choices=("text", "dot", "json"), default="text", help="dot is for Graphviz"),
+        "--json": dict(action="store_true", help="print a list with one object per launch"),
+    }
+    parser = argparse.ArgumentParser(prog="lightsched", description="Fused tensor functions to CUDA kernels, by rule.")
+    parser.add_argument("--version", action="version", version=doctor.version_of("lightsched"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Any, summary: str, names: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(function.__name__.lstrip("_"), help=summary, description=summary)
+        subparser.set_defaults(command=function)
+        for name in names.split():
+            subparser.add_argument(name, **options[name])
+        return subparser
+
+    scheduling = "file --target --function --tf32"
+    running = f"{scheduling} --dim --inputs --seed"
+    command(_explain, "show each kernel, its rule, and who declined and why", f"{scheduling} --dim --format")
+    emit = command(_emit, "print the CUDA source", scheduling)
+    emit.add_argument("-o", "--output", type=Path, metavar="DIR", help=f"write {SOURCE_FILE} and {DESCRIPTION_FILE}")
+    run = command(_run, "run the kernels and summarise the outputs", f"{running} --device")
+    run.add_argument("-o", "--output", type=Path, metavar="OUT.npz", help="save the outputs")
+    command(_check, "compare the kernels with the NumPy reference", f"{running} --device --blocks")
+    command(_profile, "show registers, occupancy, simulated counts and the roofline", f"{running} --blocks --json")
+    command(_doctor, "test the installation and the GPU", "--target --device")
+    return parser

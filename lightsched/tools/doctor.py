@@ -1,0 +1,171 @@
+"""`lightsched doctor`: what is installed, and whether each kind of kernel and each driver feature works."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+
+from lightsched.errors import Error
+from lightsched.ir.function import Module
+from lightsched.runtime import cache, compiler, driver, loading
+from lightsched.runtime.build import program_of
+from lightsched.runtime.executable import Executable, check_device
+from lightsched.schedule.driver import apply_default_schedule
+from lightsched.schedule.target import Target, as_target
+from lightsched.tools import probes, specimens
+from lightsched.tools.check import check
+from lightsched.tools.inputs import random_inputs
+
+_REPORT = "This is a fault of lightsched: report it with this output."
+_WAY_BACK = f"Schedule for target='sm_90', which uses no tensor maps, clusters or wgmma. {_REPORT}"
+_REINSTALL = (
+    "Check that CuPy, NVRTC and the driver are for one major version of CUDA. If they are, "
+    "install the NVRTC that matches the driver, for example: pip install 'nvidia-cuda-nvrtc==13.0.*'"
+)
+
+
+@attrs.frozen
+class _Trial:
+    title: str
+    run: Callable[[], str]  # returns a remark, or raises
+    advice: str = _REPORT
+
+
+def version_of(*distributions: str) -> str:
+    """The version of the first of these that is installed."""
+    for name in distributions:
+        try:
+            return importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return "not installed"
+
+
+def examine(target: Any, device: str, say: Callable[[str], None]) -> bool:
+    """Report line by line, and return whether all is well."""
+    check_device(device)
+    target = as_target(target)
+    for label, text in _installation():
+        say(f"{label:11} {text}")
+    try:
+        compiler.nvrtc_version()
+    except Error as error:
+        say(f"\nFAILED  {error}\nScheduling, explain and emit work without it.")
+        return False
+    if device != "sim" and (reason := loading.why_unusable()):
+        say(f"\nNo GPU can be used: {reason}.")
+        say("That takes an sm_75 GPU or newer, and a driver for the CUDA of CuPy and NVRTC (580 or later for CUDA 13).")
+        if device == "gpu":
+            return False
+        device = "sim"
+    device = "sim" if device == "sim" else "gpu"
+
+    say(f"\nKernels for {target.name} ({target.arch}), on the {'GPU' if device == 'gpu' else 'simulator'}:")
+    failures = 0
+    for trial in _trials(target, device):
+        try:
+            say(f"  ok      {trial.title:42} {trial.run()}".rstrip())
+        except (Error, RuntimeError) as error:  # CuPy's errors are RuntimeErrors
+            say(f"  FAILED  {trial.title}: {error}\n          {trial.advice}")
+            failures += 1
+    if failures and device == "gpu":
+        say("\nA fault on a GPU makes every later launch in the process fail, so start with the first failure.")
+    say(f"\n{failures} failed." if failures else "\nAll passed.")
+    return not failures
+
+
+def _installation() -> Iterator[tuple[str, str]]:
+    yield "lightsched", f"{version_of('lightsched')}, on Python {platform.python_version()} and NumPy {np.__version__}"
+    version, gpu = driver.version(), driver.current_gpu()
+    yield "driver", f"for CUDA {version // 1000}.{version % 1000 // 10}" if version else "none"
+    yield "GPU", f"{gpu.name}, sm_{gpu.capability}, {gpu.sms} SMs" if gpu else "none"
+    try:
+        yield "NVRTC", ".".join(map(str, compiler.nvrtc_version()))
+    except Error:
+        yield "NVRTC", "does not load"
+    yield "CuPy", version_of("cupy-cuda13x", "cupy-cuda12x", "cupy")
+    writable = cache.write(cache.key_of("doctor"), b"")
+    yield "cache", f"{cache.directory()}{'' if writable else ' is not writable: set LIGHTSCHED_CACHE_DIR'}"
+
+
+def _trials(target: Target, device: str) -> Iterator[_Trial]:
+    def family(title: str, module: Module, advice: str = _REPORT) -> _Trial:
+        return _Trial(title, lambda: _against_reference(module, target, device), advice)
+
+    yield _Trial("ptxas reports on every compile", lambda: _compile_twice(target), _REINSTALL)
+    yield family("a cubin loads and runs", specimens.elementwise(), _REINSTALL)
+    if target.has_wgmma:
+        yield _Trial("tensor map of less than 128 KiB", lambda: _tensor_map(16, device), _WAY_BACK)
+        yield _Trial("tensor map of more than 128 KiB", lambda: _tensor_map(2048, device), _WAY_BACK)
+        yield _Trial("cluster launch", lambda: _cluster(device), _WAY_BACK)
+    for title, module in specimens.memory_bound().items():
+        yield family(title, module)
+    for title, module in specimens.contractions().items():
+        yield family(title, module, _WAY_BACK if target.has_wgmma else _REPORT)
+    if device == "gpu":
+        yield _Trial("strided views, streams and graph capture", lambda: _capture(target))
+
+
+def _require(condition: Any, complaint: str) -> None:
+    if not condition:
+        raise Error(complaint)
+
+
+def _compile_twice(target: Target) -> str:
+    for _ in range(2):
+        compiled = compiler.run_nvrtc('extern "C" __global__ void k(int* x) { *x = 1; }', target.arch)
+        _require(compiled.resources.registers, "the log has no register count")
+    return ""
+
+
+def _against_reference(module: Module, target: Target, device: str) -> str:
+    schedule = apply_default_schedule(module, target)
+    for each in check(schedule, random_inputs(module.function(), {}), device).comparisons:
+        _require(not each.wrong, f"{each.wrong} of {each.compared} values differ from the reference; {each.example}")
+    launches = schedule.functions[0].launches
+    uses_wgmma = target.has_wgmma and "wgmma.mma_async" in schedule.source()
+    return ", ".join([*dict.fromkeys(launch.rule for launch in launches), *["wgmma"] * uses_wgmma])
+
+
+def _tensor_map(rows: int, device: str) -> str:
+    x = np.random.default_rng(0).random((rows, probes.TILE_COLUMNS)).astype(np.float16)
+    _require(
+        np.array_equal(Executable(probes.last_rows(), device)(x), x[-probes.TILE_ROWS :]), "TMA loaded wrong values"
+    )
+    return ""
+
+
+def _cluster(device: str) -> str:
+    ranks = Executable(probes.cluster_ranks(), device)().tolist()
+    _require(ranks == [0, 1, 0, 1], f"the blocks' ranks in their clusters are {ranks}")
+    return ""
+
+
+def _capture(target: Target) -> str:
+    """Capture a call on a transposed view, and on Hopper a cluster launch too, and replay them."""
+    cupy, module = loading.context().cupy, specimens.elementwise()
+    function = Executable(program_of(apply_default_schedule(module, target)), "gpu")
+    cluster = Executable(probes.cluster_ranks(), "gpu") if target.has_wgmma else None
+    (x,) = random_inputs(module.function(), {}).values()
+    expected, stream = function(x), cupy.cuda.Stream(non_blocking=True)
+    with stream:
+        view, ranks = cupy.asarray(x.T.copy()).T, cupy.asarray(np.zeros(4, np.int32))
+        function(view)  # compiles the strided copy
+        if cluster:
+            cluster()
+        stream.begin_capture()
+        try:
+            result = function(view)
+            if cluster:
+                cluster(out=ranks)
+        finally:
+            graph = stream.end_capture()
+        graph.launch(stream)
+        _require(np.array_equal(result.get(), expected), "the replayed call gave other values")
+        _require(not cluster or ranks.get().tolist() == [0, 1, 0, 1], "the replayed cluster launch went wrong")
+    return "with a cluster launch" if cluster else ""

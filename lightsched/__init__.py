@@ -1,5 +1,6 @@
 """lightsched: fused tensor functions to fast CUDA kernels, by rule and with no tuning."""
 
+from lightsched import ops, te
 from lightsched.errors import Error
 from lightsched.frontend import load, parse
 from lightsched.ir.function import Module
@@ -20,6 +21,8 @@ __all__ = [
     "build",
     "compile_and_run",
     "load",
+    "ops",
     "parse",
     "reference",
+    "te",
 ]

@@ -16,10 +16,11 @@ from lightsched.frontend.dependences import Access, check_distribution, privatis
 from lightsched.frontend.names import Names
 from lightsched.frontend.placement import Placement, place, upper_bound
 from lightsched.frontend.stores import Loop, Recording, Store, Variable
+from lightsched.frontend.translate import translate
 from lightsched.ir import expr as ir
 from lightsched.ir.expr import FALSE, ONE, TRUE, ZERO, Buffer, Expr, all_of, binary, const, symbols_of
 from lightsched.ir.function import Function, Parameter, Reduction, Stage
-from lightsched.ir.traverse import loads_in, postorder, substitute
+from lightsched.ir.traverse import loads_in, substitute
 
 
 @attrs.define(eq=False)
@@ -166,7 +167,7 @@ class _Lowering:
             return ir.load(version.buffer, indices)
 
         def resolve(expr: Expr) -> Expr:
-            return _translate(expr, point, read)
+            return translate(expr, point, read)
 
         axes, inside = _reduction_axes(group, point, resolve)
         conditions = [resolve(placement.region), *inside]
@@ -270,18 +271,6 @@ def _version_before(group: _Group, variable: Variable) -> int:
     return next(store.version for store in group.stores if store.variable is variable) - 1
 
 
-def _translate(root: Expr, point: dict[Expr, Expr], read: Callable[[Expr, Sequence[Expr]], Expr]) -> Expr:
-    """Replace loop variables and loads in one pass. `read` gets each load as it was, and its new indices."""
-    done: dict[Expr, Expr] = {}
-    for expr in postorder([root], lambda expr: expr.has_load or not expr.symbols.isdisjoint(point)):
-        if expr.op == "axis":
-            done[expr] = point.get(expr, expr)
-        else:
-            args = [done.get(arg, arg) for arg in expr.args]
-            done[expr] = read(expr, args) if expr.op == "load" else ir.with_args(expr, args)
-    return done[root]
-
-
 def _reduction_axes(
     group: _Group, point: dict[Expr, Expr], resolve: Callable[[Expr], Expr]
 ) -> tuple[tuple[Expr, ...], list[Expr]]:
@@ -310,7 +299,7 @@ def _with_zeros(stage: Stage, buffers: set[Buffer]) -> Stage:
         return const(0, load.dtype) if load.value in buffers else ir.load(load.value, indices)
 
     def clear(exprs: Sequence[Expr]) -> tuple[Expr, ...]:
-        return tuple(_translate(expr, {}, read) for expr in exprs)
+        return tuple(translate(expr, {}, read) for expr in exprs)
 
     reduction = stage.reduction
     if reduction:

@@ -1,0 +1,156 @@
+"""Softmax and the normalisations. For 16-bit data, everything before the result is kept in float32."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lightsched.errors import Error
+from lightsched.frontend import maths, reducers, sizes
+from lightsched.frontend.ops_layout import replaced, reshape
+from lightsched.frontend.ops_pointwise import along, float_type, widened
+from lightsched.frontend.ops_reductions import Index, Rows, moments
+from lightsched.frontend.tensor import Tensor, check_tensor, compute
+from lightsched.frontend.value import Value, convert
+
+
+def softmax(x: Tensor, axis: Any = -1, name: str = "softmax") -> Tensor:
+    """exp(x) over its sum along `axis`."""
+    rows = Rows(x, axis)
+    peak = rows.reduce(reducers.max, lambda i: widened(x[i]), f"{name}_max")
+    powers = compute(x.shape, lambda *i: maths.exp(widened(x[i]) - peak[rows.row_of(i)]), f"{name}_exp")
+    total = rows.reduce(reducers.sum, powers.__getitem__, f"{name}_sum")
+    return compute(x.shape, lambda *i: convert(powers[i] / total[rows.row_of(i)], float_type(x.dtype)), name)
+
+
+def log_softmax(x: Tensor, axis: Any = -1, name: str = "log_softmax") -> Tensor:
+    """The logarithm of `softmax`, without its underflow."""
+    rows = Rows(x, axis)
+    peak = rows.reduce(reducers.max, lambda i: widened(x[i]), f"{name}_max")
+
+    def shifted(index: Index) -> Value:
+        return widened(x[index]) - peak[rows.row_of(index)]
+
+    total = rows.reduce(reducers.sum, lambda i: maths.exp(shifted(i)), f"{name}_sum")
+    dtype = float_type(x.dtype)
+    return compute(x.shape, lambda *i: convert(shifted(i) - maths.log(total[rows.row_of(i)]), dtype), name)
+
+
+def _affine(value: Value, scale: Any, shift: Any, x: Tensor) -> Value:
+    value = value if scale is None else value * scale
+    return convert(value if shift is None else value + shift, float_type(x.dtype))
+
+
+def _within_row(operand: Tensor | None, rows: Rows, index: Index, what: str) -> Value | None:
+    if operand is None:
+        return None
+    shape = tuple(rows.shape[d] for d in rows.axes)
+    if check_tensor(operand).ndim != len(shape) or not all(map(sizes.same, operand.shape, shape)):
+        raise Error(f"{what} must have the shape {sizes.format_shape(shape)}, but is {operand!r}")
+    return operand[[index[d] for d in rows.axes]]
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    axis: Any = -1,
+    eps: float = 1e-5,
+    name: str = "layer_norm",
+) -> Tensor:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, over one axis or several."""
+    rows = Rows(x, axis)
+    deviation, squares = moments(rows, x.__getitem__, name)
+
+    def element(*i: Value) -> Value:
+        normal = deviation(i) * maths.rsqrt(squares[rows.row_of(i)] / rows.length + eps)
+        return _affine(normal, _within_row(weight, rows, i, "the weight"), _within_row(bias, rows, i, "the bias"), x)
+
+    return compute(x.shape, element, name)
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor | None = None, axis: Any = -1, eps: float = 1e-5, name: str = "rms_norm"
+) -> Tensor:
+    """x / sqrt(mean(x * x) + eps) * weight."""
+    rows = Rows(x, axis)
+    squares = rows.reduce(reducers.sum, lambda i: widened(x[i]) ** 2, f"{name}_squares")
+
+    def element(*i: Value) -> Value:
+        normal = widened(x[i]) * maths.rsqrt(squares[rows.row_of(i)] / rows.length + eps)
+        return _affine(normal, _within_row(weight, rows, i, "the weight"), None, x)
+
+    return compute(x.shape, element, name)
+
+
+def _channel_axis(x: Tensor, axis: int) -> int:
+    axis = sizes.normalise_axis(axis, check_tensor(x, 2).ndim)
+    if axis == 0:
+        raise Error("axis 0 is the batch, and cannot hold the channels")
+    return axis
+
+
+def group_norm(
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    axis: int = 1,
+    eps: float = 1e-5,
+    name: str = "group_norm",
+) -> Tensor:
+    """Normalise each sample over each group of the channels along `axis`, then scale and shift per channel."""
+    axis = _channel_axis(x, axis)
+    channels = x.shape[axis]
+    if sizes.whole_number(groups, "groups", 1) > 1 and isinstance(channels, int) and channels % groups:
+        raise Error(f"{channels} channels do not divide into {groups} groups")
+    width = sizes.tidy(channels // groups)
+    grouped = reshape(x, replaced(x.shape, axis, groups, width), f"{name}_groups")
+    rows = Rows(grouped, [d for d in range(1, grouped.ndim) if d != axis])
+    deviation, squares = moments(rows, grouped.__getitem__, name)
+
+    def element(*i: Value) -> Value:
+        normal = deviation(i) * maths.rsqrt(squares[rows.row_of(i)] / rows.length + eps)
+        index = (*i[:axis], i[axis] * width + i[axis + 1], *i[axis + 2 :])
+        return _affine(normal, along(weight, axis, x, index, "the weight"), along(bias, axis, x, index, "the bias"), x)
+
+    return reshape(compute(grouped.shape, element, f"{name}_scaled"), x.shape, name)
+
+
+def instance_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    axis: int = 1,
+    eps: float = 1e-5,
+    name: str = "instance_norm",
+) -> Tensor:
+    """Normalise each channel of each sample on its own, then scale and shift per channel."""
+    axis = _channel_axis(x, axis)
+    rows = Rows(x, [d for d in range(1, x.ndim) if d != axis])
+    deviation, squares = moments(rows, x.__getitem__, name)
+
+    def element(*i: Value) -> Value:
+        normal = deviation(i) * maths.rsqrt(squares[rows.row_of(i)] / rows.length + eps)
+        return _affine(normal, along(weight, axis, x, i, "the weight"), along(bias, axis, x, i, "the bias"), x)
+
+    return compute(x.shape, element, name)
+
+
+def batch_norm(
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    axis: int = 1,
+    eps: float = 1e-5,
+    name: str = "batch_norm",
+) -> Tensor:
+    """Batch normalisation for inference, with the statistics given per channel."""
+
+    def element(*i: Value) -> Value:
+        centred = widened(x[i]) - along(mean, axis, x, i, "the mean")
+        normal = centred * maths.rsqrt(widened(along(variance, axis, x, i, "the variance")) + eps)
+        return _affine(normal, along(weight, axis, x, i, "the weight"), along(bias, axis, x, i, "the bias"), x)
+
+    return compute(check_tensor(x).shape, element, name)

@@ -1,0 +1,130 @@
+"""Pooling in 1, 2 or 3 dimensions, with PyTorch's rules. The default layout has channels first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from lightsched.frontend import maths, reducers, sizes
+from lightsched.frontend.combiners import identity
+from lightsched.frontend.ops_pointwise import float_type, widened
+from lightsched.frontend.reducers import reduce_axis
+from lightsched.frontend.tensor import Reduced, Tensor, compute
+from lightsched.frontend.value import Value, convert
+from lightsched.frontend.windows import Layout, Window, padded, per_dimension, windows
+
+
+def _windows(x: Tensor, data: Layout, window: Any, stride: Any, padding: Any, dilation: Any) -> list[Window]:
+    taps = [sizes.whole_number(size, "a window", 1) for size in per_dimension(window, x.ndim - 2, "the window")]
+    return windows(data.unpack(x.shape)[2:], taps, taps if stride is None else stride, padding, dilation)
+
+
+def _with_partial_step(window: Window) -> Window:
+    """Pad for one last window that overhangs the end, unless it would start beyond the data."""
+    positions = (window.length + window.before + window.after - window.reach + window.stride - 1) // window.stride + 1
+    positions = sizes.least(positions, (window.length + window.before - 1) // window.stride + 1)
+    needed = (positions - 1) * window.stride + window.reach - window.length - window.before
+    return attrs.evolve(window, after=sizes.tidy(needed))
+
+
+def _slide(
+    x: Tensor, data: Layout, slides: list[Window], fill: Any, reducer: Callable[[Value, Any], Reduced], name: str
+) -> Tensor:
+    source = padded(x, data, slides, fill)
+    taps = [reduce_axis(w.taps, f"r{d.lower()}") for w, d in zip(slides, data.spatial_letters, strict=True)]
+
+    def element(*index: Value) -> Reduced:
+        n, c, *position = data.unpack(index)
+        return reducer(source[data.pack(n, c, *map(Window.at, slides, position, taps))], taps)
+
+    return compute(data.pack(*data.unpack(x.shape)[:2], *(window.positions for window in slides)), element, name)
+
+
+def _wide_sum(value: Value, axes: Any) -> Reduced:
+    return reducers.sum(widened(value), axes)
+
+
+def max_pool(
+    x: Tensor,
+    window: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    layout: str | None = None,
+    name: str = "max_pool",
+) -> Tensor:
+    """The greatest value in each window. The stride defaults to the window."""
+    data = Layout.of(x, layout)
+    slides = _windows(x, data, window, stride, padding, dilation)
+    slides = [*map(_with_partial_step, slides)] if ceil_mode else slides
+    return _slide(x, data, slides, Value(identity("max", x.dtype)), reducers.max, name)
+
+
+def avg_pool(
+    x: Tensor,
+    window: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    layout: str | None = None,
+    name: str = "avg_pool",
+) -> Tensor:
+    """The mean of each window. The stride defaults to the window."""
+    data = Layout.of(x, layout)
+    slides = _windows(x, data, window, stride, padding, 1)
+    total = _slide(x, data, [*map(_with_partial_step, slides)] if ceil_mode else slides, 0, _wide_sum, f"{name}_sum")
+
+    def counted(w: Window, position: Value) -> Any:
+        if count_include_pad and not ceil_mode:
+            return w.taps
+        low, high = (0, w.before + w.length + w.after) if count_include_pad else (w.before, w.before + w.length)
+        return maths.minimum(w.at(position, w.taps), high) - maths.maximum(w.at(position, 0), low)
+
+    def element(*index: Value) -> Value:
+        count = sizes.product([*map(counted, slides, data.unpack(index)[2:])])
+        return convert(total[index] / count, float_type(x.dtype))
+
+    return compute(total.shape, element, name)
+
+
+def _bin(position: Value, length: Any, bins: Any) -> tuple[Any, Any]:
+    """Where a bin starts, and its width."""
+    if sizes.same(length % bins, 0):
+        return position * (length // bins), length // bins
+    start = position * length // bins
+    return start, ((position + 1) * length + bins - 1) // bins - start
+
+
+def _bins(x: Tensor, data: Layout, size: Any, reducer: Callable[[Value, Any], Reduced], name: str) -> Tensor:
+    batch, channels, *lengths = data.unpack(x.shape)
+    counts = per_dimension(size, len(lengths), "the output size")
+    counts = tuple(n if isinstance(n, Value) else sizes.whole_number(n, "an output size", 1) for n in counts)
+
+    def element(*index: Value) -> Reduced:
+        n, c, *position = data.unpack(index)
+        starts, widths = zip(*map(_bin, position, lengths, counts), strict=True)
+        taps = [reduce_axis(width, f"r{d.lower()}") for width, d in zip(widths, data.spatial_letters, strict=True)]
+        return reducer(x[data.pack(n, c, *(start + tap for start, tap in zip(starts, taps, strict=True)))], taps)
+
+    return compute(data.pack(batch, channels, *counts), element, name)
+
+
+def adaptive_max_pool(x: Tensor, size: Any, layout: str | None = None, name: str = "adaptive_max_pool") -> Tensor:
+    """The greatest value in each of `size` bins per spatial dimension."""
+    return _bins(x, Layout.of(x, layout), size, reducers.max, name)
+
+
+def adaptive_avg_pool(x: Tensor, size: Any, layout: str | None = None, name: str = "adaptive_avg_pool") -> Tensor:
+    """The mean of each of `size` bins per spatial dimension. A size of 1 is global pooling."""
+    data = Layout.of(x, layout)
+    total = _bins(x, data, size, _wide_sum, f"{name}_sum")
+
+    def element(*index: Value) -> Value:
+        bins = map(_bin, *(data.unpack(items)[2:] for items in (index, x.shape, total.shape)))
+        return convert(total[index] / sizes.product([width for _, width in bins]), float_type(x.dtype))
+
+    return compute(total.shape, element, name)

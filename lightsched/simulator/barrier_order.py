@@ -33,8 +33,8 @@ class BarrierOrder:
         self._blocks, self._threads, self._nbytes = blocks, threads, nbytes
         self._lanes = np.arange(threads, dtype=np.int32)
         self._granule = 16
-        self._written_at = np.full(nbytes // 16, _NEVER, np.int32)
-        self._writer = np.zeros(nbytes // 16, np.int32)
+        self._written_at: Value = np.full(nbytes // 16, _NEVER, np.int32)
+        self._writer: Value = np.zeros(nbytes // 16, np.int32)
         self._read_at = np.zeros(nbytes // 16, np.int32)
         # Who read is worked out only when a write lands on a recent read. Until then reads wait in the log.
         self._log: list[tuple[Any, ...]] = []

@@ -146,7 +146,8 @@ def stored_parameters(instructions: list[Instruction]) -> set[int] | None:
             pending.append(instruction.operands[0].base)
         elif instruction.opcode.startswith("cp.async.bulk") and ".global.shared" in instruction.opcode:
             return None
-    offsets, seen = set(), set()
+    offsets: set[int] = set()
+    seen: set[Register] = set()
     while pending:
         register = pending.pop()
         if register in seen or type(register) is not Register or register.size != 8:

@@ -225,7 +225,7 @@ class Linker:
     def _resolve(self, guard: str | None, opcode: str, text: str | Label, scope: _Scope, place: Any) -> Instruction:
         base = opcode.partition(".")[0]
         if isinstance(text, Label):
-            operands = [text]
+            operands: list[Operand] = [text]
         else:
             known = scope.names
             operands = [known.get(item) or self._operand(item, scope) for item in _OPERAND.findall(text)]

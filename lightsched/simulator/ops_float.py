@@ -10,9 +10,12 @@ import numpy as np
 from lightsched.simulator import rounding
 from lightsched.simulator.decode import Op, Step, decodes
 from lightsched.simulator.rounding import MODES, flush, narrow, widen
+from lightsched.simulator.threads import Group
 from lightsched.simulator.values import F32, F64, UNSIGNED, Value
 
 Function = Callable[..., Value]
+
+_WIDENED_FACTORS = 20
 
 
 def _lift(op: Op, function: Function, arity: int, mode: str = "rn") -> Step:
@@ -78,10 +81,32 @@ def _arithmetic(op: Op) -> Step:
 def _fma(op: Op) -> Step:
     mode = op.require(*MODES)
     if _is_plain(op, mode):
-        return op.compute(rounding.fma_f32 if op.type == "f32" else rounding.fma_f64, *[op.dtype] * 3)
+        return _fma_f32(op) if op.type == "f32" else op.compute(rounding.fma_f64, F64, F64, F64)
     if op.type == "f64":
         op.refuse()
     return _lift(op, lambda a, b, c: _exact_sum(a.astype(F64) * b, c, mode), 3, mode)
+
+
+def _fma_f32(op: Op) -> Step:
+    result, read_c = op.slot(op.operands[0]), op.reader(op.operands[3], F32)
+    read_a, read_b = (op.reader(operand, F32) for operand in op.operands[1:3])
+
+    def step(group: Group) -> None:
+        recent = group.team.widened
+        a, b = _as_f64(read_a(group), recent), _as_f64(read_b(group), recent)
+        group.registers[result] = rounding.fma_f32(a, b, read_c(group))
+
+    return step
+
+
+def _as_f64(value: Value, recent: dict[int, tuple[Value, Value]]) -> Value:
+    """A register tile uses each factor many times, so the latest conversions are kept."""
+    known = recent.get(id(value))
+    if known is None:
+        if len(recent) == _WIDENED_FACTORS:
+            del recent[next(iter(recent))]
+        known = recent[id(value)] = value, value.astype(F64)  # holding the value keeps its id unique
+    return known[1]
 
 
 @decodes("div", floats=True)

@@ -142,7 +142,7 @@ def _reverse_bits(value: Value) -> Value:
 
 
 _UNARY: dict[str, Function] = {
-    "not": operator.invert,
+    "not": np.invert,
     "neg": lambda a: ~a + 1,
     "cnot": lambda a: (a == 0).astype(a.dtype),
     "popc": lambda a: np.bitwise_count(a).astype(U32),

@@ -7,7 +7,7 @@ import functools
 import ml_dtypes
 import numpy as np
 
-from lightsched.simulator.values import F32, F64, S64, U16, U32, U64, Value
+from lightsched.simulator.values import F32, F64, S64, U16, U32, U64, Value, spread
 
 MODES = ("rn", "rz", "rm", "rp")
 _FORMATS = {"f16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16), "f32": F32, "f64": F64}
@@ -38,7 +38,7 @@ def narrow(value: Value, kind: str, mode: str = "rn") -> Value:
     result = value.astype(dtype)
     if mode != "rn":
         rounded = result.astype(F32 if dtype.itemsize == 2 else dtype).astype(value.dtype)
-        result = redirect(result, np.where(rounded == value, 0, value - rounded), mode)
+        result = redirect(result, value - rounded, mode)
     return result.view(U16) if dtype.itemsize == 2 else result
 
 
@@ -46,8 +46,9 @@ def redirect(nearest: Value, error: Value, mode: str) -> Value:
     """Turns a result rounded to nearest into one rounded by `mode`, given the sign of (exact - nearest)."""
     bits = nearest.view(f"i{nearest.dtype.itemsize}")
     negative = bits < 0
-    too_large = np.where(negative, error > 0, error < 0)  # in magnitude
-    too_small = np.where(negative, error < 0, error > 0)
+    above, below = error > 0, error < 0
+    too_large = negative & above | ~negative & below  # in magnitude
+    too_small = negative & below | ~negative & above
     away = {"rz": np.False_, "rm": negative, "rp": ~negative}[mode]
     return (bits + (away & too_small).astype(bits.dtype) - (~away & too_large).astype(bits.dtype)).view(nearest.dtype)
 
@@ -90,18 +91,24 @@ def _halves(value: Value) -> tuple[Value, Value]:
 
 
 def fma_f32(a: Value, b: Value, c: Value) -> Value:
-    """The product is exact in float64. Rounding the sum twice can go wrong only if it lands halfway."""
-    total = a.astype(F64) * b.astype(F64)
-    if total.shape == c.shape:
+    """`a` and `b` are float32 numbers held as float64, in which their product is exact.
+
+    Rounding the sum twice can go wrong only where it lands halfway between two float32 numbers.
+    """
+    total = a * b
+    if total.shape == c.shape and total.ndim:
         total += c
     else:
-        total = total + c
+        total = np.asarray(total + c)
     result = total.astype(F32)
-    if (total.view(S64) << _DROPPED_BITS_TO_TOP).min() == _HALFWAY:
-        product = a.astype(F64) * b
-        # A sum is exact if subtracting either term gives back the other.
-        if ((total - product != c) | (total - c != product)).any():
-            return sum_to_odd(product, c.astype(F64)).astype(F32)
+    dropped = total.view(S64)
+    dropped <<= _DROPPED_BITS_TO_TOP
+    if np.minimum.reduce(dropped, axis=None) == _HALFWAY:
+        ties = np.flatnonzero(dropped == _HALFWAY)
+        x, y, z = (spread(value, total.shape).take(ties) for value in (a, b, c))
+        nearest, error = two_sum(x * y, z.astype(F64))
+        if error.any():
+            result.put(ties, _to_odd(nearest, error))
     return result
 
 

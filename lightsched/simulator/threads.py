@@ -82,6 +82,7 @@ class Team:
         self.tally = launch.tally
         self.copies: list[Any] = []  # cp.async in flight
         self.fragments: dict[Any, Any] = {}  # mma operands already unpacked
+        self.widened: dict[int, Any] = {}  # fma factors already converted
         self._specials: dict[str, Value] = {}
 
         # By the rank of their next block: groups that can run, and groups that wait for the rest of their warps.

@@ -110,6 +110,8 @@ class Executable:
 
     def _name_arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         signature = self._signature
+        if not kwargs and (names := signature.positional_names.get(len(args))):
+            return dict(zip(names, args, strict=True))
         parameters = list(signature.arguments)
         if len(args) > len(parameters):
             raise Error(f"{len(args)} arguments are too many for {signature}; an output goes in out=")

@@ -37,6 +37,8 @@ class _Prepared:
     strided: frozenset[int]
     close_calls: list[tuple[int, int, int, int]]  # two arrays may overlap if their addresses differ by low to high
     launches: list[tuple[Any, tuple[int], tuple[int], tuple[int, ...], int]]  # function, grid, block, slots, shared
+    overlap_verdicts: dict[tuple[Any, ...], frozenset[int]] = attrs.Factory(dict)  # by addresses
+    copies: dict[tuple[int, int], tuple[Any, ...]] = attrs.Factory(dict)  # by position and address modulo 16
 
 
 def common_place(names: Sequence[str], arrays: Sequence[Any]) -> int | None:
@@ -89,9 +91,12 @@ class GpuRunner:
                 self._prepared.clear()
             prepared = self._prepared[frozen] = self._prepare(arrays, dims)
         ordinal, library = prepared.ordinal, prepared.library
-        if stream is None and self._current_gpu() == ordinal:
+        if self._current_gpu() != ordinal:
+            with self.context.on_gpu(ordinal), self._on_stream(library, stream, ordinal):
+                return self._launch(prepared, arrays, addresses, scalars)
+        if stream is None:
             return self._launch(prepared, arrays, addresses, scalars)
-        with self.context.on_gpu(ordinal), self._on_stream(library, stream, ordinal):
+        with self._on_stream(library, stream, ordinal):
             return self._launch(prepared, arrays, addresses, scalars)
 
     def run_host(self, plan: CallPlan, inputs: Sequence[Any], scalars: Sequence[Any], stream: Any) -> list[Any]:
@@ -120,7 +125,7 @@ class GpuRunner:
         staged = prepared.strided
         for first, second, low, high in prepared.close_calls:
             if low < addresses[first] - addresses[second] < high:
-                staged |= self._check_overlaps(prepared, addresses)
+                staged |= self._snapshots(prepared, tuple(addresses))
                 break
         for position, shape, dtype in prepared.allocations:
             arrays[position], addresses[position] = library.empty(shape, dtype, ordinal)
@@ -134,7 +139,7 @@ class GpuRunner:
             dense, address = library.empty((plan.nbytes[position],), "uint8", ordinal)
             scratch.append(dense)
             if position < self._first_output:
-                self._copy(prepared, position, addresses[position], address, stream, gather=True)
+                self._copy(prepared, position, addresses[position], address, stream)
             else:
                 copies_out.append((position, addresses[position], address))
             addresses[position] = address
@@ -147,23 +152,36 @@ class GpuRunner:
         for function, grid, block, slots, shared_bytes in prepared.launches:
             function(grid, block, tuple([values[slot] for slot in slots]), shared_mem=shared_bytes, stream=stream)
         for position, view_address, dense_address in copies_out:
-            self._copy(prepared, position, view_address, dense_address, stream, gather=False)
+            self._copy(prepared, position, view_address, dense_address, stream)
         if scratch:
             library.release(scratch, stream)
         return arrays[self._first_output :]
 
-    def _copy(self, prepared: _Prepared, position: int, view: int, dense: int, stream: Any, gather: bool) -> None:
-        layout = prepared.layouts[position]
-        assert layout is not None, "our own allocations are dense and aligned"
-        sides = [(dense, strided.dense_strides(layout.shape, layout.itemsize)), (view, layout.strides)]
-        (to, to_strides), (source, source_strides) = sides if gather else sides[::-1]
-        copy = strided.plan_copy(layout.shape, to_strides, source_strides, layout.itemsize, (to | source) % 16)
-        kernel = self.context.load(prepared.ordinal, self.program.arch, {strided.KERNEL: copy.source})[strided.KERNEL]
-        arguments = (np.uint64(to), np.uint64(source), *copy.arguments)
-        kernel.function((copy.blocks,), (strided.THREADS,), arguments, shared_mem=0, stream=stream)
+    def _copy(self, prepared: _Prepared, position: int, view: int, dense: int, stream: Any) -> None:
+        """Copy an input from its view to dense memory, or an output the other way."""
+        is_input, key = position < self._first_output, (position, view % 16)
+        if key not in prepared.copies:
+            layout = prepared.layouts[position]
+            assert layout is not None, "our own allocations are dense and aligned"
+            sides = strided.dense_strides(layout.shape, layout.itemsize), layout.strides
+            to_strides, from_strides = sides if is_input else sides[::-1]
+            copy = strided.plan_copy(layout.shape, to_strides, from_strides, layout.itemsize, view % 16)
+            kernels = self.context.load(prepared.ordinal, self.program.arch, {strided.KERNEL: copy.source})
+            prepared.copies[key] = kernels[strided.KERNEL].function, (copy.blocks,), copy.arguments
+        function, grid, arguments = prepared.copies[key]
+        to, source = (dense, view) if is_input else (view, dense)
+        function(grid, (strided.THREADS,), (np.uint64(to), np.uint64(source), *arguments), shared_mem=0, stream=stream)
 
-    def _check_overlaps(self, prepared: _Prepared, addresses: list[Any]) -> frozenset[int]:
-        """Refuse real overlaps. Return the inputs that are their own outputs: kernels need a snapshot of those."""
+    def _snapshots(self, prepared: _Prepared, addresses: tuple[Any, ...]) -> frozenset[int]:
+        """Refuse real overlaps. Return the inputs that are their own outputs, which kernels must read from a copy."""
+        verdict = prepared.overlap_verdicts.get(addresses)
+        if verdict is None:
+            if len(prepared.overlap_verdicts) >= MAX_REMEMBERED_CALLS:
+                prepared.overlap_verdicts.clear()
+            verdict = prepared.overlap_verdicts[addresses] = self._check_overlaps(prepared, addresses)
+        return verdict
+
+    def _check_overlaps(self, prepared: _Prepared, addresses: Sequence[Any]) -> frozenset[int]:
         inputs: dict[str, Any] = {}
         outputs: dict[str, Any] = {}
         for position, layout in enumerate(prepared.layouts):

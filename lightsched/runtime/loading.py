@@ -50,9 +50,7 @@ def arch_for(gpu: driver.Gpu, scheduled_for: str) -> str:
 class Context:
     """What all built functions in a process share."""
 
-    def __init__(self) -> None:
-        import cupy
-
+    def __init__(self, cupy: Any) -> None:
         self.cupy = cupy
         self.cupy_library = CuPyLibrary(cupy)
         self.encode_tensor_map = functools.lru_cache(4096)(self._encode_tensor_map)
@@ -132,4 +130,6 @@ class LoadedKernel:
 
 @functools.cache
 def context() -> Context:
-    return Context()
+    import cupy
+
+    return Context(cupy)

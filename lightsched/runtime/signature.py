@@ -42,6 +42,9 @@ class Signature:
         self.arrays = self._with_role("input", "inout")
         self.outputs = self._with_role("output", "inout")
         self.scalars = self._with_role("scalar")
+        # The usual ways to call, by the number of arguments: with every size, and with none.
+        usual = self.arguments, self._with_role("input", "inout", "scalar")
+        self.positional_names = {len(each): [parameter.name for parameter in each] for each in usual}
         # Any dim may be passed by name, which settles those that no shape determines.
         self.size_names = {dim: dim for dim in self.dims if dim not in self.parameters}
         self.size_names |= {p.name: p.dim for p in self._with_role("size") if p.dim}

@@ -5,7 +5,6 @@ CuPy's own copies are compiled against the CUDA toolkit's headers, which a plain
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -33,11 +32,10 @@ def is_dense(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) ->
     return 0 in shape or all(size == 1 or stride == dense for size, stride, dense in steps)
 
 
-@functools.lru_cache(maxsize=1024)
 def plan_copy(
     shape: tuple[int, ...], to_strides: tuple[int, ...], from_strides: tuple[int, ...], itemsize: int, low_bits: int
 ) -> Copy:
-    """A copy of a non-empty view, in the widest words that it allows. `low_bits` is `(to | from) % 16`."""
+    """A copy of a non-empty view, in the widest words that it allows. `low_bits` is the view's address % 16."""
     axes = [(itemsize, 1, 1)]  # extent and both strides, innermost first, starting with the bytes of an element
     for size, to_stride, from_stride in zip(shape[::-1], to_strides[::-1], from_strides[::-1], strict=True):
         extent, to_inner, from_inner = axes[-1]

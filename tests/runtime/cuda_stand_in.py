@@ -64,7 +64,7 @@ class Machine:
         monkeypatch.setattr(loading, "compile_kernels", compile_and_remember)
         monkeypatch.setattr(driver, "library", lambda: library)
         monkeypatch.setitem(sys.modules, "cupy", self.cupy)
-        context = loading.Context()
+        context = loading.Context(self.cupy)
         monkeypatch.setattr(loading, "context", lambda: context)
         if torch:
             monkeypatch.setitem(sys.modules, "torch", self.torch)

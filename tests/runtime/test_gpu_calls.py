@@ -2,11 +2,13 @@
 
 import gc
 import pickle
+import runpy
 import sys
 import tempfile
 import threading
 import types
 import warnings
+from pathlib import Path
 
 import attrs
 import ml_dtypes
@@ -365,3 +367,9 @@ def test_the_stand_ins_offer_nothing_that_the_real_libraries_lack():
     machine = Machine()
     check(machine.cupy, pytest.importorskip("cupy"), "cupy")
     check(machine.torch, pytest.importorskip("torch"), "torch")
+
+
+def test_the_overhead_benchmark_runs():
+    measure = runpy.run_path(str(Path(__file__).parents[2] / "bench/call_overhead.py"))["measure"]
+    times = measure(calls_per_round=2, rounds=1)
+    assert len(times) >= 5 and all(microseconds > 0 for microseconds in times.values())

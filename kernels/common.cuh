@@ -92,6 +92,12 @@ template <> LS_DEVICE float min_of(float a, float b) {
 LS_DEVICE float sigmoidf(float x) { return __frcp_rn(1.0f + expf(-x)); }
 LS_DEVICE double sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
 
+// For indices that are known not to be negative: unsigned division needs no correction for the sign.
+LS_DEVICE int udiv(u32 a, u32 b) { return a / b; }
+LS_DEVICE int umod(u32 a, u32 b) { return a % b; }
+LS_DEVICE i64 udiv64(u64 a, u64 b) { return a / b; }
+LS_DEVICE i64 umod64(u64 a, u64 b) { return a % b; }
+
 // Integer arithmetic with no undefined case: it wraps, and dividing by zero gives 0.
 template <int Bytes> struct Bits { using type = u32; };
 template <> struct Bits<8> { using type = u64; };

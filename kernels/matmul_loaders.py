@@ -77,6 +77,9 @@ def add_loader(problem: Problem, name: str, loader: Loader, tile_depth: int, is_
     with problem.method(f"{result} transform({parameters}, const {name}::Raw& raw)", names) as body:
         for i, read in enumerate(reads):
             body.names[read.fetch] = f"raw.data{i}{read.subscript(piece.lane)}"
+        if roots[0].op == "fetch" and reads and reads[0].is_in_lane_order(piece.lane):
+            body.line("return raw.data0;")
+            return
         body.line(f"{result} piece;")
         with body.lanes(piece.lane, roots):
             body.line(f"piece[lane] = {body.stored(roots[0])};")
@@ -109,6 +112,9 @@ class _Read:
     def ctype(self) -> str:
         element = STORED_TYPES[self.fetch.dtype]
         return element if self.count == 1 else f"Vec<{element}, {self.count}>"
+
+    def is_in_lane_order(self, lane: Expr) -> bool:
+        return self.count == lane.extent.value and self.position in (None, lane)
 
     def subscript(self, lane: Expr) -> str:
         if self.position is None:

@@ -171,10 +171,7 @@ def _index_operation(expr: Expr, operands: Sequence[Text]) -> Text:
         shift, mask = Text(str(b.value.bit_length() - 1)), Text(str(b.value - 1))
         text = _bitwise("shr", [operands[0], shift]) if op == "floordiv" else _bitwise("and", [operands[0], mask])
     elif op in ("floordiv", "floormod") and bounds(a)[0] >= 0 and bounds(b)[0] > 0:
-        # Unsigned division needs no correction for the sign.
-        unsigned = "u32" if ctype == "int" else "u64"
-        symbol = "/" if op == "floordiv" else "%"
-        return Text(f"{value_type(expr)}({unsigned}({operands[0].code}) {symbol} {operands[1].within(PREFIX)})")
+        text = _call(f"{'udiv' if op == 'floordiv' else 'umod'}{'' if ctype == 'int' else '64'}", operands)
     else:
         text = _call(f"{_HELPERS[op]}<{ctype}>", operands)
     return _as_own_type(expr, text, expr.args)

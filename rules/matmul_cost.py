@@ -32,6 +32,7 @@ TENSOR_CORE_TILES = (
     Tile(32, 128, 128, 32, 32),
     Tile(128, 32, 64, 32, 32),
     Tile(16, 128, 128, 16, 32),
+    Tile(16, 128, 64, 16, 32),
     Tile(16, 64, 128, 16, 16),
     Tile(32, 32, 64, 16, 16),
 )
@@ -175,6 +176,7 @@ class _Step:
     math: float
     shared: float
     issue: float
+    exposed: float  # a warp's own cycles on operands that pass through registers, in which it multiplies nothing
     global_bytes: float
 
     @staticmethod
@@ -191,13 +193,16 @@ class _Step:
             loads = tile.warps * (tile.warp_rows / 4 + tile.warp_columns / 8) * tile.depth_bytes / 16
             instructions, shared = multiplies / 32 + loads, 2 * loads
         instructions += 20 * tile.warps
-        global_bytes = 0.0
+        global_bytes = exposed = 0.0
+        filled = work.depth / (_ceil(work.depth, depth) * depth)
         for feed, outer, extent in ((work.a, tile.rows, work.rows), (work.b, tile.columns, work.columns)):
             warp_copies = tile.warps * _copies(feed, outer, tile, size)
             instructions += warp_copies * feed.instructions
             shared += warp_copies * feed.cache_cycles
-            global_bytes += min(outer, extent) * depth * feed.global_bytes
-        return _Step(math, shared, instructions / _SCHEDULERS, global_bytes)
+            global_bytes += min(outer, extent) * depth * filled * feed.global_bytes
+            if not feed.loader.is_async:
+                exposed += warp_copies / tile.warps * feed.instructions + feed.is_scattered * _MEMORY_LATENCY / 2
+        return _Step(math, shared, instructions / _SCHEDULERS, exposed, global_bytes)
 
 
 def _overlapped(*costs: float) -> float:
@@ -226,7 +231,9 @@ def _seconds(
     stalls = 1 / warps if warps < 1 else 1 + 0.1 / warps**2
     busy = _overlapped(step.math * stalls, step.shared, step.issue * stalls, step.global_bytes / bandwidth)
     steps_in_flight = stages - 1 if work.a.loader.is_async and work.b.loader.is_async else 1
-    step_cycles = max(busy + _BARRIER_CYCLES / together, _MEMORY_LATENCY / (steps_in_flight * together))
+    step_cycles = max(
+        busy + (_BARRIER_CYCLES + step.exposed) / together, _MEMORY_LATENCY / (steps_in_flight * together)
+    )
 
     sum_bytes = dtypes.size_of(work.math.sum_type)
     output_bytes = sum_bytes if splits > 1 else work.output_bytes

@@ -29,6 +29,7 @@ class Feed:
     registers: float
     cache_cycles: float  # that a warp's copy keeps L1 busy
     global_bytes: float  # fetched from L2, per element
+    is_scattered: bool = False  # loaded one element at a time, into registers
 
     @property
     def is_ideal(self) -> bool:
@@ -40,7 +41,8 @@ class Feed:
     def describe(self) -> str:
         loader = self.loader
         size = loader.width * dtypes.size_of(loader.matrix.value.dtype)
-        return f"{f'cp.async of {size} bytes' if loader.is_async else 'registers'} along {'K' if loader.k_major else 'M/N'}"
+        means = f"cp.async of {size} bytes" if loader.is_async else "registers"
+        return f"{means} along {'K' if loader.k_major else 'M/N'}"
 
 
 def choose_feed(matrix: Matrix, math: Math, target: Target) -> Feed:
@@ -99,25 +101,25 @@ def _async_feed(loader: Loader, piece: Piece, stride: int) -> Feed:
 
 
 def _staged_feed(loader: Loader, piece: Piece, stride: int) -> Feed:
-    per_copy = piece.outer if loader.k_major else piece.depth
     instructions, registers, cache_cycles, global_bytes = 2.0, 2.0, 4.0, 0.0
-    scattered = []
+    addresses: list[Expr] = []
     for fetch in loads_in([piece.value]):
         size = dtypes.size_of(fetch.dtype)
         access = vector_access(fetch.value, fetch.args[0], fetch.args[1], piece.lane)
         count = access.count if access else loader.width if varies(fetch, piece.lane) else 1
-        is_scattered = access is None and count > 1
-        loads = count if is_scattered else max(count * size // VECTOR_BYTES, 1)
-        instructions += 3 * loads
-        registers += count + 2 if is_scattered else max(count * size / 4, 1)
-        cache_cycles += loads * (4 if not is_scattered or stride <= 2 else 16)
         global_bytes += count * size / loader.width
-        if is_scattered:
-            scattered.append(fetch)
-    arithmetic = postorder([piece.value], lambda expr: expr.op != "fetch" and varies(expr, piece.lane))
-    instructions += (
-        loader.width * sum(e.op not in (*_LEAVES, "fetch") and varies(e, piece.lane) for e in arithmetic) / 2
-    )
-    addressing = _moving_work([arg for fetch in scattered for arg in fetch.args], piece, per_copy)
-    instructions += loader.width * (len(addressing) + _division_cost(addressing)) / 2
-    return Feed(loader, instructions, registers, cache_cycles, global_bytes)
+        if access or count == 1:
+            instructions += 3 * max(count * size // VECTOR_BYTES, 1)
+            registers += max(count * size / 4, 1)
+            cache_cycles += max(count * size / 4, 2)
+        else:
+            instructions += 3 * count
+            registers += count + 4
+            cache_cycles += count * (8 if stride <= 2 else 16)
+            addresses += fetch.args
+    per_lane = postorder([piece.value], lambda expr: expr.op != "fetch" and varies(expr, piece.lane))
+    arithmetic = [expr for expr in per_lane if expr.op not in (*_LEAVES, "fetch") and varies(expr, piece.lane)]
+    addressing = _moving_work(addresses, piece, piece.lane)
+    # About half of the nodes are constants once the lanes are unrolled, or are done on two lanes at once.
+    instructions += loader.width * (len(arithmetic) + len(addressing) + _division_cost(addressing)) / 2
+    return Feed(loader, instructions, registers, cache_cycles, global_bytes, is_scattered=bool(addresses))

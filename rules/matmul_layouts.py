@@ -76,6 +76,9 @@ def _depth_orders(depth: tuple[Expr, ...], operands: Sequence[Expr], width: int)
             yield _Depth((flat,), unflatten(flat, order), _below(flat, volume(order)), None)
         if last is longest or last is depth[0]:
             yield by_channel
+            if estimate(last.extent) <= width // 2:  # an image's three channels: half vectors halve the padding
+                padded = axis("channel", _round_up(last.extent, width // 2))
+                yield _Depth((*order[:-1], padded), {last: padded}, _below(padded, last.extent), last)
 
 
 def _round_up(size: Expr, multiple: int) -> Expr:

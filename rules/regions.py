@@ -23,7 +23,7 @@ from lightsched.schedule.plan import Launch
 from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import Target
 
-_SCATTERED_WIDTH = 4  # wider lanes would spread each of a warp's scalar loads over too many sectors
+_SCATTERED_WIDTH = 4  # in a fold, wider lanes would spread a warp's many scalar loads over too many sectors
 _SHORTEST_TILED_RUN = 16  # below this a thread's own lanes, or the cache, do a transposition as well
 
 
@@ -56,7 +56,7 @@ def spread(region: Region, target: Target, fold: Fold | None = None) -> list[Par
         part = _part(region, fold, ZERO, simplify(total // width), width)
         if width == 1:
             return [part] if total is not ZERO else []
-        values = [*(store.value for store in part.stores), *(part.fold.values if part.fold else ())]
+        values = part.fold.values if part.fold else ()
         scattered = any(_streams(fetch, total) for fetch in scattered_fetches(values, part.lane))
         whole = any(contiguous_start(s.buffer, s.offset, s.guard, part.lane) is not None for s in part.stores)
         if whole and not (scattered and width > _SCATTERED_WIDTH):

@@ -18,10 +18,10 @@ from lightsched.ir.traverse import postorder
 def simplify(root: Expr) -> Expr:
     """`root` with every index and index comparison in canonical form."""
     if "simple" not in root.memo:
-        for expr in postorder([root], lambda expr: "simple" not in expr.memo):
+        for expr in postorder([root], lambda expr: "simple" not in expr.memo and "linear" not in expr.memo):
             if "simple" not in expr.memo and (expr is root or expr.dtype != INDEX):
                 expr.memo["simple"] = _simplify_node(expr)
-            elif expr.dtype == INDEX:
+            elif expr.dtype == INDEX and expr.op not in ("add", "sub", "mul", "const"):
                 linear(expr)  # arguments first, so that `linear` never recurses deeply
     return root.memo["simple"]
 
@@ -124,9 +124,9 @@ def _linearise(expr: Expr) -> Linear:
         return linear(binary("max", expr.args[0], unary("neg", expr.args[0])))
     if len(expr.args) != 2:
         return _atom(expr)
+    if _is_sum(expr):
+        return _recombine(_add_up(expr))
     a, b = map(linear, expr.args)
-    if op in ("add", "sub"):
-        return _recombine(a + b if op == "add" else a - b)
     if op == "mul" and len(a.terms) * len(b.terms) <= 16:  # larger products stay whole, or they would explode
         return _recombine(a * b) if a.terms and b.terms else a * b
     if op in ("truncdiv", "truncmod") and a.bounds[0] >= 0 and b.bounds[0] >= 0:
@@ -142,6 +142,30 @@ def _linearise(expr: Expr) -> Linear:
             return a if (high <= 0) == (op == "min") else b
     folded = binary(op, a.to_expr(), b.to_expr())
     return Linear({}, folded.value) if folded.op == "const" else _atom(folded)
+
+
+def _is_sum(expr: Expr) -> bool:
+    return expr.op in ("add", "sub") or (expr.op == "mul" and expr.args[1].op == "const")
+
+
+def _add_up(root: Expr) -> Linear:
+    """A whole tree of sums at once, so that no partial sum is put into canonical form."""
+    scales = {root: 1}
+    terms: dict[Expr, int] = {}
+    constant = 0
+    for expr in reversed(postorder([root], _is_sum)):
+        scale = scales.get(expr, 0)
+        if _is_sum(expr):
+            a, b = expr.args
+            scales[a] = scales.get(a, 0) + (scale * b.value if expr.op == "mul" else scale)
+            if expr.op != "mul":
+                scales[b] = scales.get(b, 0) + (scale if expr.op == "add" else -scale)
+        elif scale:
+            form = linear(expr)
+            constant += scale * form.constant
+            for atom, coefficient in form.terms.items():
+                terms[atom] = terms.get(atom, 0) + scale * coefficient
+    return Linear({atom: coefficient for atom, coefficient in terms.items() if coefficient}, constant)
 
 
 def _atom(expr: Expr) -> Linear:
@@ -228,7 +252,7 @@ def _divide_by_size(form: Linear, divisor: Linear) -> tuple[Linear, Linear]:
 
 def _recombine(form: Linear) -> Linear:
     """Join the digits of one number, as flattening a reshaped index leaves them."""
-    if len(form.terms) < 2:
+    if len(form.terms) < 2 or not any(atom.op in ("floormod", "mul") for atom in form.terms):
         return form
     for atom, coefficient in form.ordered():
         for remainder in factors(atom):
@@ -243,7 +267,9 @@ def _recombine(form: Linear) -> Linear:
 
 def _join_digits(form: Linear, remainder: Expr, weight: Linear) -> Linear | None:
     number, base = map(linear, remainder.args)
-    quotient = linear(binary("floordiv", *remainder.args))
+    if "quotient" not in remainder.memo:
+        remainder.memo["quotient"] = linear(binary("floordiv", *remainder.args))
+    quotient = remainder.memo["quotient"]
     if not quotient.terms or base.bounds[0] < 0:
         return None
     rest = form - _atom(remainder) * weight

@@ -8,6 +8,7 @@ A float16 or bfloat16 node holds a float32 value. Only `cast` and a store round 
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
 import weakref
@@ -147,7 +148,14 @@ def symbols_of(expr: Expr) -> frozenset[Expr]:
     return expr.symbols | {expr} if expr.op in SYMBOLS else expr.symbols
 
 
+@functools.lru_cache(maxsize=4096)
+def _index_const(value: int) -> Expr:
+    return node("const", INDEX, (), value)
+
+
 def const(value: float, dtype: str = INDEX) -> Expr:
+    if dtype == INDEX:  # by far the most common node
+        return _index_const(int(value))
     return node("const", dtype, (), dtypes.represent(value, dtype))
 
 

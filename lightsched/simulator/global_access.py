@@ -97,16 +97,18 @@ class GlobalAccess:
             if mask is not None:
                 offset = offset * mask
             lanes, others = mask, None
-            if int(offset.max()) + size > buffer.size:
+            # No offset exceeds the union of their bits, which shows the alignment and often settles the bounds.
+            union = int(np.bitwise_or.reduce(offset, axis=None))
+            if union + size > buffer.size and int(np.maximum.reduce(offset, axis=None)) + size > buffer.size:
                 here = address >> np.uint64(REGION_SHIFT) == region
                 lanes, others = both(mask, here), both(mask, ~here)
                 offset = offset * here
-                signed = offset.view(S64)
+                signed, union = offset.view(S64), int(np.bitwise_or.reduce(offset, axis=None))
                 outside = lanes & ((signed < 0) | (signed > buffer.size - (size if valid is None else valid)))
                 if outside.any():
                     place = f"offset {first_where(outside, signed)} of {buffer.name}, which has {buffer.size} bytes"
                     raise Fault("out-of-bounds", f"{verb} of {size} bytes at {place}", outside)
-            if size > 1 and int(np.bitwise_or.reduce(offset, axis=None)) & (size - 1):
+            if union & (size - 1):
                 odd = offset % size != 0
                 place = f"offset {first_where(odd, offset)} of {buffer.name}"
                 raise Fault("misaligned", f"{verb} of {size} bytes at {place}", odd)

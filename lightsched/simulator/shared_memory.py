@@ -18,7 +18,7 @@ def item_index(offset: Value, mask: Mask, size: int, limit: int, verb: str, spac
     if union + size > limit and int(offset.max()) + size > limit:
         outside = offset > limit - size if limit >= size else mask
         signed = offset.view(f"i{offset.dtype.itemsize}")
-        place = f"offset {first_where(True if outside is None else outside, signed)} of {space} memory"
+        place = f"offset {first_where(np.True_ if outside is None else outside, signed)} of {space} memory"
         raise Fault("out-of-bounds", f"{verb} of {size} bytes at {place}, which has {limit} bytes", outside)
     if union & (size - 1):
         odd = offset % size != 0

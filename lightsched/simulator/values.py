@@ -130,5 +130,7 @@ def from_warps(value: np.ndarray) -> Value:
 
 def first_where(condition: Value, value: Value) -> int:
     """`value` in the first lane where `condition` holds."""
-    condition, value = np.broadcast_arrays(condition, value)
+    if condition.shape != value.shape:
+        shape = np.broadcast(condition, value).shape
+        condition, value = spread(condition, shape), spread(value, shape)
     return int(value.flat[condition.argmax()])

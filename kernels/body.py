@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from lightsched.ir.dtypes import BOOL, HALVES, INDEX
 from lightsched.ir.expr import TRUE, ZERO, Buffer, Expr, const, node
 from lightsched.ir.traverse import postorder
 from lightsched.kernels.syntax import OR, STORED_TYPES, SUM, Text, literal, operation, to_floating, value_type
+from lightsched.kernels.unpack import Unpacking, find_unpackings
 
 _LONGEST_UNNAMED = 8  # operations on one line
 _LEAVES = ("const", "axis", "dim", "scalar", "slot")
@@ -34,6 +35,8 @@ class Body:
         self.lines: list[str] = []
         # A 16-bit fetch's name holds its stored bits; every other name holds a computed value.
         self.names: ChainMap[Expr, str] = ChainMap(dict(names))
+        self._held: dict[Expr, Expr] = {}
+        self._unpacked: dict[Expr, str] = {}  # stored bits, within the current loop over lanes
         self._taken: Counter[str] = Counter()
         self._depth = 0
 
@@ -62,7 +65,18 @@ class Body:
             self.line(f"#pragma unroll {unroll or ''}".rstrip())
         with self.scope(f"for ({value_type(axis.extent)} {name} = 0; {name} < {limit}; ++{name})"):
             self.names[axis] = name
+            self._name_held()
             yield
+
+    def hold(self, places: Mapping[Expr, Expr]) -> None:
+        """Say that expressions are already in variables. Each gets its name in any loop over its subscripts."""
+        self._held.update(places)
+        self._name_held()
+
+    def _name_held(self) -> None:
+        for expr, place in self._held.items():
+            if expr not in self.names and all(symbol in self.names for symbol in place.symbols):
+                self.names[expr] = self.value(place)
 
     def declare(self, roots: Iterable[Expr]) -> None:
         """Name the parts of `roots` that are shared, that are long, or that read memory."""
@@ -125,6 +139,8 @@ class Body:
         ctype = STORED_TYPES[expr.dtype]
         if expr.op == "fetch":
             return self.names[expr]
+        if expr in self._unpacked:
+            return self._unpacked[expr]
         if expr.op == "const":
             return f"{ctype}{{{np.array(expr.value, dtypes.to_numpy(expr.dtype)).view(np.uint16):#06x}}}"
         if expr not in self.names and expr.op in ("if", "select") and {a.op for a in expr.args[1:]} & {"fetch", "if"}:
@@ -150,15 +166,17 @@ class Body:
             yield
             return
         accesses = {}
+        unpackings = find_unpackings(roots, lane, lambda expr: expr not in self.names and expr not in self._held)
+        operands = [operand for unpacking in unpackings.values() for operand in unpacking.operands]
 
         def enter(expr: Expr) -> bool:
-            if expr in self.names or not varies(expr, lane):
+            if expr in self.names or expr in self._held or expr in unpackings or not varies(expr, lane):
                 return False
             if expr.op == "fetch" and (access := vector_access(expr.value, expr.args[0], expr.args[1], lane)):
                 accesses[expr] = access
             return expr not in accesses
 
-        common = [expr for expr in postorder(roots, enter) if not varies(expr, lane)]
+        common = [expr for expr in postorder([*roots, *operands], enter) if not varies(expr, lane)]
         self.declare([*common, *(part for fetch, a in accesses.items() for part in (a.start, fetch.args[1]))])
         for expr in common:
             self.let(expr)
@@ -167,11 +185,40 @@ class Body:
             load = self.load_vector(fetch.value, access.start, access.count, fetch.args[1])
             vectors[fetch] = self.fresh(f"{self.argument(fetch.value)}_v")
             self.line(f"const auto {vectors[fetch]} = {load};")
-        with self.loop(lane, "lane", unroll=0):
-            for fetch, access in accesses.items():
-                self.names[fetch] = f"{vectors[fetch]}[{self.value(access.position)}]"
+
+        @contextmanager
+        def each_lane() -> Iterator[None]:
+            with self.loop(lane, "lane", unroll=0):
+                for fetch, access in accesses.items():
+                    self.names[fetch] = f"{vectors[fetch]}[{self.value(access.position)}]"
+                yield
+
+        unpacked = {expr: self._unpack(each, lane.extent.value, each_lane) for expr, each in unpackings.items()}
+        with each_lane():
+            self.names.update({expr: f"to_float({bits})" for expr, bits in unpacked.items()})
+            self._unpacked = {expr: bits for expr, bits in unpacked.items() if unpackings[expr].dtype == expr.dtype}
             self.declare(roots)
             yield
+            self._unpacked = {}
+
+    def _unpack(self, unpacking: Unpacking, width: int, each_lane: Callable[[], AbstractContextManager[None]]) -> str:
+        """Gather the operands of all lanes and unpack them together. Returns C for one lane's stored bits."""
+        name, ctype, fields = self.fresh("unpacked"), STORED_TYPES[unpacking.dtype], unpacking.fields_per_word
+        self.line(f"Vec<{STORED_TYPES[unpacking.word.dtype]}, {width // fields}> {name}_words;")
+        self.line(f"Vec<int, {width}> {name}_zeros = {{}};")
+        arguments = f"{name}_words, {name}_zeros"
+        if unpacking.scale is not None:
+            self.line(f"Vec<{ctype}, {width}> {name}_scales;")
+            arguments += f", &{name}_scales"
+        with each_lane():
+            self.line(f"{name}_words[lane / {fields}] = {self.value(unpacking.word)};")
+            if unpacking.zero is not None:
+                self.line(f"{name}_zeros[lane] = {self.value(unpacking.zero)};")
+            if unpacking.scale is not None:
+                self.line(f"{name}_scales[lane] = {self.stored(unpacking.scale)};")
+        signed = str(unpacking.is_signed).lower()
+        self.line(f"const auto {name} = unpack<{ctype}, {unpacking.bits}, {signed}>({arguments});")
+        return f"{name}[lane]"
 
     def store_lanes(self, lane: Expr, stores: Sequence[Store]) -> None:
         """Make the stores in every lane, as vectors where that is proven possible."""

@@ -9,6 +9,7 @@ from typing import Any
 from lightsched.ir.expr import Buffer, Expr
 from lightsched.kernels.body import Body
 from lightsched.kernels.syntax import STORED_TYPES, value_type
+from lightsched.kernels.unpack import headers_for
 from lightsched.schedule.plan import Argument, Launch, TensorMap
 
 
@@ -73,7 +74,9 @@ class Problem:
             *_indent(statements),
             "}",
         ]
-        return Launch(code="\n".join(lines), arguments=self._arguments, writes=self.writes, threads=threads, **fields)
+        code = "\n".join(lines)
+        fields["headers"] = (*fields.get("headers", ()), *headers_for(code))
+        return Launch(code=code, arguments=self._arguments, writes=self.writes, threads=threads, **fields)
 
     def _declarations(self, argument: Argument) -> tuple[str, str]:
         """The argument's type as a member and as a kernel parameter."""

@@ -1,8 +1,11 @@
 """The scheduling rules: what to do with a group of stages. No CUDA text lives here."""
 
 from lightsched.rules.fallback import Fallback
+from lightsched.rules.gemv import GEMV
+from lightsched.rules.matmul import Matmul
+from lightsched.rules.reduction import Reduction
 from lightsched.schedule.plan import Decline, Launch, Plan
 
-DEFAULT_RULES = (Fallback(),)
+DEFAULT_RULES = (Matmul(), GEMV(), Reduction(), Fallback())
 
-__all__ = ["DEFAULT_RULES", "Decline", "Fallback", "Launch", "Plan"]
+__all__ = ["DEFAULT_RULES", "GEMV", "Decline", "Fallback", "Launch", "Matmul", "Plan", "Reduction"]

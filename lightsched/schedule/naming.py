@@ -60,4 +60,6 @@ def _prefixed(argument: Argument, launch: Launch) -> str:
         return f"map_{_word(argument.buffer.name)}"
     if isinstance(argument, Buffer):
         return f"{'out' if argument in launch.writes else 'in'}_{_word(argument.name)}"
+    if argument.op not in ("dim", "scalar"):
+        return "host_size"  # an expression over dims, evaluated at each call
     return f"{'dim' if argument.op == 'dim' else 'arg'}_{_word(argument.value)}"

@@ -1,0 +1,80 @@
+"""What a thread of fold.cuh holds in registers: the loads of one step, and values worth computing only once."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+import attrs
+
+from lightsched.analysis.vectors import VectorAccess, varies, varies_with_any, vector_access
+from lightsched.ir import dtypes
+from lightsched.ir.dtypes import INDEX
+from lightsched.ir.expr import MATH, SYMBOLS, Expr
+from lightsched.ir.traverse import postorder
+
+
+@attrs.frozen
+class ChunkLoad:
+    """A fetch over all lanes of a step: one vector or one element for each point of `repeats`."""
+
+    fetch: Expr
+    vector: VectorAccess | None
+    repeats: tuple[Expr, ...]
+
+    @property
+    def access_bytes(self) -> int:
+        return dtypes.size_of(self.fetch.dtype) * (self.vector.count if self.vector else 1)
+
+    @property
+    def register_bytes(self) -> int:
+        total = max(self.access_bytes, 4)
+        for lane in self.repeats:
+            total *= lane.extent.value
+        return total
+
+
+def chunk_loads(terms: Iterable[Expr], columns: Collection[Expr], lanes: Sequence[Expr]) -> list[ChunkLoad]:
+    """The fetches that change along the row, as vectors along the first of `lanes` that allows it.
+
+    One whose address depends on an earlier total cannot be made ahead of its use, and is left out.
+    """
+
+    def is_streamed(expr: Expr) -> bool:
+        return expr.op == "fetch" and varies_with_any(expr, columns) and all(s.op != "slot" for s in expr.symbols)
+
+    loads = []
+    for fetch in filter(is_streamed, postorder(terms, lambda expr: expr.has_load and not is_streamed(expr))):
+        repeats = [lane for lane in lanes if varies(fetch, lane)]
+        vector = None
+        for lane in repeats:
+            if vector := vector_access(fetch.value, fetch.args[0], fetch.args[1], lane):
+                repeats.remove(lane)
+                break
+        loads.append(ChunkLoad(fetch, vector, tuple(repeats)))
+    return loads
+
+
+def row_values(roots: Iterable[Expr], columns: Collection[Expr]) -> list[Expr]:
+    """The largest parts of `roots` that read memory or totals, and are the same all along the row."""
+
+    def is_whole(expr: Expr) -> bool:
+        return expr.dtype != INDEX and not varies_with_any(expr, columns)
+
+    found = filter(is_whole, postorder(roots, lambda expr: not is_whole(expr)))
+    return [e for e in found if e.op not in SYMBOLS and (e.has_load or any(s.op == "slot" for s in e.symbols))]
+
+
+def kept_values(phases: Sequence[Sequence[Expr]], columns: Collection[Expr]) -> list[list[Expr]]:
+    """For each phase, its costly values that a later phase needs again, such as a softmax's exponentials."""
+    first_use: dict[Expr, int] = {}
+    kept: list[dict[Expr, None]] = [{} for _ in phases]
+
+    def changes(expr: Expr) -> bool:
+        return expr.op != "fetch" and expr.dtype != INDEX and varies_with_any(expr, columns)
+
+    for phase, roots in enumerate(phases):
+        for expr in filter(changes, postorder(roots, lambda expr: changes(expr) and expr not in first_use)):
+            is_reused = first_use.setdefault(expr, phase) < phase
+            if is_reused and any(changes(e) and (e.op in MATH or e.op == "div") for e in postorder([expr], changes)):
+                kept[first_use[expr]][expr] = None
+    return [list(values) for values in kept]

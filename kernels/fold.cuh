@@ -1,0 +1,245 @@
+// Folds rows: reductions, softmax, the norms and matrix-vector products.
+//
+// A team of threads shares ROWS rows and walks along them in steps. What a thread loads for one step
+// is a Chunk. Phase p < PASSES folds the chunks into a total, which the team then merges; phase
+// PASSES stores a value for each column. The first HELD chunks stay in registers through all phases.
+//
+// Teammates are neighbours when the columns are contiguous in memory. When the rows are (ACROSS),
+// neighbours belong to different teams. With SPLIT, teams of several blocks share the rows.
+
+namespace ls {
+
+extern __shared__ uint4 fold_shared[];
+
+template <int P> struct Phase {};
+
+// A vector as it was loaded. Unpacking it only where it is used keeps it small, and its load in flight.
+template <class T, int N>
+struct Packed {
+  using W = typename Word<N * sizeof(T)>::type;
+  Vec<W, N * sizeof(T) / sizeof(W)> words;
+
+  LS_DEVICE void load(const T* source, bool valid = true) {
+    words = load_vec<N * sizeof(T) / sizeof(W)>(reinterpret_cast<const W*>(source), valid);
+  }
+  LS_DEVICE T operator[](int lane) const { return bit_cast<Vec<T, N>>(words)[lane]; }
+};
+
+// An operand that every row reads, N elements a step, copied to shared memory from FIRST on.
+// Read in place, a step wider than 16 bytes would use only a part of each sector in each load.
+template <class T, int N, int STEPS, int FIRST>
+struct Staged {
+  static constexpr int PIECES = N * sizeof(T) / 16;
+  static constexpr int PITCH = (STEPS + 7) / 8 * 8 + (PIECES < 8 ? 8 / PIECES : 1);  // spreads the copy over all banks
+
+  template <int THREADS>
+  static LS_DEVICE void copy(const T* source) {
+#pragma unroll 4
+    for (int first = 0; first < STEPS * PIECES; first += THREADS) {
+      const u32 i = first + threadIdx.x;
+      if (STEPS * PIECES % THREADS == 0 || i < STEPS * PIECES) {
+        fold_shared[FIRST + i % PIECES * PITCH + i / PIECES] = reinterpret_cast<const uint4*>(source)[i];
+      }
+    }
+    __syncthreads();
+  }
+
+  static LS_DEVICE Packed<T, N> read(int step) {
+    Packed<T, N> chunk;
+#pragma unroll
+    for (int piece = 0; piece < PIECES; ++piece) chunk.words[piece] = fold_shared[FIRST + piece * PITCH + step];
+    return chunk;
+  }
+};
+
+// Shuffles and the team's shared memory move 32-bit words.
+template <class T> using Words = Vec<u32, (sizeof(T) + 3) / 4>;
+
+template <class T> LS_DEVICE Words<T> to_words(T value) {
+  if constexpr (sizeof(T) < 4) return {u32(value)};
+  else return bit_cast<Words<T>>(value);
+}
+
+template <class T> LS_DEVICE void set_words(T& value, Words<T> words) {
+  if constexpr (sizeof(T) < 4) value = T(words[0]);
+  else value = bit_cast<T>(words);
+}
+
+// `total` with each of its words replaced by `change(word, position)`.
+template <class Total, class Change>
+LS_DEVICE Total map_words(Total total, Change change) {
+  int position = 0;
+  total.each([&](auto& value) {
+    auto words = to_words(value);
+#pragma unroll
+    for (int i = 0; i < sizeof(words) / 4; ++i) words[i] = change(words[i], position++);
+    set_words(value, words);
+  });
+  return total;
+}
+
+// Which threads of the block work together: those whose indices differ only in `bits` bits from `low` up.
+template <class Problem>
+struct Team {
+  static constexpr int THREADS = Problem::THREADS;
+  int bits, low;
+  int member;  // this thread within its team
+  int index;   // the team within the block
+
+  LS_DEVICE explicit Team(int bits) : bits(bits), low(Problem::ACROSS ? Problem::THREAD_BITS - bits : 0) {
+    member = Problem::ACROSS ? threadIdx.x >> low : threadIdx.x & (size() - 1);
+    index = Problem::ACROSS ? threadIdx.x & (count() - 1) : threadIdx.x >> bits;
+  }
+
+  LS_DEVICE int size() const { return 1 << bits; }
+  LS_DEVICE int count() const { return THREADS >> bits; }
+
+  // Leaves the team's total in its first member, and with EVERYONE in the others too.
+  template <bool EVERYONE, class Total>
+  LS_DEVICE void merge(Total& total, u32* shared) const {
+    const int lane_bits = max_of(0, min_of(bits, 5 - low));
+    const int warp_bits = bits - lane_bits;
+    merge_lanes(total, lane_bits);
+    if (warp_bits > 0) {
+      const int pitch = THREADS >> lane_bits;
+      const auto place = [&](int warp) { return Problem::ACROSS ? (warp << low) + index : (index << warp_bits) + warp; };
+      const int own_warp = member >> lane_bits;
+      if (member == own_warp << lane_bits) {
+        map_words(total, [&](u32 word, int i) { return shared[i * pitch + place(own_warp)] = word; });
+      }
+      __syncthreads();
+      if (!EVERYONE && own_warp > 0) return;
+
+      // The lanes of a warp share out the warps' totals, and merge once more.
+      const int reader_bits = min_of(lane_bits, warp_bits);
+      const int reader = member & ((1 << reader_bits) - 1);
+      const auto read = [&](int warp) {
+        return map_words(total, [&](u32, int i) { return shared[i * pitch + place(warp)]; });
+      };
+      total = read(reader);
+#pragma unroll 4
+      for (int i = 1; i < 1 << (warp_bits - reader_bits); ++i) total.merge(read((i << reader_bits) + reader));
+      merge_lanes(total, reader_bits);
+    }
+    if constexpr (EVERYONE && !Total::COMMUTES) {  // lanes merged in different orders, and must agree
+      const int first_lane = threadIdx.x & 31 & ~((size() - 1) << low);
+      total = map_words(total, [&](u32 word, int) { return __shfl_sync(~0u, word, first_lane); });
+    }
+  }
+
+  template <class Total>
+  LS_DEVICE void merge_lanes(Total& total, int lane_bits) const {
+#pragma unroll
+    for (int bit = 0; bit < 5; ++bit) {
+      if (bit < lane_bits) {
+        total.merge(map_words(total, [&](u32 word, int) { return __shfl_xor_sync(~0u, word, 1 << (low + bit)); }));
+      }
+    }
+  }
+};
+
+// One thread's share of the work.
+template <class Problem>
+struct RowFolder {
+  using Chunk = typename Problem::Chunk;
+  using Row = typename Problem::Row;
+  using Step = typename Problem::Step;
+  static constexpr int HELD = Problem::HELD, UNROLL = Problem::UNROLL, PASSES = Problem::PASSES;
+
+  const Problem& problem;
+  const Team<Problem> team;
+  Row row;
+  bool is_spare;  // past the last row: it repeats that row, to keep in step with its warp, and stores nothing
+  int split;
+  Step first, stride;
+  Chunk held[HELD ? HELD : 1] = {};
+  typename Problem::State state;
+
+  LS_DEVICE explicit RowFolder(const Problem& problem) : problem(problem), team(problem.team_bits()) {
+    split = Problem::SPLIT ? blockIdx.x / u32(problem.tiles()) : 0;
+    row = Row(blockIdx.x - split * problem.tiles()) * team.count() + team.index;
+    is_spare = Problem::SPARE_TEAMS && row >= problem.rows();
+    if (is_spare) row = problem.rows() - 1;
+    first = Step(split) * team.size() + team.member;
+    stride = Step(problem.splits()) * team.size();
+  }
+
+  // The second test alone would do; the first lets the compiler drop it where the sizes are constants.
+  LS_DEVICE bool is_held(int i) const {
+    return (i + 1) * stride <= problem.steps() || first + i * stride < problem.steps();
+  }
+
+  LS_DEVICE void run() {
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) {
+      if (is_held(i)) problem.load(held[i], row, first + i * stride);
+    }
+    fold_from<0>();
+    if (is_spare) return;
+    if constexpr (Problem::SPLIT) {
+      if (problem.splits() > 1) {
+        if (team.member == 0) problem.store_partial(state, row, split);
+        return;
+      }
+    }
+    if (team.member == 0) problem.store_row(state, row);
+    if constexpr (Problem::STORES_COLUMNS) {
+      problem.prepare(Phase<PASSES>(), state, row);
+      walk<PASSES>();
+    }
+  }
+
+  template <int P>
+  LS_DEVICE void fold_from() {
+    problem.prepare(Phase<P>(), state, row);
+    walk<P>();
+    // Passes take turns in two areas, so one barrier a pass is enough.
+    u32* const shared = reinterpret_cast<u32*>(fold_shared) + P % 2 * Problem::TEAM_WORDS;
+    team.template merge<(P + 1 < PASSES || Problem::STORES_COLUMNS)>(state.total(Phase<P>()), shared);
+    if constexpr (P + 1 < PASSES) fold_from<P + 1>();
+  }
+
+  template <int P>
+  LS_DEVICE void walk() {
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) {
+      if (is_held(i)) {
+        problem.keep(Phase<P>(), held[i], state, row, first + i * stride);
+        problem.visit(Phase<P>(), held[i], state, row, first + i * stride);
+      }
+    }
+    if constexpr (UNROLL > 0) {
+      const Step steps = problem.steps();
+#pragma unroll 1
+      for (Step step = first + HELD * stride; step < steps; step += UNROLL * stride) {
+        const auto exists = [&](int i) { return i == 0 || Problem::WHOLE_ROUNDS || step + i * stride < steps; };
+        Chunk chunks[UNROLL] = {};
+#pragma unroll
+        for (int i = 0; i < UNROLL; ++i) {
+          if (exists(i)) problem.load(chunks[i], row, step + i * stride);
+        }
+#pragma unroll
+        for (int i = 0; i < UNROLL; ++i) {
+          if (exists(i)) {
+            keep_through<P>(chunks[i], step + i * stride);
+            problem.visit(Phase<P>(), chunks[i], state, row, step + i * stride);
+          }
+        }
+      }
+    }
+  }
+
+  // A chunk that was read again has none of the values that earlier phases kept in it.
+  template <int P>
+  LS_DEVICE void keep_through(Chunk& chunk, Step step) const {
+    if constexpr (P > 0) keep_through<P - 1>(chunk, step);
+    problem.keep(Phase<P>(), chunk, state, row, step);
+  }
+};
+
+template <class Problem>
+LS_DEVICE void fold_rows(const Problem& problem) {
+  RowFolder<Problem>(problem).run();
+}
+
+}  // namespace ls

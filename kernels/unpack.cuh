@@ -1,0 +1,73 @@
+// Packed 4- and 8-bit integers to 16-bit floats, two at a time and with no conversion instruction.
+//
+// An integer q ORed into the float16 1024 gives 1024 + q. Taking 1024 + zero from that is exact, so one
+// multiplication rounds (q - zero) * scale just as computing it in float32 and rounding would.
+
+namespace ls {
+
+LS_DEVICE u32 pair_of(u32 low, u32 high) { return low | high << 16; }
+
+// (bits & MASK) | base, which the compiler would spend two instructions on.
+template <u32 MASK>
+LS_DEVICE u32 mask_into(u32 bits, u32 base) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "n"(MASK), "r"(base));
+  return bits;
+}
+
+// a * b + c on pairs of T.
+template <class T> LS_DEVICE u32 fma_pairs(u32 a, u32 b, u32 c);
+
+template <> LS_DEVICE u32 fma_pairs<f16>(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+template <> LS_DEVICE u32 fma_pairs<bf16>(u32 a, u32 b, u32 c) {
+#if __CUDA_ARCH__ >= 800
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+#else
+  const auto half = [&](int shift) {  // exact before its rounding, for the operands used here
+    const auto part = [&](u32 pair) { return to_float(bf16{u16(pair >> shift)}); };
+    return to<bf16>(fmaf(part(a), part(b), part(c))).bits;
+  };
+  return pair_of(half(0), half(16));
+#endif
+}
+
+// Fields `field` and `field + 16 / BITS` of a word, each less its zero. `zeros` is a pair of integers.
+template <int BITS>
+LS_DEVICE u32 unpack_pair(f16, u32 word, int field, u32 zeros) {
+  if (BITS == 4 && field % 2) {  // left where it is, this one gives 1024 + 16 q, which saves a shift
+    const u32 biased = mask_into<0x00f000f0>(word >> (field - 1) * 4, 0x64006400);
+    return fma_pairs<f16>(biased, 0x2c002c00, 0xd400d400 + (zeros << 4));  // biased / 16 - (64 + zero)
+  }
+  const u32 biased = mask_into<BITS == 4 ? 0x000f000f : 0x00ff00ff>(word >> field * BITS, 0x64006400);
+  return fma_pairs<f16>(biased, 0x3c003c00, 0xe400e400 + zeros);  // biased - (1024 + zero)
+}
+
+template <int BITS>
+LS_DEVICE u32 unpack_pair(bf16, u32 word, int field, u32 zeros) {
+  static_assert(BITS == 4, "bfloat16 has seven bits of fraction");
+  const u32 biased = mask_into<0x000f000f>(word >> field * 4, 0x43004300);
+  return fma_pairs<bf16>(biased, 0x3f803f80, 0xc300c300 + zeros);  // biased - (128 + zero)
+}
+
+// (field - zero) * scale for each field of `packed`, lowest first. With no `scales`, field - zero.
+template <class T, int BITS, bool SIGNED, class Source, int N>
+LS_DEVICE Vec<T, N> unpack(const Source& packed, const Vec<int, N>& zeros, const Vec<T, N>* scales = nullptr) {
+  constexpr int FIELDS = 32 / BITS, APART = FIELDS / 2, OFFSET = SIGNED ? 128 : 0;
+  const auto words = bit_cast<Vec<u32, N / FIELDS>>(packed);
+  Vec<T, N> result;
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) {
+    const int low = i / APART * FIELDS + i % APART, high = low + APART;
+    const u32 word = words[i / APART] ^ OFFSET * 0x01010101u;
+    u32 pair = unpack_pair<BITS>(T(), word, i % APART, pair_of(zeros[low] + OFFSET, zeros[high] + OFFSET));
+    if (scales) pair = fma_pairs<T>(pair, pair_of((*scales)[low].bits, (*scales)[high].bits), 0x80008000);
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(result[low].bits), "=h"(result[high].bits) : "r"(pair));
+  }
+  return result;
+}
+
+}  // namespace ls

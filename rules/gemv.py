@@ -1,0 +1,106 @@
+"""The rule for matrix-vector products: contractions in which one operand has no axes of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+
+import attrs
+
+from lightsched.analysis.addresses import at, volume
+from lightsched.analysis.contraction import match_contraction
+from lightsched.analysis.epilogue import Obstacle
+from lightsched.analysis.group import Group
+from lightsched.analysis.rows import Rows, find_rows
+from lightsched.analysis.simplify import simplify
+from lightsched.analysis.vectors import VECTOR_BYTES, varies, varies_with_any
+from lightsched.ir.expr import ONE, TRUE, const, dim
+from lightsched.ir.traverse import loads_in
+from lightsched.kernels.chunks import ChunkLoad
+from lightsched.kernels.fold import Tile
+from lightsched.rules.folding import decline_unless_parallel, plan_variants
+from lightsched.rules.regions import widths_dividing
+from lightsched.rules.teams import BUSY_THREADS
+from lightsched.rules.tiles import Walk, choose_walk, make_tile, vector_width
+from lightsched.schedule.plan import Decline, Plan
+from lightsched.schedule.sizes import estimate
+from lightsched.schedule.target import Target
+
+_MOST_CHUNK_BYTES = 160
+_MOST_STAGED_BYTES = 32 * 1024
+
+
+@attrs.frozen
+class GEMV:
+    """Streams the matrix once in 16-byte loads, and uses each piece of the vector for several outputs."""
+
+    def __call__(self, group: Group, target: Target) -> Plan | Decline:
+        return plan_gemv(group, target)
+
+
+def plan_gemv(group: Group, target: Target, sizes: Mapping[str, int] | None = None) -> Plan | Decline:
+    """Launches that are right whenever the dims in `sizes` have those values."""
+    if not group.reductions:
+        return Decline("there is no reduction")
+    anchor = group.reductions[0]
+    contraction = match_contraction(anchor, group.inline(anchor.values[0]))
+    if isinstance(contraction, str):
+        return Decline(contraction)
+    known = {dim(name): const(size) for name, size in (sizes or {}).items()}
+    if all(at(volume(side), known) is not ONE for side in (contraction.rows, contraction.columns)):
+        return Decline(f"neither operand of '{anchor.name}' is a vector")
+    if declined := decline_unless_parallel(group, anchor, target, known):
+        return declined
+    rows = find_rows(group)
+    if isinstance(rows, Obstacle):
+        return Decline(rows.reason, rows.stage)
+    if len(rows.passes) > 1 or rows.column_stores:
+        return Decline(f"'{anchor.name}' is followed by further work along its rows")
+    rows = rows.resized(known) if known else rows
+    operations = simplify(2 * volume(rows.axes + rows.columns))
+    fields = {"rule": "GEMV", "label": "gemv", "operations": operations, "math": "fma"}
+    return Plan(plan_variants(rows, _walk, partial(_tile, target=target), target, **fields))
+
+
+def _walk(rows: Rows) -> Walk:
+    return choose_walk(rows, rows.terms)
+
+
+def _tile(walk: Walk, target: Target) -> Tile:
+    width = vector_width(walk)
+    if walk.across:
+        # Several steps of K at once: the vector is then read 16 bytes at a time, and so is a word packed along K.
+        for depth in widths_dividing(walk.rows.columns[-1].extent, 8):
+            tile = make_tile(walk, width, depth)
+            if sum(load.register_bytes for load in tile.loads) <= _MOST_CHUNK_BYTES:
+                break
+        return tile
+    tile = make_tile(walk, _rows_at_once(walk, width, target), width)
+    staged = [load for load in tile.loads if _is_worth_staging(load, tile, target)][:1]
+    return attrs.evolve(tile, loads=tuple(load for load in tile.loads if load not in staged), staged=tuple(staged))
+
+
+def _rows_at_once(walk: Walk, width: int, target: Target) -> int:
+    """As many as leave work for every SM, if they read the same piece of the vector."""
+    rows = walk.rows
+    streamed = [fetch for fetch in loads_in(rows.terms) if varies_with_any(fetch, rows.columns)]
+    if not rows.axes or all(varies(fetch, rows.axes[-1]) for fetch in streamed):
+        return 1
+    threads = estimate(volume(rows.axes)) * min(estimate(volume(rows.columns)) // width, 128)
+    last = estimate(rows.axes[-1].extent)
+    for count in (4, 2):
+        if threads >= count * BUSY_THREADS * target.sms and (last % count == 0 or last > 4 * count):
+            return count
+    return 1
+
+
+def _is_worth_staging(load: ChunkLoad, tile: Tile, target: Target) -> bool:
+    """Whether this is a plain vector, the same for all rows, of which a step takes more than one access."""
+    if load.vector is None or load.access_bytes <= VECTOR_BYTES or load.fetch.args[1] is not TRUE:
+        return False
+    base = simplify(load.vector.start - tile.step * load.vector.count)
+    if varies_with_any(base, (tile.step, tile.row, tile.row_lane)) or tile.step.extent.op != "const":
+        return False
+    fits = load.access_bytes * tile.step.extent.value <= min(_MOST_STAGED_BYTES, target.shared_per_block // 2)
+    # A block that shares its rows with others would copy all of the vector to use a part.
+    return fits and estimate(tile.row.extent) >= target.sms

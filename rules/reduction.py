@@ -1,0 +1,102 @@
+"""The rule for reductions that many threads can share, with softmax and the norms among them."""
+
+from __future__ import annotations
+
+import attrs
+
+from lightsched.analysis.addresses import volume
+from lightsched.analysis.epilogue import Obstacle
+from lightsched.analysis.group import Group
+from lightsched.analysis.linear import bounds
+from lightsched.analysis.rows import Rows, find_rows
+from lightsched.analysis.simplify import simplify
+from lightsched.analysis.vectors import VECTOR_BYTES, varies_with_any
+from lightsched.ir import dtypes
+from lightsched.ir.expr import TRUE
+from lightsched.ir.function import Stage
+from lightsched.ir.traverse import loads_in
+from lightsched.kernels.fold import Tile
+from lightsched.rules.folding import decline_unless_parallel, plain_tile, plan_variants
+from lightsched.rules.tiles import Walk, choose_walk, vector_width
+from lightsched.schedule.plan import Decline, Plan
+from lightsched.schedule.sizes import estimate
+from lightsched.schedule.target import Target
+
+_LONGEST_SERIAL_ROW = 32
+_LOOSE_BOUND = 2**15  # an extent this long, and longer than any buffer that it indexes, only bounds a `where`
+_LONGEST_FOR_ONE_BLOCK = 2**18  # elements; beyond this, a few launches over all SMs beat one launch over a few
+_SECTOR_BYTES = 32
+
+
+@attrs.frozen
+class Reduction:
+    """Teams of threads fold rows, hold them in registers between passes, and split long ones over blocks."""
+
+    def __call__(self, group: Group, target: Target) -> Plan | Decline:
+        if not group.reductions:
+            return Decline("there is no reduction")
+        anchor = group.reductions[0]
+        if declined := _decline_serial(group, anchor) or decline_unless_parallel(group, anchor, target):
+            return declined
+        rows = find_rows(group)
+        if isinstance(rows, Obstacle):
+            return Decline(rows.reason, rows.stage)
+        walk = _walk(rows)
+        if len(rows.passes) > 1 or rows.column_stores:
+            if _starves(walk, target):
+                stage = rows.passes[1].stage if len(rows.passes) > 1 else _first_large_consumer(group, anchor)
+                return Decline(
+                    f"the rows are too few and too long for one block each to go on to '{stage.name}'", stage
+                )
+        elif bounds(volume(rows.columns))[1] <= _LONGEST_SERIAL_ROW and not _reads_whole_vectors(walk):
+            return Decline(f"'{anchor.name}' folds so few values that one thread does it best")
+        return Plan(plan_variants(rows, _walk, _tile, target, label="rows" if rows.column_stores else "reduce"))
+
+
+def _decline_serial(group: Group, stage: Stage) -> Decline | None:
+    reduction = stage.reduction
+    assert reduction is not None
+    if not reduction.combiner.associative:
+        return Decline(f"the combiner of '{stage.name}' is not known to be associative")
+    if reduction.where is not TRUE:
+        longest = max((estimate(load.value.size) for load in loads_in(map(group.inline, stage.values))), default=0)
+        if any(estimate(each.extent) >= max(_LOOSE_BOUND, 2 * longest) for each in reduction.axes):
+            return Decline(f"the length of '{stage.name}' has no useful bound")
+    return None
+
+
+def _walk(rows: Rows) -> Walk:
+    return choose_walk(rows, rows.terms)
+
+
+def _tile(walk: Walk) -> Tile:
+    """Wider lanes than the widest streamed type fills would leave gaps between the threads' accesses."""
+    rows = walk.rows
+    values = [*rows.terms, *(store.value for store in rows.column_stores)]
+    streamed = [f for f in loads_in(values) if varies_with_any(f, rows.columns) and varies_with_any(f, rows.axes)]
+    others = [fetch.dtype for fetch in streamed if fetch is not walk.source]
+    return plain_tile(walk, [*others, *(store.buffer.dtype for store in rows.column_stores)])
+
+
+def _reads_whole_vectors(walk: Walk) -> bool:
+    """Whether short rows are read better here than by Fallback, whose vectors run across outputs only."""
+    if walk.source is None or walk.across:
+        return False
+    return 2 * vector_width(walk) * dtypes.size_of(walk.source.dtype) >= VECTOR_BYTES
+
+
+def _starves(walk: Walk, target: Target) -> bool:
+    """Whether a block for each row would leave most SMs idle for long."""
+    rows, columns = volume(walk.rows.axes), volume(walk.rows.columns)
+    if rows.op != "const":
+        return False
+    together = min(walk.run, _SECTOR_BYTES // dtypes.size_of(walk.source.dtype)) if walk.source is not None else 1
+    # A symbolic length may be anything. Only a whole tensor's statistics are expected to be very long.
+    length = estimate(columns) if walk.rows.axes else bounds(columns)[1]
+    return 4 * rows.value < together * target.sms and together * length > _LONGEST_FOR_ONE_BLOCK
+
+
+def _first_large_consumer(group: Group, anchor: Stage) -> Stage:
+    consumers = [stage for stage in group.downstream(group.reductions) if stage.reduction is None]
+    size = estimate(simplify(anchor.outputs[0].size))
+    return next((stage for stage in consumers if estimate(stage.outputs[0].size) > size), consumers[-1])

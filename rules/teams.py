@@ -1,0 +1,160 @@
+"""How many threads share a row, how much of it they hold, and how many blocks it is split over.
+
+Memory is kept busy by bytes in flight, not by threads, so the numbers here aim at several loads
+per thread first and at many threads second. Where the sizes are symbolic, the team and the split
+are expressions that the host evaluates at each call, and one kernel serves all sizes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from lightsched.analysis.simplify import simplify
+from lightsched.ir.expr import ONE, ZERO, Expr, all_of, at_most, binary, ceil_div, const, less, select
+from lightsched.kernels.fold import Teams, Tile, shared_bytes
+from lightsched.schedule.sizes import estimate
+from lightsched.schedule.target import Target
+
+WARP = 32
+BUSY_THREADS = 256  # on each SM; with fewer, idle threads are worth more than a cheap merge
+_BYTES_IN_FLIGHT = 160  # for each thread: eight vectors, and some small loads beside them
+_LINE_BYTES, _SECTOR_BYTES = 128, 32
+_SHARED_WITHOUT_OPT_IN = 48 * 1024
+
+
+def choose_teams(tile: Tile, run: int, target: Target, most_steps: int | None = None) -> Teams:
+    """`run` is how many rows are contiguous. With `most_steps`, the team suits that many and is never split."""
+    is_fused = len(tile.work.passes) > 1 or bool(tile.work.column_stores)
+    limit = _power_below(target.threads_per_block)
+    while True:
+        chooser = _Chooser(tile, run, target, limit)
+        teams = chooser.holding() if is_fused else chooser.streaming(most_steps)
+        if shared_bytes(tile, teams) <= min(target.shared_per_block, _SHARED_WITHOUT_OPT_IN) or limit == WARP:
+            return teams
+        limit //= 2
+
+
+def _power_below(number: int) -> int:
+    return 1 << (max(number, 1).bit_length() - 1)
+
+
+def _power_above(number: int) -> int:
+    return 1 << (max(number, 1) - 1).bit_length()
+
+
+@attrs.frozen
+class _Chooser:
+    tile: Tile
+    run: int
+    target: Target
+    thread_limit: int
+
+    @property
+    def steps(self) -> Expr:
+        return self.tile.step.extent
+
+    @property
+    def rows(self) -> int:
+        return estimate(self.tile.row.extent)
+
+    @property
+    def access_bytes(self) -> int:
+        """The widest access that differs between neighbouring threads."""
+        return min(max((load.access_bytes for load in self.tile.loads), default=4), 16)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return max(sum(load.register_bytes for load in self.tile.loads), 4)
+
+    @property
+    def lanes(self) -> int:
+        return self.tile.row_lane.extent.value * self.tile.column_lane.extent.value
+
+    def streaming(self, most_steps: int | None) -> Teams:
+        """One pass, which reads everything once."""
+        unroll = min(_power_below(_BYTES_IN_FLIGHT // self.chunk_bytes), 16 if self.lanes == 1 else 8)
+        threads = min(256, self.thread_limit)
+        side_by_side = self._side_by_side(_LINE_BYTES)
+        if self.rows < side_by_side * self.target.sms:  # to be split anyway, so take longer pieces of memory
+            side_by_side = self._side_by_side(2 * _LINE_BYTES)
+        depth = 16 if self.tile.across else max(unroll, 4)
+        thresholds = self._thresholds(threads // side_by_side, lambda team: team * depth)
+        steps = self.steps if most_steps is None else const(most_steps)
+        teams = self._teams(thresholds, steps, threads, side_by_side)
+        if most_steps is None and not self.tile.staged:
+            teams = self._split(teams, 1 << len(thresholds), unroll)
+        if self.steps.op == teams.splits.op == "const":
+            each = -(-self.steps.value // (teams.splits.value << teams.team_bits.value))
+            if each <= unroll:
+                return attrs.evolve(teams, held=each)
+        # The first round is loaded before the staging, so that the two wait for memory together.
+        return attrs.evolve(teams, held=unroll if self.tile.staged else 0, unroll=unroll)
+
+    def holding(self) -> Teams:
+        """Several phases, which read a row only once if it fits the team's registers."""
+        most_values = 32 if self.tile.across or self.steps.op != "const" else 64
+        most_held = max(min(most_values // self.lanes, 4 * most_values // self.chunk_bytes, most_values // 4), 1)
+        depth = min(most_held, 4 if self.lanes > 1 else 8)
+        unroll = min(depth, max(64 // self.chunk_bytes, 1))
+        threads = min(512, self.thread_limit)
+        piece = _LINE_BYTES
+        while piece > _SECTOR_BYTES and self.rows < self._side_by_side(piece) * self.target.sms:
+            piece //= 2
+        side_by_side = self._side_by_side(piece)
+        if self.steps.op == "const" and self.steps.value > threads // side_by_side * most_held:
+            threads = min(512 if self.tile.across else 1024, self.thread_limit)
+            most_held = 0
+        thresholds = self._thresholds(threads // side_by_side, lambda team: team // 2 * depth + 1)
+        teams = self._teams(thresholds, self.steps, threads, side_by_side)
+        if self.steps.op != "const":
+            return attrs.evolve(teams, held=depth, unroll=unroll)
+        if not most_held:
+            return attrs.evolve(teams, unroll=unroll)
+        return attrs.evolve(teams, held=-(-self.steps.value >> teams.team_bits.value))
+
+    def _side_by_side(self, piece_bytes: int) -> int:
+        """The fewest teams in a block, so that across rows it reads pieces of this size."""
+        if not self.tile.across:
+            return 1
+        contiguous = _power_above(-(-self.run // self.tile.row_lane.extent.value))
+        return min(piece_bytes // self.access_bytes, contiguous, WARP)
+
+    def _thresholds(self, largest: int, worth_it: Callable[[int], int]) -> list[int]:
+        """For teams of 2, 4... `largest`, the fewest steps at which to prefer each to the one before."""
+        coalescing = 1 if self.tile.across else max(_SECTOR_BYTES // self.access_bytes, 4)
+        thresholds = []
+        for team in (2 << bit for bit in range(largest.bit_length() - 1)):
+            is_needed = team <= coalescing or self.rows * team // 2 < BUSY_THREADS * self.target.sms
+            thresholds.append(team // 2 + 1 if is_needed else worth_it(team))
+        return thresholds
+
+    def _teams(self, thresholds: Sequence[int], steps: Expr, threads: int, side_by_side: int) -> Teams:
+        rows = self.tile.row.extent
+        if steps.op == "const":
+            bits = sum(steps.value >= threshold for threshold in thresholds)
+            least = min(max(side_by_side << bits, 64), threads)
+            threads = min(max(least, 256 if self.tile.staged else 128), threads)
+            while threads > least and self.rows << bits < threads * self.target.sms:
+                threads //= 2
+            return Teams(threads=threads, team_bits=const(bits), tiles=simplify(ceil_div(rows, threads >> bits)))
+        team_bits, tiles = ZERO, ceil_div(rows, threads)
+        for bits, threshold in enumerate(thresholds, 1):
+            team_bits = select(at_most(threshold, steps), const(bits), team_bits)
+            tiles = select(at_most(threshold, steps), ceil_div(rows, threads >> bits), tiles)
+        return Teams(threads=threads, team_bits=simplify(team_bits), tiles=simplify(tiles))
+
+    def _split(self, teams: Teams, largest_team: int, unroll: int) -> Teams:
+        """Give idle SMs a share of rows that are long enough to pay for a second launch."""
+        team = 1 << teams.team_bits.value if teams.team_bits.op == "const" else largest_team
+        tiles = simplify(ceil_div(self.tile.row.extent, teams.threads // team))
+        is_worth_it = all_of([less(tiles, self.target.sms), less(team * max(2 * unroll, 4), self.steps)])
+        # All blocks must be resident at once: they do equal work, so a second wave would double the time.
+        threads_per_sm = min(1024 if self.chunk_bytes <= 16 else 512, self.target.threads_per_sm)
+        room = const(self.target.sms * max(min(threads_per_sm // teams.threads, self.target.blocks_per_sm), 2))
+        splits = binary("min", room // binary("max", tiles, ONE), self.steps // (2 * team))
+        splits = simplify(select(simplify(is_worth_it), splits, ONE))
+        if splits.op == "const" and splits.value > WARP:
+            splits = const(splits.value // 4 * 4)  # whole vectors of partial results
+        return attrs.evolve(teams, splits=splits)

@@ -1,0 +1,63 @@
+"""Targets and exact checks that the rule tests share."""
+
+import attrs
+import numpy as np
+
+import lightsched as ls
+from lightsched.ir import dtypes
+from lightsched.ir.traverse import evaluate_size
+from lightsched.schedule.target import as_target
+
+
+def free_launches(arch="sm_80", sms=4):
+    """A GPU so slow that a launch costs nothing beside the work: small problems get packs and splits."""
+    target = as_target(arch)
+    share = sms / target.sms / 1e4
+    rates = {
+        name: getattr(target, name) * share
+        for name in ("memory_bandwidth", "l2_bandwidth", "tensor_flops", "fma_flops")
+    }
+    return attrs.evolve(target, sms=sms, clock_hz=target.clock_hz / 1e4, **rates)
+
+
+def small_integers(module, dims=None, seed=0):
+    """Inputs whose sums and products are exact in any order."""
+    random = np.random.default_rng(seed)
+    inputs = {}
+    for parameter in module.function().parameters:
+        if buffer := parameter.input:
+            shape = [evaluate_size(extent, dims or {}) for extent in buffer.shape]
+            low, high = dtypes.integer_range(buffer.dtype) if buffer.dtype in ("int8", "uint8", "uint32") else (-2, 2)
+            low = max(low, 0) if buffer.dtype in dtypes.UNSIGNED else low
+            inputs[parameter.name] = random.integers(low, high, shape, endpoint=True).astype(
+                dtypes.to_numpy(buffer.dtype)
+            )
+    return inputs
+
+
+def assert_exact(module, device, target="sm_80", dims=(None,), inputs=None, **options):
+    """Build once, and require the reference's very values at each set of dims. Returns the Schedule."""
+    schedule = ls.apply_default_schedule(module, target, **options)
+    for sizes in dims:
+        values = small_integers(module, sizes) | (inputs or {})
+        got, want = ls.compile_and_run(schedule, values, device=device), ls.reference(module, values)
+        assert list(got) == list(want)
+        for name, expected in want.items():
+            assert got[name].dtype == expected.dtype
+            comparable = np.float64 if expected.dtype.name in dtypes.FLOATS else expected.dtype
+            message = f"{name} at {sizes}\n{schedule.explain(sizes)}"
+            np.testing.assert_array_equal(got[name].astype(comparable), expected.astype(comparable), message)
+    return schedule
+
+
+def rules_of(schedule, dims=None):
+    return [launch["rule"] for launch in schedule.report(dims)]
+
+
+def labels_of(schedule, dims=None):
+    """What each launch is: "pack", "matmul", "finish", "elementwise"..."""
+    return [launch["name"].split("_")[-2] for launch in schedule.report(dims)]
+
+
+def notes_of(schedule, dims=None):
+    return "\n".join(note for launch in schedule.report(dims) for note in launch["notes"])

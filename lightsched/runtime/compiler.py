@@ -17,8 +17,9 @@ from lightsched.errors import Error
 from lightsched.runtime import cache
 
 # The simulator and the GPU get the same options, and so the same PTX. Line numbers serve the
-# simulator's reports and Nsight alike.
-OPTIONS = ("--std=c++17", "-lineinfo", "--ptxas-options=-v")
+# simulator's reports and Nsight alike. NVRTC 12.9 and 13.0 take some lambdas in device code for host
+# functions unless `-default-device` is set.
+OPTIONS = ("--std=c++17", "-default-device", "-lineinfo", "--ptxas-options=-v")
 _ENTRY_FORMAT = "1"
 
 

@@ -135,9 +135,10 @@ class Executable:
     def _run_named(self, inputs: Mapping[str, Any], out: Any, stream: Any) -> list[Any]:
         signature = self._signature
         signature.check_names(inputs)
+        dims = signature.given_dims(inputs)
         scalars = [signature.scalar(parameter, inputs[parameter.name]) for parameter in signature.scalars]
         arrays = [inputs[parameter.name] for parameter in signature.arrays]
-        return self._run(arrays, scalars, signature.given_dims(inputs), out, stream)
+        return self._run(arrays, scalars, dims, out, stream)
 
     def _run(self, arrays: list[Any], scalars: Sequence[Any], dims: dict[str, int], out: Any, stream: Any) -> list[Any]:
         signature = self._signature

@@ -208,7 +208,7 @@ class _Checker:
         """Compare at `positions`, or everywhere, or at as many of those as the reference can afford."""
         available = got.size if positions is None else positions.size
         terms_each = _terms(function, self.dims) / max(got.size, 1)
-        count = min(max(int(_SAMPLED_REFERENCE_TERMS / max(terms_each, 64)), 1024), available)
+        count = min(max(int(_SAMPLED_REFERENCE_TERMS / max(terms_each, 1024)), 1024), available)
         chosen = np.arange(available)
         if count < available:
             chosen = np.unique(

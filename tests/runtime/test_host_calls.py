@@ -40,7 +40,7 @@ def test_inputs_go_in_order_or_by_name_and_a_size_may_be_left_out(device):
     [
         ((A, B), {}, r"missing input 'factor' of f\(n: int32, state: float32\[n, 4\]"),
         ((40, A, B, 2.0, A), {}, "too many .* goes in out="),
-        ((A, B, 2.0, A), {}, "goes in out="),
+        ((A, B, 2.0, A), {}, "'n' must be a number"),
         ((A, B, 2.0), {"b": B}, "'b' is given twice"),
         ((A, B, 2.0), {"scaled": B}, "'scaled' is an output"),
         ((A, B, "2"), {}, "'factor' must be a number"),

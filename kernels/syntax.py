@@ -11,7 +11,7 @@ import numpy as np
 from lightsched.analysis.linear import bounds, may_wrap
 from lightsched.ir import dtypes
 from lightsched.ir.dtypes import BOOL, FLOATS, HALVES, INDEX
-from lightsched.ir.expr import COMPARISONS, MATH, Expr
+from lightsched.ir.expr import COMPARISONS, MATH, Expr, is_rounded
 
 STORED_TYPES = {
     "bool": "bool",
@@ -134,6 +134,8 @@ def _bitwise(op: str, operands: Sequence[Text]) -> Text:
 
 def _float_operation(expr: Expr, operands: Sequence[Text]) -> Text:
     suffix = "" if expr.dtype == "float64" else "f"
+    if expr.op == "div" and expr.dtype == "float16" and all(map(is_rounded, expr.args)):
+        return _call("divide_halves", operands)
     if expr.op in _INFIX:
         return _infix(expr.op, operands)
     if expr.op == "neg":

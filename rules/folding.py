@@ -41,11 +41,13 @@ def decline_unless_parallel(
     axes, folded = long_axes(stage.axes), long_axes(stage.reduction.axes)
     loads = [load for load in loads_in(map(group.inline, stage.values)) if varies_with_any(load, folded)]
     slides = any(varies_with_any(i, axes) and varies_with_any(i, folded) for load in loads for i in load.args)
-    overlaps = all(2 * estimate(load.value.size) <= estimate(rows) * estimate(columns) for load in loads)
+    reads = estimate(rows) * estimate(columns)
+    elements = max((estimate(load.value.size) for load in loads), default=reads)
+    are_plain_rows = len(folded) == 1 and reads <= elements  # as the groups of a quantisation are
     if len(group.reductions) == 1 and not _has_larger_output(group, stage):
-        if slides and bounds(columns)[1] <= _LONGEST_WINDOW:
+        if slides and not are_plain_rows and bounds(columns)[1] <= _LONGEST_WINDOW:
             return Decline(f"'{stage.name}' folds short windows, which one thread does best")
-        if loads and overlaps and estimate(rows) >= BUSY_THREADS * target.sms:
+        if reads >= 2 * elements and estimate(rows) >= BUSY_THREADS * target.sms:
             return Decline(f"'{stage.name}' has outputs enough for all threads, and they read the same elements")
     return None
 

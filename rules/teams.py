@@ -12,7 +12,9 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from lightsched.analysis.simplify import simplify
-from lightsched.ir.expr import ONE, ZERO, Expr, all_of, at_most, binary, ceil_div, const, less, select
+from lightsched.ir import dtypes
+from lightsched.ir.expr import MATH, ONE, ZERO, Expr, all_of, at_most, binary, ceil_div, const, less, select
+from lightsched.ir.traverse import postorder
 from lightsched.kernels.fold import Teams, Tile, shared_bytes
 from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import Target
@@ -83,6 +85,7 @@ class _Chooser:
         thresholds = self._thresholds(threads // side_by_side, lambda team: team * depth)
         steps = self.steps if most_steps is None else const(most_steps)
         teams = self._teams(thresholds, steps, threads, side_by_side)
+        teams = attrs.evolve(teams, resident=self._resident(teams.threads, unroll))
         if most_steps is None and not self.tile.staged:
             teams = self._split(teams, 1 << len(thresholds), unroll)
         if self.steps.op == teams.splits.op == "const":
@@ -112,7 +115,16 @@ class _Chooser:
             return attrs.evolve(teams, held=depth, unroll=unroll)
         if not most_held:
             return attrs.evolve(teams, unroll=unroll)
-        return attrs.evolve(teams, held=-(-self.steps.value >> teams.team_bits.value))
+        held = -(-self.steps.value >> teams.team_bits.value)
+        return attrs.evolve(teams, held=held, resident=int(held > depth))  # a long row may take all the registers
+
+    def _resident(self, threads: int, unroll: int) -> int:
+        """Blocks for each SM. Told nothing, the compiler saves registers by putting loads off until their use."""
+        totals = sum(max(dtypes.size_of(total.dtype), 4) for total in self.tile.work.passes[0].totals)
+        data_bytes = totals * self.tile.row_lane.extent.value + unroll * self.chunk_bytes
+        is_light = data_bytes <= 160 and not any(expr.op in MATH for expr in postorder(self.tile.work.terms))
+        threads_per_sm = min(1024 if is_light else 512 if data_bytes <= 320 else 256, self.target.threads_per_sm)
+        return max(min(threads_per_sm // threads, self.target.blocks_per_sm), 1)
 
     def _side_by_side(self, piece_bytes: int) -> int:
         """The fewest teams in a block, so that across rows it reads pieces of this size."""
@@ -135,7 +147,7 @@ class _Chooser:
         if steps.op == "const":
             bits = sum(steps.value >= threshold for threshold in thresholds)
             least = min(max(side_by_side << bits, 64), threads)
-            threads = min(max(least, 256 if self.tile.staged else 128), threads)
+            threads = min(max(least, 128), threads)
             while threads > least and self.rows << bits < threads * self.target.sms:
                 threads //= 2
             return Teams(threads=threads, team_bits=const(bits), tiles=simplify(ceil_div(rows, threads >> bits)))
@@ -151,8 +163,7 @@ class _Chooser:
         tiles = simplify(ceil_div(self.tile.row.extent, teams.threads // team))
         is_worth_it = all_of([less(tiles, self.target.sms), less(team * max(2 * unroll, 4), self.steps)])
         # All blocks must be resident at once: they do equal work, so a second wave would double the time.
-        threads_per_sm = min(1024 if self.chunk_bytes <= 16 else 512, self.target.threads_per_sm)
-        room = const(self.target.sms * max(min(threads_per_sm // teams.threads, self.target.blocks_per_sm), 2))
+        room = const(self.target.sms * max(teams.resident, 2))
         splits = binary("min", room // binary("max", tiles, ONE), self.steps // (2 * team))
         splits = simplify(select(simplify(is_worth_it), splits, ONE))
         if splits.op == "const" and splits.value > WARP:

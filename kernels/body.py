@@ -110,7 +110,7 @@ class Body:
                 code = f"{self.text(guard).within(OR)} ? {code} : {ctype}{{}}"
         else:
             ctype, code = value_type(expr), self.text(expr).code
-            name = self.fresh({INDEX: "i", BOOL: "ok"}.get(expr.dtype, "t"))
+            name = self.fresh({INDEX: "index", BOOL: "ok"}.get(expr.dtype, "t"))
         self.line(f"const {ctype} {name} = {code};")
         self.names[expr] = name
 

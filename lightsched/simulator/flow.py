@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -44,7 +45,7 @@ def build_blocks(instructions: list[Instruction]) -> tuple[list[BasicBlock], lis
             starts.update(_targets(instruction))
     edges = sorted(starts)
     at: dict[int, BasicBlock] = {}
-    for start, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
+    for start, end in itertools.pairwise(edges):
         body = instructions[start:end]
         jump = body.pop() if body[-1].base in _JUMPS else None
         bases = {instruction.base for instruction in body}

@@ -24,6 +24,7 @@ SHARED_BASE = 1024
 POISON = 0xFF  # a NaN in every float type
 _MAP_NORESERVE = 0x4000
 _LAZY_BYTES = 1 << 25
+_PIECE_BYTES = 1 << 20
 
 
 def lazy_zeros(count: int, dtype: np.dtype | type) -> np.ndarray:
@@ -110,7 +111,14 @@ class Memory:
     def written(self, address: int, nbytes: int) -> np.ndarray:
         """For each byte, whether the host or a kernel has given it a value."""
         buffer, start, stop = self._locate(address, nbytes)
-        return np.ones(nbytes, np.bool_) if buffer.written is None else buffer.written[start:stop].copy()
+        if buffer.written is None:
+            return np.ones(nbytes, np.bool_)
+        # Piece by piece, so that the untouched parts of a huge buffer cost no memory in the copy either.
+        flags, copy = buffer.written[start:stop], lazy_zeros(nbytes, np.bool_)
+        for at in range(0, nbytes, _PIECE_BYTES):
+            if flags[at : at + _PIECE_BYTES].any():
+                copy[at : at + _PIECE_BYTES] = flags[at : at + _PIECE_BYTES]
+        return copy
 
     def poison(self, address: int, nbytes: int) -> None:
         """Makes the bytes uninitialised again."""

@@ -178,6 +178,8 @@ def _to_float(op: Op, target: str, source: str) -> Function:
     if "f" not in source and mode == "rn" and target in ("f32", "f64") and not saturates:
         dtype = DTYPES[target]
         return lambda value: value.astype(dtype)
+    if target == "f32" and source in ("f16", "bf16") and not (flushes or saturates):
+        return lambda value: widen(value, source)
     exact = np.longdouble if source in ("s64", "u64") else F64
 
     def convert(value: Value) -> Value:

@@ -185,8 +185,9 @@ def _barrier(op: Op) -> Step:
     return step
 
 
-@decodes("nanosleep")
-def _sleep(op: Op) -> Step:
+@decodes("nanosleep", "griddepcontrol.launch_dependents", "griddepcontrol.wait")
+def _timing_only(op: Op) -> Step:
+    """Launches never overlap here, and nothing is timed."""
     return no_effect
 
 

@@ -7,7 +7,7 @@ import functools
 import ml_dtypes
 import numpy as np
 
-from lightsched.simulator.values import F32, F64, S64, U16, U32, U64, Value, spread
+from lightsched.simulator.values import F32, F64, S64, U16, U32, U64, Value
 
 MODES = ("rn", "rz", "rm", "rp")
 _FORMATS = {"f16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16), "f32": F32, "f64": F64}
@@ -103,12 +103,13 @@ def fma_f32(a: Value, b: Value, c: Value) -> Value:
     result = total.astype(F32)
     dropped = total.view(S64)
     dropped <<= _DROPPED_BITS_TO_TOP
-    if np.minimum.reduce(dropped, axis=None) == _HALFWAY:
-        ties = np.flatnonzero(dropped == _HALFWAY)
-        x, y, z = (spread(value, total.shape).take(ties) for value in (a, b, c))
-        nearest, error = two_sum(x * y, z.astype(F64))
-        if error.any():
-            result.put(ties, _to_odd(nearest, error))
+    if dropped.flat[dropped.argmin()] == _HALFWAY:
+        # Ties are common when the factors came from 16-bit floats, but then the sum is nearly always exact.
+        product, addend = a * b, c.astype(F64)
+        total = product + addend
+        doubtful = (dropped == _HALFWAY) & ((total - product != addend) | (total - addend != product))
+        if np.count_nonzero(doubtful):
+            return sum_to_odd(product, addend).astype(F32)
     return result
 
 

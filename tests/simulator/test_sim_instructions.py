@@ -243,7 +243,8 @@ def test_packed_halves(kind):
         assert got.view(FLOATS[kind]).tolist() == expected.tolist(), text
 
 
-def test_divergent_loops_calls_and_switches():
+@pytest.mark.parametrize("arch", ["sm_75", "sm_120"])
+def test_divergent_loops_calls_and_switches(arch):
     source = """
     struct Arguments { char add; long long scale; int table[4]; };
     __constant__ int primes[5] = {2, 3, 5, 7, 11};
@@ -267,7 +268,7 @@ def test_divergent_loops_calls_and_switches():
     }"""
     layout = np.dtype([("add", "i1"), ("scale", "i8"), ("table", "i4", 4)], align=True)
     out = Out(200, np.int32)
-    run_cuda(source, (2, 2), (10, 5), out, np.array([(-3, 1000, [1, 20, 300, 4000])], layout)[0])
+    run_cuda(source, (2, 2), (10, 5), out, np.array([(-3, 1000, [1, 20, 300, 4000])], layout)[0], arch=arch)
     for i, got in enumerate(out.array):
         path = [i + 1]
         while path[-1] != 1:

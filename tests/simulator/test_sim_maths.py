@@ -33,8 +33,10 @@ def inputs(dtype, seed):
     )
 
 
+# From sm_100 on, NVRTC generates PTX with a newer LLVM.
+@pytest.mark.parametrize("arch", ["sm_80", "sm_120"])
 @pytest.mark.parametrize(("ctype", "suffix", "dtype"), [("float", "f", np.float32), ("double", "", np.float64)])
-def test_maths_functions_are_within_a_few_ulps(ctype, suffix, dtype):
+def test_maths_functions_are_within_a_few_ulps(ctype, suffix, dtype, arch):
     calls = [f"{name}{suffix}(x)" for name in UNARY] + [f"{name}{suffix}(x, y)" for name in BINARY]
     calls += [f"nextafter{suffix}(x, y)", f"ldexp{suffix}(x, i % 41 - 20)"]
     body = "\n".join(f"out[{row} * 512 + i] = {call};" for row, call in enumerate(calls))
@@ -44,7 +46,7 @@ def test_maths_functions_are_within_a_few_ulps(ctype, suffix, dtype):
         {body}
     }}"""
     x, y, out = inputs(dtype, 0), inputs(dtype, 1), Out((len(calls), 512), dtype)
-    run_cuda(source, 4, 128, x, y, out)
+    run_cuda(source, 4, 128, x, y, out, arch=arch)
     with np.errstate(all="ignore"):
         wide_x, wide_y = x.astype(np.longdouble), y.astype(np.longdouble)
         expected = [function(wide_x) for function in UNARY.values()]

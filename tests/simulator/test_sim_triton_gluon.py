@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from simulator.sim_helper import Map, Out, run_ptx
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
+import triton
 from simulator.triton_helper import NO_SCRATCH, operands
 from triton.backends.compiler import GPUTarget
 from triton.experimental import gluon

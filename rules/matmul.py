@@ -11,13 +11,15 @@ from lightsched.analysis.contraction import Contraction, match_contraction
 from lightsched.analysis.epilogue import Obstacle, find_epilogue
 from lightsched.analysis.group import Group
 from lightsched.ir.expr import ZERO
+from lightsched.kernels.hopper import WgmmaTile
 from lightsched.kernels.matmul import Tile
 from lightsched.rules.gemv import plan_gemv
+from lightsched.rules.hopper import WgmmaCandidate, add_wgmma, plan_wgmma, rank_wgmma
 from lightsched.rules.matmul_cost import choices, least_seconds
 from lightsched.rules.matmul_job import Job, packing_seconds, prepare_job, workload
 from lightsched.rules.matmul_launches import Candidate, plan_candidate
 from lightsched.rules.matmul_ranges import add_range, size_ranges
-from lightsched.schedule.plan import Decline, Plan
+from lightsched.schedule.plan import Decline, Launch, Plan
 from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import Target
 
@@ -32,7 +34,7 @@ class Matmul:
     """
 
     choice: int = attrs.field(default=0, kw_only=True)
-    _tiles: tuple[Tile, ...] | None = attrs.field(default=None, kw_only=True, alias="_tiles")
+    _tiles: tuple[Tile | WgmmaTile, ...] | None = attrs.field(default=None, kw_only=True, alias="_tiles")
 
     def __call__(self, group: Group, target: Target) -> Plan | Decline:
         if not group.reductions:
@@ -53,22 +55,36 @@ class Matmul:
             vector_plan = plan_gemv(group, target, sizes=sizes) if when.op == "eq" else None
             if isinstance(vector_plan, Plan):
                 planned = list(vector_plan.launches)
-            elif ranked := self._rank(job, target, sizes, is_bounded):
-                planned = plan_candidate(job, ranked[min(self.choice, len(ranked) - 1)], target, sizes)
-            else:
+            elif not (planned := self._plan(job, target, sizes, is_bounded)):
                 return Decline(f"no tile for '{anchor.name}' fits the registers and shared memory of {target.name}")
             launches = add_range(launches, planned, when)
         return Plan(launches)
 
+    def _plan(self, job: Job, target: Target, sizes: Mapping[str, int], can_split: bool) -> list[Launch]:
+        """The launches of the chosen candidate, among those of both main loops."""
+        forced = [tile for tile in self._tiles or () if isinstance(tile, WgmmaTile)]
+        ranked: list[Candidate | WgmmaCandidate] = [] if forced else [*self._rank(job, target, sizes, can_split)]
+        remarks = []
+        if target.has_wgmma and (forced or not self._tiles):
+            ranked, reason = add_wgmma(ranked, rank_wgmma(job, target, sizes, can_split, forced))
+            remarks.append(f"not wgmma: {reason}")
+        if not ranked:
+            return []
+        chosen = ranked[min(self.choice, len(ranked) - 1)]
+        if isinstance(chosen, WgmmaCandidate):
+            return plan_wgmma(job, chosen, target, sizes)
+        return plan_candidate(job, chosen, target, sizes, remarks)
+
     def _rank(self, job: Job, target: Target, sizes: Mapping[str, int], can_split: bool) -> list[Candidate]:
         """The best candidate for each tile, best first."""
         best: dict[Tile, Candidate] = {}
+        tiles = tuple(tile for tile in self._tiles or () if isinstance(tile, Tile))
         layouts = [(a, b, packing_seconds((a, b), target, sizes)) for a, b in job.layouts]
         for a, b, packing in sorted(layouts, key=lambda layout: layout[2]):
             work = workload(job, a, b, sizes, can_split)
             if best and packing + least_seconds(work, target) >= min(found.seconds for found in best.values()):
                 continue
-            for choice in choices(work, target, self._tiles):
+            for choice in choices(work, target, tiles):
                 if choice.tile not in best or packing + choice.seconds < best[choice.tile].seconds:
                     best[choice.tile] = Candidate(a, b, choice, packing + choice.seconds)
         return sorted(best.values(), key=lambda candidate: candidate.seconds)

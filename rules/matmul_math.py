@@ -13,6 +13,7 @@ from lightsched.ir.expr import Expr, cast
 from lightsched.schedule.target import Target
 
 BYTE_TYPES = ("int8", "uint8")
+_HOPPER_SHARE = 0.63  # of its peak that mma.sync is reported to reach; the rest takes wgmma
 
 
 @attrs.frozen
@@ -38,7 +39,7 @@ class Math:
     def flops(self, target: Target) -> float:
         if self.name == "fma":
             return target.fma_flops / {"float32": 1, "int32": 2}.get(self.sum_type, 8)
-        return target.tensor_flops * 2 / self.element_bytes
+        return target.tensor_flops * 2 / self.element_bytes * (_HOPPER_SHARE if target.capability == 90 else 1)
 
     def element(self, operand: Expr, dtype: str) -> Expr:
         """The operand in the type in which it is multiplied."""

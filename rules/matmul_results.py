@@ -57,6 +57,12 @@ def columns_are_contiguous(product: Contraction, stores: Sequence[Store]) -> boo
     return distance(product.columns) <= distance(product.rows)
 
 
+def count_operations(stores: Sequence[Store]) -> int:
+    """Roughly how many instructions the epilogue takes for each result."""
+    nodes = postorder([store.value for store in stores], lambda expr: expr.op != "fetch")
+    return sum(1 if node.op in _PLAIN else _HEAVY_OPERATION for node in nodes)
+
+
 def fused_results(stores: Sequence[Store], total: Expr, a: Loader, b: Loader, splits: int = 1) -> Results:
     """The stores, as wide as one of them can be proven."""
     results = Results(tuple(stores), total, axis("split", splits))
@@ -65,8 +71,7 @@ def fused_results(stores: Sequence[Store], total: Expr, a: Loader, b: Loader, sp
         _, lane, vectors = results.at_vector(a, b, width)
         if any(contiguous_start(store.buffer, store.offset, store.guard, lane) for store in vectors):
             break
-    nodes = postorder([store.value for store in stores], lambda expr: expr.op != "fetch")
-    operations = sum(1 if node.op in _PLAIN else _HEAVY_OPERATION for node in nodes) + 4
+    operations = count_operations(stores) + 4
     unroll = max(min(_UNROLLED_OPERATIONS // (operations * width), 8), 1)
     return attrs.evolve(results, width=width, unroll=1 << (unroll.bit_length() - 1))
 

@@ -1,0 +1,152 @@
+// The two ways out for the sums of a wgmma kernel. Each warp passes its 16 rows through shared memory
+// of its own, so no warp waits for another, and the ring stays free for the next tile's loads.
+
+#include "result_tile.cuh"
+#include "tma.cuh"
+
+namespace ls {
+
+template <class Problem, bool BY_TMA = Problem::STORES_BY_TMA>
+struct Outlet;
+
+// Raw sums go through a strip, and the `store` hook takes them in vectors.
+template <class Problem>
+struct Outlet<Problem, false> {
+  using Index = typename Problem::Index;
+  using Strip = ResultStrip<float, 64>;
+  static_assert(Strip::BYTES <= Problem::OUTLET_BYTES, "the strip must fit");
+  Strip strip;
+
+  LS_DEVICE Outlet(u8* memory) : strip{reinterpret_cast<float*>(memory)} {}
+  LS_DEVICE void prepare(const Problem&, int, Index) {}
+  LS_DEVICE void close() {}
+
+  LS_DEVICE void write(const Problem& problem, const float* sums, int batch, int split, Index row, Index column) {
+    const u32 lane = threadIdx.x % 32;
+#pragma unroll
+    for (int part = 0; part < Problem::TILE_COLUMNS / 64; ++part) {
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const float* c = sums + part * 32 + j * 4;
+        store_vec(strip.at(lane / 4, j * 8 + lane % 4 * 2), Vec<float, 2>{c[0], c[1]});
+        store_vec(strip.at(lane / 4 + 8, j * 8 + lane % 4 * 2), Vec<float, 2>{c[2], c[3]});
+      }
+      __syncwarp();
+      strip.drain(problem, batch, split, row, column + part * 64);
+      __syncwarp();
+    }
+  }
+};
+
+// The `result` hook finishes pairs of sums where they lie. They gather in boxes of 16 lines of 128
+// bytes, which TMA stores while the warp goes on.
+template <class Problem>
+struct Outlet<Problem, true> {
+  using Index = typename Problem::Index;
+  using Output = typename Problem::Output;
+  using Inputs = typename Problem::ColumnInputs;
+  static constexpr int BOX_BYTES = 16 * 128, BUFFERS = Problem::OUTLET_BYTES / BOX_BYTES;
+  static constexpr int BOX_COLUMNS = 128 / sizeof(Output), PAIRS = BOX_COLUMNS / 8;
+  static constexpr bool HAS_INPUTS = sizeof(Inputs) >= 4;
+  u8* memory;
+  u32 buffer = 0;
+  Vec<u32, HAS_INPUTS ? sizeof(Inputs) / 4 : 1> inputs[Problem::TILE_COLUMNS / 8];
+
+  LS_DEVICE Outlet(u8* memory) : memory(memory) {}
+
+  // Loads what the epilogue needs for each column, such as a bias, so that the main loop hides the wait.
+  LS_DEVICE void prepare(const Problem& problem, int batch, Index column) {
+    if constexpr (HAS_INPUTS) {
+#pragma unroll
+      for (int j = 0; j < Problem::TILE_COLUMNS / 8; ++j) {
+        inputs[j] = bit_cast<Vec<u32, sizeof(Inputs) / 4>>(problem.column_inputs(batch, pair(problem, column, j)));
+        pin(inputs[j]);
+      }
+    }
+  }
+
+  LS_DEVICE void write(const Problem& problem, const float* sums, int batch, int split, Index row, Index column) {
+    Index rows[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      rows[half] = row + int(threadIdx.x % 32 / 4 + half * 8);
+      if (Problem::A::RAGGED) rows[half] = min_of<Index>(rows[half], problem.rows() - 1);
+    }
+#pragma unroll
+    for (int box = 0; box < Problem::TILE_COLUMNS / BOX_COLUMNS; ++box) {
+      const Index first = column + box * BOX_COLUMNS;
+      if ((Problem::A::RAGGED && row >= problem.rows()) || (Problem::B::RAGGED && first >= problem.columns())) break;
+      Vec<Output, 2> results[PAIRS][2];
+#pragma unroll
+      for (int i = 0; i < PAIRS; ++i) {
+        const int j = box * PAIRS + i;
+        const Inputs held = inputs_of(j);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const Vec<float, 2> two = {sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]};
+          results[i][half] = problem.result(batch, rows[half], pair(problem, column, j), two, held);
+        }
+      }
+      u8* const staging = memory + buffer * BOX_BYTES;
+      buffer = (buffer + 1) % BUFFERS;
+      wait_stores<BUFFERS - 1>();
+      __syncwarp();
+      fill(staging, results);
+      fence_async_proxy();
+      __syncwarp();
+      if (elect_one()) {
+        store_box<Problem::STREAMS_OUTPUT>(shared_address(staging),
+                                           problem.output_corner(batch, split, row / 16, first / BOX_COLUMNS));
+        commit_stores();
+      }
+    }
+  }
+
+  // Shared memory must outlive the stores that read it.
+  LS_DEVICE void close() { wait_stores<0>(); }
+
+  // This lane's j-th pair of columns. Past the edge it repeats the last, which TMA does not store.
+  LS_DEVICE static Index pair(const Problem& problem, Index column, int j) {
+    const Index index = column / 2 + int(j * 4 + threadIdx.x % 4);
+    return Problem::B::RAGGED ? min_of<Index>(index, problem.columns() / 2 - 1) : index;
+  }
+
+  // Keeps the compiler from moving the load of these registers, or their unpacking, across this point.
+  template <int WORDS>
+  LS_DEVICE static void pin(Vec<u32, WORDS>& words) {
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) asm volatile("" : "+r"(words[i]));
+  }
+
+  LS_DEVICE Inputs inputs_of(int j) {
+    if constexpr (HAS_INPUTS) {
+      pin(inputs[j]);
+      return bit_cast<Inputs>(inputs[j]);
+    } else {
+      return {};
+    }
+  }
+
+  LS_DEVICE static u32 offset(u32 line, u32 byte) { return line * 128 + (byte ^ line % 8 * 16); }
+
+  LS_DEVICE static void fill(u8* staging, const Vec<Output, 2> (&results)[PAIRS][2]) {
+    const u32 lane = threadIdx.x % 32;
+    if constexpr (sizeof(Output) == 2) {
+#pragma unroll
+      for (int i = 0; i < PAIRS; i += 2) {
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                     ::"r"(shared_address(staging) + offset(lane % 16, (i + lane / 16) * 16)),
+                     "r"(bit_cast<u32>(results[i][0])), "r"(bit_cast<u32>(results[i][1])),
+                     "r"(bit_cast<u32>(results[i + 1][0])), "r"(bit_cast<u32>(results[i + 1][1])) : "memory");
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2 * PAIRS; ++i) {
+        u8* const place = staging + offset(lane / 4 + i % 2 * 8, i / 2 * 32 + lane % 4 * 8);
+        store_vec(reinterpret_cast<Output*>(place), results[i / 2][i % 2]);
+      }
+    }
+  }
+};
+
+}  // namespace ls

@@ -1,0 +1,110 @@
+// A warpgroup's share of a tile on Hopper's tensor cores, which read both operands from shared memory.
+
+namespace ls {
+
+// OUTER rows or columns of the result by 64 of the sum, as TMA writes it and wgmma reads it: lines of
+// 128 bytes, in which the 16-byte chunk number is XORed with the line number. Longer lines are cut into
+// panels. The interface is SharedTile's, so that a Feed can fill it.
+template <class T, int OUTER_, bool K_MAJOR_>
+struct SwizzledTile {
+  using Element = T;
+  static constexpr int OUTER = OUTER_, DEPTH = 64;
+  static constexpr bool K_MAJOR = K_MAJOR_;
+  static constexpr int LINES = K_MAJOR ? OUTER : DEPTH, LINE_LENGTH = K_MAJOR ? DEPTH : OUTER;
+  static constexpr int BYTES = OUTER * 128;
+
+  LS_DEVICE static constexpr u32 offset(u32 line, u32 position) {
+    return (position / 64 * LINES + line) * 128 + (position % 64 * 2 ^ line % 8 * 16);
+  }
+
+  LS_DEVICE static u32 moved(u32 base, u32 line, u32 position) {
+    const u32 step = offset(line, position);
+    return (base ^ (step & 0x70)) + (step & ~0x70u);
+  }
+
+  // A descriptor counts in 16 bytes. Its low word holds the address and the distance between panels.
+  LS_DEVICE static u32 describe(u32 address) { return (address & 0x3ffff) >> 4 | (K_MAJOR ? 1 : 64 * 128 / 16) << 16; }
+
+  // The descriptor of 16 of the depth, from a multiple of 64 along OUTER. Its high word says that the
+  // swizzle is 128 bytes wide and that groups of eight lines lie 1024 bytes apart.
+  LS_DEVICE static u64 descriptor(u32 low_word, int outer, int slice) {
+    return u64(0x40000040) << 32 | (low_word + (outer * 128 + slice * (K_MAJOR ? 32 : 16 * 128)) / 16);
+  }
+};
+
+#define LS_SUMS_64 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define LS_SUMS_128 LS_SUMS_64 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define LS_SUMS_192 LS_SUMS_128 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define LS_SUMS_256 LS_SUMS_192 \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define LS_BIND_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define LS_BIND_16(i) LS_BIND_4(i), LS_BIND_4(i + 4), LS_BIND_4(i + 8), LS_BIND_4(i + 12)
+#define LS_BIND_64 LS_BIND_16(0), LS_BIND_16(16)
+#define LS_BIND_128 LS_BIND_64, LS_BIND_16(32), LS_BIND_16(48)
+#define LS_BIND_192 LS_BIND_128, LS_BIND_16(64), LS_BIND_16(80)
+#define LS_BIND_256 LS_BIND_192, LS_BIND_16(96), LS_BIND_16(112)
+
+// Starts d = a * b, or d += a * b if it `adds`, for 64 rows by N columns over 16 of the depth.
+#define LS_WGMMA(T, N, DESCRIPTORS, ADDS, TRANSPOSES)                                                   \
+  template <bool TRANSPOSE_A, bool TRANSPOSE_B>                                                         \
+  LS_DEVICE void wgmma(T, float (&d)[N / 2], u64 a, u64 b, bool adds) {                                 \
+    asm volatile("{ .reg .pred adds; setp.ne.u32 adds, " ADDS ", 0;\n"                                  \
+                 "  wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T " {" LS_SUMS_##N "}, "   \
+                 DESCRIPTORS ", adds, 1, 1, " TRANSPOSES "; }"                                          \
+                 : LS_BIND_##N                                                                          \
+                 : "l"(a), "l"(b), "r"(u32(adds)), "n"(int(TRANSPOSE_A)), "n"(int(TRANSPOSE_B)));       \
+  }
+#define LS_WGMMA_WIDTHS(T)                          \
+  LS_WGMMA(T, 64, "%32, %33", "%34", "%35, %36")    \
+  LS_WGMMA(T, 128, "%64, %65", "%66", "%67, %68")   \
+  LS_WGMMA(T, 192, "%96, %97", "%98", "%99, %100")  \
+  LS_WGMMA(T, 256, "%128, %129", "%130", "%131, %132")
+LS_WGMMA_WIDTHS(f16)
+LS_WGMMA_WIDTHS(bf16)
+
+// In each band of 64 rows a warp has 16, laid out in its registers as mma.sync would leave them.
+template <class TileA, class TileB, int ROWS>
+struct TensorCoreWarpgroup {
+  static constexpr int BANDS = ROWS / 64, COLUMNS = TileB::OUTER;
+  float sums[BANDS][COLUMNS / 2];
+
+  LS_DEVICE void clear() {
+#pragma unroll
+    for (int i = 0; i < BANDS * COLUMNS / 2; ++i) sums[i / (COLUMNS / 2)][i % (COLUMNS / 2)] = 0;
+  }
+
+  // Starts one step, as one group. `a` and `b` are the low words of the tiles' descriptors.
+  LS_DEVICE void multiply(u32 a, u32 b, bool adds) {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+    for (int slice = 0; slice < TileA::DEPTH / 16; ++slice) {
+#pragma unroll
+      for (int band = 0; band < BANDS; ++band) {
+        wgmma<!TileA::K_MAJOR, !TileB::K_MAJOR>(typename TileA::Element{}, sums[band],
+                                                TileA::descriptor(a, band * 64, slice),
+                                                TileB::descriptor(b, 0, slice), adds || slice > 0);
+      }
+    }
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  }
+
+  LS_DEVICE void wait_for_all_but_last() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
+
+  // The empty statements keep the compiler from reading a sum before the wait.
+  LS_DEVICE void wait_for_all() {
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#pragma unroll
+    for (int i = 0; i < BANDS * COLUMNS / 2; ++i) {
+      asm volatile("" : "+f"(sums[i / (COLUMNS / 2)][i % (COLUMNS / 2)])::"memory");
+    }
+  }
+};
+
+}  // namespace ls

@@ -1,0 +1,126 @@
+"""The entry point that `torch.compile` calls with each graph that Dynamo captures."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import GraphModule
+
+from lightsched.errors import Error
+from lightsched.pytorch.inspection import VISITS, Visit
+from lightsched.pytorch.lower_attention import keep_attention_whole
+from lightsched.pytorch.lowering import decompositions
+from lightsched.pytorch.names import input_names
+from lightsched.pytorch.options import Options
+from lightsched.pytorch.splitting import Split
+
+_NEEDS_GRADIENTS = (
+    "this graph needs gradients and lightsched is for inference, so it runs in PyTorch; "
+    "call the model under torch.no_grad() or torch.inference_mode()"
+)
+
+
+def compile_graph(
+    module: GraphModule, example_inputs: Sequence[Any], *, options: Any = None, mode: str | None = None
+) -> Callable[..., Any]:
+    try:
+        checked = Options.checked(options, mode)
+        if _needs_gradients(module):
+            return _left_to_pytorch(module)
+        names = input_names(module)
+        keep_attention_whole(module)
+        backend = aot_autograd(
+            inference_compiler=lambda graph, _: _Graph(graph, names, checked),
+            fw_compiler=lambda graph, _: _boxed(_left_to_pytorch(graph)),
+            bw_compiler=lambda graph, _: _boxed(graph),
+            decompositions=decompositions(),
+        )
+        return backend(module, example_inputs)
+    except Error as error:
+        return _raising(error)
+
+
+def _raising(error: Error) -> Callable[..., NoReturn]:
+    """Dynamo would wrap the error in one of its own, or suppress it. From the call, it reaches the user as it is."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise Error(error.cause, error.location)
+
+    return refuse
+
+
+def _needs_gradients(module: GraphModule) -> bool:
+    """Judged by the values, since the graph itself may switch gradients off or on."""
+    computed = (node.meta.get("example_value") for node in module.graph.nodes if node.op != "placeholder")
+    values = (part for value in computed for part in (value if isinstance(value, tuple | list) else [value]))
+    return any(isinstance(value, torch.Tensor) and value.grad_fn is not None for value in values)
+
+
+def _left_to_pytorch(module: GraphModule) -> Callable[..., Any]:
+    warnings.warn(_NEEDS_GRADIENTS, RuntimeWarning, stacklevel=2)
+
+    def run(*args: Any) -> Any:
+        if (visits := VISITS.get()) is not None:
+            visits.append(Visit((), {}, _NEEDS_GRADIENTS))
+        return module.forward(*args)
+
+    return run
+
+
+def _boxed(function: Callable[..., Any]) -> Callable[[list[Any]], Any]:
+    def run(args: list[Any]) -> Any:
+        return function(*args)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+class _Graph:
+    """An ATen graph, ready to call. Its regions are scheduled and compiled when first needed."""
+
+    _boxed_call = True  # AOTAutograd passes the arguments as one list
+
+    def __init__(self, graph: GraphModule, names: Sequence[str], options: Options) -> None:
+        self._graph, self._options = graph, options
+        self._split = Split(graph, names, options)
+        self._remark = None
+        self._run: Callable[..., Any] | None = None
+        if lacking := ", ".join(self._split.lacking):
+            if options.strict:
+                raise Error(f"lightsched lacks these operators, and strict forbids running them in PyTorch: {lacking}")
+            self._remark = f"lightsched lacks these operators, so they run in PyTorch: {lacking}"
+
+    def __call__(self, args: list[Any]) -> Any:
+        if (visits := VISITS.get()) is not None:
+            visits.append(Visit([region.schedule for region in self._split.regions], self._dims(args), self._remark))
+            return self._graph.forward(*args)
+        if self._run is None:
+            self._run = self._choose_runner()
+        return self._run(*args)
+
+    def _choose_runner(self) -> Callable[..., Any]:
+        place, device = self._split.device.type, self._options.device
+        if place == "cuda" and device == "sim":
+            raise Error("the simulator takes CPU tensors, but this model's are on a GPU; move them, or drop 'device'")
+        if self._split.regions and place != "cuda" and (place != "cpu" or device == "auto"):
+            cause = f"this graph's tensors are on the {place} device, and lightsched's kernels need a CUDA GPU"
+            advice = "move the model to one, or give CPU tensors and options={'device': 'sim'} for the slow simulator"
+            if self._options.strict:
+                raise Error(f"{cause}; {advice}")
+            warnings.warn(f"{cause}, so it runs in PyTorch; {advice}", RuntimeWarning, stacklevel=2)
+            return self._graph.forward
+        if self._remark:
+            warnings.warn(self._remark, RuntimeWarning, stacklevel=2)
+        return self._split.module.forward
+
+    def _dims(self, args: Sequence[Any]) -> dict[str, int]:
+        given = dict(zip(self._graph.graph.find_nodes(op="placeholder"), args, strict=True))
+        return {
+            name: given[node] if dimension is None else given[node].shape[dimension]
+            for name, (node, dimension) in self._split.symbols.sources.items()
+            if node in given
+        }

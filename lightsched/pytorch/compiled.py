@@ -1,0 +1,77 @@
+"""Calling a region's function with PyTorch's tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from lightsched.ir.function import Module
+from lightsched.pytorch.options import Options
+from lightsched.runtime.build import build
+from lightsched.runtime.executable import Executable
+from lightsched.runtime.sizes import Size, evaluate, names_in
+from lightsched.schedule.driver import apply_default_schedule
+from lightsched.schedule.result import Schedule
+
+
+@attrs.frozen
+class Result:
+    """An output: the row-major buffer that our kernels write, and the view of it that PyTorch expects."""
+
+    dtype: torch.dtype
+    device: torch.device
+    stored_shape: tuple[Size, ...]
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+
+    def allocate(self, dims: Mapping[str, int]) -> tuple[torch.Tensor, torch.Tensor]:
+        stored, shape, strides = ([evaluate(n, dims) for n in part] for part in self.sizes)
+        buffer = torch.empty(stored, dtype=self.dtype, device=self.device)
+        is_same = stored == shape and list(buffer.stride()) == strides
+        return buffer, buffer if is_same else buffer.as_strided(shape, strides)
+
+    @property
+    def sizes(self) -> tuple[tuple[Size, ...], ...]:
+        return self.stored_shape, self.shape, self.strides
+
+
+class CompiledRegion(torch.nn.Module):
+    """`orders` has each input's name and the order of its dimensions in memory, or None for a scalar."""
+
+    def __init__(
+        self, module: Module, orders: Mapping[str, tuple[int, ...] | None], results: Sequence[Result], options: Options
+    ) -> None:
+        super().__init__()
+        self.module, self._options, self._results = module, options, results
+        self._names = list(orders)
+        self._scalars = [name for name, order in orders.items() if order is None]
+        self._permutations = {name: order for name, order in orders.items() if order and list(order) != sorted(order)}
+        self._function_dims = module.function().dims
+        in_results = (names_in(size) for result in results for part in result.sizes for size in part)
+        self.dims = sorted(set(self._function_dims).union(*in_results))
+
+    @functools.cached_property
+    def schedule(self) -> Schedule:
+        return apply_default_schedule(self.module, self._options.target, tf32=self._options.tf32)
+
+    @functools.cached_property
+    def _executable(self) -> Executable:
+        # The backend sends only a GPU's tensors here under "auto", and the simulator cannot take those.
+        return build(self.schedule, device="sim" if self._options.device == "sim" else "gpu")
+
+    def forward(self, values: Sequence[Any], dims: Mapping[str, int]) -> list[torch.Tensor]:
+        inputs = dict(zip(self._names, values, strict=True))
+        for name, order in self._permutations.items():
+            inputs[name] = inputs[name].permute(order)
+        for name in self._scalars:
+            if isinstance(inputs[name], torch.Tensor):
+                inputs[name] = inputs[name].item()
+        for name in self._function_dims:
+            inputs[name] = dims[name]
+        outputs = [result.allocate(dims) for result in self._results]
+        self._executable.run(inputs, out=[buffer for buffer, _ in outputs])
+        return [view for _, view in outputs]

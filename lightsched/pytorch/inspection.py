@@ -1,0 +1,59 @@
+"""Seeing what a compiled model would launch."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from lightsched.errors import Error
+from lightsched.schedule.explain import Explanation
+from lightsched.schedule.result import Schedule
+
+
+@attrs.frozen
+class Visit:
+    """One graph that a call went through."""
+
+    schedules: Sequence[Schedule]
+    dims: Mapping[str, int]
+    remark: str | None  # about what is left to PyTorch
+
+
+# While this holds a list, compiled graphs add themselves to it and run in PyTorch.
+VISITS: contextvars.ContextVar[list[Visit] | None] = contextvars.ContextVar("visits", default=None)
+
+
+def _visits(compiled: Any, args: Any, kwargs: Any) -> list[Visit]:
+    if not callable(compiled):
+        raise Error(f"expected what torch.compile returned, not {type(compiled).__name__}")
+    visits: list[Visit] = []
+    token = VISITS.set(visits)
+    try:
+        compiled(*args, **kwargs)
+    finally:
+        VISITS.reset(token)
+    if not visits:
+        raise Error('the call reached no graph of ours; pass what torch.compile(model, backend="lightsched") returned')
+    return visits
+
+
+def schedules(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Schedule]:
+    """The schedule of each lightsched function in `compiled(*args, **kwargs)`, in the order in which they run.
+
+    The model is called once to find them, with PyTorch's own kernels, so this needs no GPU and no simulation.
+    """
+    return [schedule for visit in _visits(compiled, args, kwargs) for schedule in visit.schedules]
+
+
+def explain(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
+    """`explain()` of each of those schedules at this call's sizes, and what is left to PyTorch."""
+    parts = []
+    for visit in _visits(compiled, args, kwargs):
+        for schedule in visit.schedules:
+            known = schedule.functions[0].function.dims
+            parts.append(schedule.explain({name: size for name, size in visit.dims.items() if name in known}))
+        parts += [f"Note: {visit.remark}."] if visit.remark else []
+    return Explanation("\n\n".join(parts) or "The call launches nothing.")

@@ -1,0 +1,73 @@
+"""Lowering one node, and the decompositions that keep the table small."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from lightsched import ops
+from lightsched.errors import Error
+from lightsched.frontend.tensor import Tensor
+from lightsched.pytorch import lower_attention, lower_contractions, lower_pointwise, lower_reductions, lower_views
+from lightsched.pytorch.arrays import Array, copied, is_empty, laid_out, same_shape
+from lightsched.pytorch.fakes import Unsupported, dtype_name, fake_of, memory_order
+from lightsched.pytorch.names import stage_name
+from lightsched.pytorch.symbols import Symbols
+from lightsched.pytorch.table import LOWERINGS, Call, arguments_of, aten
+
+_TABLES = (lower_attention, lower_contractions, lower_pointwise, lower_reductions, lower_views)  # filled on import
+
+# PyTorch has these too, outside its core set.
+_MORE_DECOMPOSITIONS = (
+    aten._batch_norm_no_update,
+    aten._native_batch_norm_legit,
+    aten._native_batch_norm_legit_functional,
+    aten.native_batch_norm,
+    aten.native_dropout,
+    aten.upsample_bicubic2d,
+    aten.upsample_bilinear2d,
+    aten.upsample_nearest1d,
+    aten.upsample_nearest2d,
+    aten.upsample_nearest3d,
+    aten.upsample_trilinear3d,
+)
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    table = {**core_aten_decompositions(), **get_decompositions(_MORE_DECOMPOSITIONS)}
+    return {operator: function for operator, function in table.items() if operator not in LOWERINGS}
+
+
+def lower(node: Node, symbols: Symbols, value_of: Callable[[Node], Any]) -> Any:
+    """The Array of a node, or a list of them. `value_of` gives its arguments. Raises `Unsupported`."""
+    if node.target not in LOWERINGS:
+        raise Unsupported
+    call, fake = Call(node, stage_name(node), symbols), fake_of(node)
+    try:
+        positional, keywords = map_arg(arguments_of(node), value_of)
+        if isinstance(fake, torch.Tensor) and is_empty(call.shape):
+            return Array.row_major(ops.full(call.shape, 0, call.dtype, call.name))
+        result = LOWERINGS[node.target](call, *positional, **keywords)
+        if isinstance(fake, torch.Tensor):
+            return _conform(result, fake, call)
+        if any(user.users and result[user.args[1]] is None for user in node.users):
+            raise Unsupported("with more than its first result used")
+        return [None if part is None else _conform(part, like, call) for part, like in zip(result, fake, strict=True)]
+    except Error as error:  # the builder refuses what our operators do not cover
+        raise Unsupported(error.cause) from None
+
+
+def _conform(result: Array | Tensor, fake: torch.Tensor, call: Call) -> Array:
+    """Give a result the fake tensor's layout and type, and its very expressions for the sizes."""
+    shape, dtype, order = call.symbols.shape(fake.shape), dtype_name(fake.dtype), memory_order(fake)
+    array = laid_out(Array.row_major(result), order) if isinstance(result, Tensor) else result
+    if array.dtype == dtype and same_shape(array.shape, shape):
+        return array
+    return copied(array, shape, dtype, order, f"{call.name}_result")

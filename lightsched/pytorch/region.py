@@ -1,0 +1,121 @@
+"""A run of nodes that become one lightsched function."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch.fx import Node
+
+from lightsched import te
+from lightsched.frontend import sizes
+from lightsched.frontend.names import Names
+from lightsched.frontend.tensor import Tensor
+from lightsched.ir.expr import symbols_of
+from lightsched.ir.function import Function, Module
+from lightsched.pytorch.arrays import Array, copied
+from lightsched.pytorch.compiled import CompiledRegion, Result
+from lightsched.pytorch.fakes import SYMBOLIC, Unsupported, dtype_name, fake_of, is_dense, is_host_scalar, memory_order
+from lightsched.pytorch.lowering import lower
+from lightsched.pytorch.options import Options
+from lightsched.pytorch.symbols import Symbols
+from lightsched.runtime.sizes import from_expr
+
+_NUMBER_TYPES = {torch.SymInt: "int64", torch.SymFloat: "float64", torch.SymBool: "bool"}
+
+
+@attrs.frozen
+class _Input:
+    node: Node
+    parameter: Any  # a placeholder or a scalar
+    order: tuple[int, ...] | None = None  # of a placeholder
+
+
+class Region:
+    """`views` are the nodes of the graph that every reader lowers again, so that no view is ever stored."""
+
+    def __init__(self, symbols: Symbols, views: Collection[Node], name_of: Callable[[Node], str]) -> None:
+        self._symbols, self._views, self._name_of = symbols, views, name_of
+        self._values: dict[Node, Any] = {}
+        self._inputs: dict[str, _Input] = {}
+        self._names = Names(symbols.sources)
+        self.members: dict[Node, None] = {}
+
+    def lower(self, node: Node) -> None:
+        if node.target is operator.getitem:
+            self._values[node] = self._value_of(node.all_input_nodes[0])[node.args[1]]
+        else:
+            self._values[node] = lower(node, self._symbols, self._value_of)
+
+    def _value_of(self, node: Node) -> Any:
+        if node not in self._values:
+            if node in self._views:
+                self.lower(node)
+            else:
+                self._values[node] = self._take(node)
+        return self._values[node]
+
+    def _take(self, node: Node) -> Any:
+        """A value from outside the region."""
+        fake = fake_of(node)
+        if isinstance(fake, int | float):
+            return fake
+        if isinstance(fake, torch.SymInt) and (size := self._symbols.size_or(fake, None)) is not None:
+            return size
+        name = self._names.claim(self._name_of(node))
+        if isinstance(fake, SYMBOLIC):
+            self._inputs[name] = _Input(node, te.scalar(name, _NUMBER_TYPES[type(fake)]))
+            return self._inputs[name].parameter
+        if not isinstance(fake, torch.Tensor) or fake.layout != torch.strided:
+            raise Unsupported("of something other than a strided tensor")
+        if is_host_scalar(fake):
+            scalar = te.scalar(name, dtype_name(fake.dtype))
+            self._inputs[name] = _Input(node, scalar)
+            return Array.row_major(te.compute((), lambda: scalar, f"{name}_value"))
+        order, shape = memory_order(fake), self._symbols.shape(fake.shape)
+        placeholder = te.placeholder([shape[d] for d in order], dtype_name(fake.dtype), name)
+        self._inputs[name] = _Input(node, placeholder, order)
+        return Array(placeholder, order)
+
+    def finish(self, outputs: Sequence[Node], name: str, options: Options) -> tuple[CompiledRegion, list[Node]]:
+        """The callable that gives `outputs`, and the nodes that it takes."""
+        stored: dict[Tensor, Node] = {}
+        for node in outputs:
+            stored[self._stored(node, stored)] = node
+        parameters = {name: each.parameter for name, each in self._inputs.items()}
+        parameters |= {self._names.claim(tensor.name): tensor for tensor in stored}
+        function = _without_unused_inputs(te.function(parameters, name).function())
+        inputs: Mapping[str, _Input] = {p.name: self._inputs[p.name] for p in function.parameters if not p.output}
+        orders = {name: each.order for name, each in inputs.items()}
+        results = [self._result(tensor, fake_of(node)) for tensor, node in stored.items()]
+        return CompiledRegion(Module((function,)), orders, results, options), [each.node for each in inputs.values()]
+
+    def _stored(self, node: Node, taken: Collection[Tensor]) -> Tensor:
+        """A stage of its own whose memory, read with the fake tensor's strides, is the node's value."""
+        array, order = self._values[node], memory_order(fake_of(node))
+        *_, root = array.lineage()
+        if array.is_row_major and root.is_row_major and order == array.order and not root.is_input:
+            array, order = root, root.order  # a reshape moves nothing
+        significant = [d for d in order if not sizes.same(array.shape[d], 1)]
+        is_in_order = significant == [d for d in array.order if d in significant]
+        if is_in_order and not array.is_input and not any(array.tensor is other for other in taken):
+            return array.tensor
+        return copied(array, array.shape, array.dtype, order, node.name).tensor
+
+    def _result(self, tensor: Tensor, fake: torch.Tensor) -> Result:
+        shape, order = self._symbols.shape(fake.shape), memory_order(fake)
+        strides = [sizes.product([shape[e] for e in order[order.index(d) + 1 :]]) for d in range(fake.ndim)]
+        if is_dense(fake):  # then only the strides of dimensions of size 1 may differ from those
+            strides = [*map(self._symbols.size_or, fake.stride(), strides)]
+        described = (tuple(from_expr(sizes.extent_of(n)) for n in part) for part in (tensor.shape, shape, strides))
+        return Result(fake.dtype, fake.device, *described)
+
+
+def _without_unused_inputs(function: Function) -> Function:
+    used: set[Any] = {buffer for stage in function.stages for buffer in stage.reads}
+    used.update(symbol for stage in function.stages for expr in stage.expressions for symbol in symbols_of(expr))
+    kept = (p for p in function.parameters if p.output or (p.input or p.scalar) in used)
+    return attrs.evolve(function, parameters=tuple(kept))

@@ -14,7 +14,7 @@ from lightsched.analysis.operands import Matrix
 from lightsched.analysis.simplify import linear, simplify
 from lightsched.analysis.vectors import varies
 from lightsched.ir import dtypes
-from lightsched.ir.expr import Expr, axis, binary, ceil_div, const
+from lightsched.ir.expr import Expr, axis, binary, cast, ceil_div, const
 from lightsched.ir.traverse import postorder, replace
 from lightsched.kernels.body import variable
 from lightsched.kernels.elementwise import add_parts
@@ -219,14 +219,21 @@ def _add_result(problem: Problem, plan: HopperMatmul) -> None:
             with body.lanes(lane, held):
                 body.line(*(f"inputs.{field}[lane] = {body.stored(fetch)};" for fetch, field in held.items()))
             body.line("return inputs;")
-    # As a variable, a held input is not taken for a fetch that is still to be made.
-    value = replace(store.value, {fetch: variable(field, fetch.dtype, lane) for fetch, field in held.items()})
+    pairs = {fetch: f"inputs.{field}" for fetch, field in held.items()}
+    sums = variable("sums", plan.results.total.dtype, lane)
+    pairs |= {cast(sums, half): f"round_pair<{STORED_TYPES[half]}>(sums)" for half in dtypes.HALVES}
+    used = [expr for expr in postorder([store.value]) if expr in pairs]
     parameters = f"int batch, {parameter(row, 'row')}, {place}, Vec<Sum, 2> sums, const ColumnInputs& inputs"
     with problem.method(f"Vec<Output, 2> result({parameters})", names, "`column` counts pairs.") as body:
-        for fetch, field in held.items():
-            widen = "to_float" if fetch.dtype in dtypes.HALVES else ""
-            pair = ", ".join(f"{widen}(inputs.{field}[{i}])" for i in range(2))
-            body.line(f"const {value_type(fetch)} {field}[2] = {{{pair}}};")
+        if store.value in pairs:
+            body.line(f"return {pairs[store.value]};")
+            return
+        variables = {}
+        for expr in used:
+            name = body.fresh("two")
+            body.line(f"const auto {name} = {'to_floats' if expr.dtype in dtypes.HALVES else ''}({pairs[expr]});")
+            variables[expr] = variable(name, expr.dtype, lane)
+        value = replace(store.value, variables)
         body.line("Vec<Output, 2> pair;")
         with body.lanes(lane, [value]):
             body.line(f"pair[lane] = {body.stored(value)};")

@@ -6,6 +6,24 @@
 
 namespace ls {
 
+// Sums must be rounded two at a time. Given two scalar conversions, ptxas pairs them itself, in a
+// place that makes it serialise the main loop's wgmmas (its message C7514).
+template <class T> LS_DEVICE Vec<T, 2> round_pair(Vec<float, 2> x);
+
+template <> LS_DEVICE Vec<f16, 2> round_pair<f16>(Vec<float, 2> x) {
+  u32 bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(x[1]), "f"(x[0]));
+  return bit_cast<Vec<f16, 2>>(bits);
+}
+
+template <> LS_DEVICE Vec<bf16, 2> round_pair<bf16>(Vec<float, 2> x) {
+  u32 bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(x[1]), "f"(x[0]));
+  return bit_cast<Vec<bf16, 2>>(bits);
+}
+
+template <class T> LS_DEVICE Vec<float, 2> to_floats(Vec<T, 2> x) { return {to_float(x[0]), to_float(x[1])}; }
+
 template <class Problem, bool BY_TMA = Problem::STORES_BY_TMA>
 struct Outlet;
 

@@ -89,8 +89,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def _float_to_integer(a: Array, dtype: str) -> Array:
-    bits = 64 if dtypes.size_of(dtype) == 8 else 32
-    wide = f"uint{bits}" if dtype in dtypes.UNSIGNED else f"int{bits}"
+    wide = dtype if dtypes.size_of(dtype) >= 4 else "int32"
     low, high = dtypes.integer_range(wide)
     exact = np.trunc(a.astype(np.float64))
     inside = (exact >= low) & (exact < float(high + 1))

@@ -115,7 +115,7 @@ def _stage(definition: Definition, name: str, buffers: dict[Key, Buffer]) -> Sta
 
     reduction, axis_names = definition.reduction, Names()
     for axis in definition.axes + (reduction.axes if reduction else ()):
-        axes[axis] = ir.axis(axis_names.claim(axis.value.rpartition("#")[0]), *finish([axis.extent]))
+        axes[axis] = ir.axis(axis_names.claim(str(axis.value)), *finish([axis.extent]))
     if reduction:
         where = finish([reduction.where])[0]
         reduction = attrs.evolve(reduction, axes=finish(reduction.axes), initial=finish(reduction.initial), where=where)

@@ -14,11 +14,11 @@ from typing import Any
 
 import attrs
 
-from lightsched.analysis.simplify import linear
+from lightsched.analysis.simplify import conjuncts, linear
 from lightsched.errors import Error
 from lightsched.ir import dtypes
 from lightsched.ir.dtypes import BOOL, FLOATS, INDEX, INTEGERS
-from lightsched.ir.expr import ONE, TRUE, Expr, binary, cast, const, if_then_else, select, slot, symbols_of, unary
+from lightsched.ir.expr import ONE, TRUE, ZERO, Expr, binary, cast, const, if_then_else, select, slot, symbols_of, unary
 from lightsched.ir.function import SIMPLE_COMBINERS, Combiner
 from lightsched.ir.traverse import postorder, replace, substitute
 
@@ -66,6 +66,25 @@ def recognise(updates: Sequence[Expr], axes: Sequence[Expr], initial: Sequence[E
         where, updates = binary("and", where, peeled[0]), peeled[1]
     fold = _simple(updates, running) or _selection(updates, running, axes, initial) or _serial(updates, running)
     return attrs.evolve(fold, where=binary("and", where, fold.where))
+
+
+def split_first_step(updates: Sequence[Expr], axes: Sequence[Expr]) -> tuple[list[Expr], list[Expr]] | None:
+    """The updates and the initial values, where `if k == 0` resets every accumulator in place of an init."""
+    running = running_slots([update.dtype for update in updates])
+    at_start = {binary("eq", axis, ZERO) for axis in axes}
+    needed = {binary("eq", axis, ZERO) for axis in axes if axis.extent is not ONE}
+    resets = {
+        expr.args[2]: expr
+        for expr in postorder(updates)
+        if expr.op in ("if", "select") and expr.args[2] in running and not _depends(expr.args[1], running)
+        if needed <= set(conjuncts(expr.args[0])) <= at_start
+    }
+    hidden = {reset: slot(f"reset {own.value}", own.dtype) for own, reset in resets.items()}
+    if len(resets) < len(running) or any(_depends(replace(update, hidden), running) for update in updates):
+        return None
+    plain = {reset: own for own, reset in resets.items()}
+    starts = [substitute(resets[own].args[1], dict.fromkeys(axes, ZERO)) for own in running]
+    return [replace(update, plain) for update in updates], starts
 
 
 def _depends(expr: Expr, running: Sequence[Expr]) -> bool:
@@ -231,7 +250,7 @@ def _grows(position: Expr, axes: Sequence[Expr], start: Expr) -> bool:
     form = linear(position.args[0])
     span, remaining = linear(ONE), form
     for axis in reversed([axis for axis in axes if axis.extent is not ONE]):
-        weight = linear(substitute(form.to_expr(), {axis: ONE}) - substitute(form.to_expr(), {axis: const(0)}))
+        weight = linear(substitute(form.to_expr(), {axis: ONE}) - substitute(form.to_expr(), {axis: ZERO}))
         if (weight - span).bounds[0] < 0:
             return False
         span, remaining = weight * linear(axis.extent), remaining - weight * linear(axis)

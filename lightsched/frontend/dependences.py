@@ -85,12 +85,15 @@ def read_access(store: Store, snapshot: Snapshot, indices: tuple[Expr, ...]) -> 
 def check_distribution(accesses: Iterable[Access]) -> None:
     nests: dict[tuple[Variable, Loop], dict[Access, None]] = defaultdict(dict)
     for access in accesses:
-        # Only an init can lack an outer loop that the others have, and then it shares a later one or none.
         for loop in access.loops:
             if loop.extent is not ONE:
                 nests[access.variable, loop][access] = None
     compared: set[tuple[Access, Access]] = set()
-    for together in nests.values():
+    for (_, loop), together in nests.items():
+        if any(
+            all(index is loop.axis for index in column) for column in zip(*(a.indices for a in together), strict=True)
+        ):
+            continue  # each iteration of this loop has a slice to itself
         for write in (access for access in together if access.writer is not None):
             for other in together:
                 if other.writer == write.writer or (write, other) in compared:

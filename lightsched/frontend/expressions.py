@@ -25,7 +25,7 @@ Scope = ChainMap[str, Any]
 
 # TVM has moved its names between these modules from release to release, so they all count as one.
 _NAMESPACES = {"tvm", "script", "tir", "tirx", "s_tir", "ir", "parser", "ir_builder", "builder", "typing", "te"}
-_SHORT_TYPES = {f"{dtype[0] if dtype[0] != 'b' else 'bf'}{dtype.lstrip('bfloatuin')}": dtype for dtype in STORABLE[1:]}
+_SHORT_TYPES = {dtype.replace("float", "f").replace("uint", "u").replace("int", "i"): dtype for dtype in STORABLE}
 TYPE_NAMES = {**{dtype: dtype for dtype in STORABLE}, **_SHORT_TYPES, "boolean": BOOL}
 _MATH_CONSTANTS = {"pi": math.pi, "e": math.e, "inf": math.inf, "nan": math.nan}
 
@@ -96,6 +96,9 @@ class Annotation:
     path: str
     arguments: Any
 
+    def __repr__(self) -> str:
+        return f"T.{self.path}[...]"
+
 
 def default_scope() -> Scope:
     """What a pasted function can count on without its imports."""
@@ -153,9 +156,11 @@ def _literal(dtype: str, expr: Any = None, *, is_size_var: Any = None) -> Value 
     return scalar.constant(expr, dtype) if is_number(expr) else scalar.cast(expr, dtype)
 
 
-def _reinterpret(dtype: Any, value: Any) -> Value:
-    if not isinstance(dtype, str | Api):  # older releases put the value first
-        dtype, value = value, dtype
+def _reinterpret(*args: Any, dtype: Any = None, value: Any = None) -> Value:
+    given = [arg for arg in (*args, dtype, value) if arg is not None]
+    if len(given) != 2:
+        raise Error("T.reinterpret takes a type and a value")
+    dtype, value = given if isinstance(given[0], str | Api) else given[::-1]  # older releases put the value first
     return intrinsics.reinterpret(value, element_type(dtype))
 
 

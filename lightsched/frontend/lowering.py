@@ -10,7 +10,7 @@ from lightsched.analysis.facts import NO_FACTS
 from lightsched.analysis.simplify import conjuncts, simplify
 from lightsched.errors import Error, Location
 from lightsched.frontend.chains import shallow
-from lightsched.frontend.combiners import recognise, running_slots
+from lightsched.frontend.combiners import recognise, running_slots, split_first_step
 from lightsched.frontend.coverage import is_impossible
 from lightsched.frontend.dependences import Access, check_distribution, privatise, read_access
 from lightsched.frontend.names import Names
@@ -30,6 +30,15 @@ class _Group:
     stores: list[Store]
     placement: Placement
     reduced: list[Loop] = attrs.Factory(list)
+
+
+@attrs.frozen
+class _Update:
+    """Where `condition` holds, each of a group's variables takes its value, which may mention the running slots."""
+
+    values: list[Expr]
+    condition: Expr
+    axes: tuple[Expr, ...]  # of the reduction, if there is one
 
 
 @attrs.frozen
@@ -149,80 +158,86 @@ class _Lowering:
         return accesses
 
     def _lower(self, group: _Group) -> Stage:
-        first, placement = group.stores[0], group.placement
-        variables = list(dict.fromkeys(store.variable for store in group.stores))
-        before = [self.version(variable, _version_before(group, variable)) for variable in variables]
+        first, own_axes = group.stores[0], group.placement.axes
+        last = {store.variable: store.version for store in group.stores}
+        earlier = {store.variable: store.version - 1 for store in reversed(group.stores)}
+        before = {variable: self.version(variable, earlier[variable]) for variable in last}
+        update = self._update(group)
+        old = [self._carried(version, group) for version in before.values()]
+        if update.axes:
+            values, reduction, written = self._reduce(group, update, before, old)
+        else:
+            value = ir.if_then_else(update.condition, update.values[0], old[0])
+            values, reduction, written = (shallow(value),), None, update.condition
+        outputs = tuple(map(self._new_buffer, last, last.values()))
+        name = first.block.name if first.block else ""
+        stage = Stage(name or outputs[0].name, outputs, own_axes, values, reduction, first.location)
+        for (variable, number), buffer in zip(last.items(), outputs, strict=True):
+            unwritten = binary("and", before[variable].unwritten_at(own_axes), ir.unary("not", written))
+            self._versions[variable, number] = _Version(buffer, own_axes, unwritten, stage, first)
+        return stage
+
+    def _update(self, group: _Group) -> _Update:
+        """Run the group's stores in order, on one element and in one iteration."""
+        placement, variables = group.placement, dict.fromkeys(store.variable for store in group.stores)
         running = running_slots([variable.dtype for variable in variables])
+        histories = {variable: [(-1, own)] for variable, own in zip(variables, running, strict=True)}
         point = {loop.axis: ZERO for loop in placement.repeats if loop not in group.reduced} | placement.point
-        states: dict[Variable, list[tuple[int, Expr]]] = {
-            v: [(-1, own)] for v, own in zip(variables, running, strict=True)
-        }
+        reads: list[tuple[Variable, _Version, Sequence[Expr]]] = []
 
         def read(load: Expr, indices: Sequence[Expr]) -> Expr:
             snapshot = self._recording.snapshots[load.value]
             if self._is_running(group, load):
-                return next(value for made, value in reversed(states[snapshot.variable]) if made <= snapshot.version)
+                return next(value for made, value in reversed(histories[snapshot.variable]) if made <= snapshot.version)
             version = self.version(snapshot.variable, snapshot.version)
-            self._note_read(snapshot.variable, version, indices, TRUE)
+            reads.append((snapshot.variable, version, indices))
             return ir.load(version.buffer, indices)
 
         def resolve(expr: Expr) -> Expr:
             return translate(expr, point, read)
 
         axes, inside = _reduction_axes(group, point, resolve)
-        conditions = [resolve(placement.region), *inside]
-        if placement.region is not TRUE:
-            conditions[0] = NO_FACTS.remainder(conditions[0])
-        common = [guard for guard in first.guards if all(guard in store.guards for store in group.stores)]
-        common = [guard for guard in common if not any(self._is_running(group, load) for load in loads_in([guard]))]
-        condition = all_of([*conditions, *map(resolve, common)])
+        region = placement.region if placement.region is TRUE else NO_FACTS.remainder(resolve(placement.region))
+        common = [
+            guard
+            for guard in group.stores[0].guards
+            if all(guard in store.guards for store in group.stores)
+            and not any(self._is_running(group, load) for load in loads_in([guard]))
+        ]
+        condition = all_of([region, *inside, *map(resolve, common)])
         for store in group.stores:
-            history = states[store.variable]
+            history = histories[store.variable]
             guard = all_of(resolve(guard) for guard in store.guards if guard not in common)
             history.append((store.version, ir.if_then_else(guard, resolve(store.value), history[-1][1])))
-        updates = [states[variable][-1][1] for variable in variables]
+        when = all_of(part for part in conjuncts(condition) if not part.has_load)
+        for variable, version, indices in reads:
+            self._note_read(variable, version, indices, when)
 
-        accumulates = any(not symbols_of(update).isdisjoint(running) for update in updates)
-        mentioned = frozenset().union(*map(symbols_of, (*updates, condition)))
-        if not accumulates and len(variables) == 1 and mentioned.isdisjoint(axes):  # the same store, over and over
-            condition, axes = all_of([condition, *(simplify(ir.less(0, axis.extent)) for axis in axes)]), ()
-        old = [self._carried(version, group) for version in before]
-        if axes:
-            values, reduction, written = self._reduce(group, before, updates, old, axes, condition, accumulates)
-        else:
-            values, reduction, written = (shallow(ir.if_then_else(condition, updates[0], old[0])),), None, condition
-
-        numbers = [states[variable][-1][0] for variable in variables]
-        outputs = tuple(map(self._new_buffer, variables, numbers))
-        name, location = (first.block.name, first.block.location) if first.block else ("", first.location)
-        stage = Stage(name or outputs[0].name, outputs, placement.axes, values, reduction, first.location or location)
-        for variable, number, buffer, previous in zip(variables, numbers, outputs, before, strict=True):
-            unwritten = binary("and", previous.unwritten_at(stage.axes), ir.unary("not", written))
-            self._versions[variable, number] = _Version(buffer, stage.axes, unwritten, stage, first)
-        return stage
+        values = [history[-1][1] for history in histories.values()]
+        mentioned = frozenset().union(*map(symbols_of, (*values, condition)))
+        if len(values) == 1 and mentioned.isdisjoint((*axes, *running)):  # the same store, over and over
+            return _Update(values, all_of([condition, *(simplify(ir.less(0, axis.extent)) for axis in axes)]), ())
+        return _Update(values, condition, axes)
 
     def _reduce(
-        self,
-        group: _Group,
-        before: list[_Version],
-        updates: list[Expr],
-        initial: list[Expr],
-        axes: tuple[Expr, ...],
-        condition: Expr,
-        accumulates: bool,
+        self, group: _Group, update: _Update, before: dict[Variable, _Version], old: list[Expr]
     ) -> tuple[tuple[Expr, ...], Reduction, Expr]:
         """The values and the reduction, and where it overwrites the old value without reading it."""
-        own_axes = group.placement.axes
-        region = all_of(part for part in conjuncts(condition) if symbols_of(part).isdisjoint(axes))
-        overwrites = not accumulates and condition is TRUE and all(NO_FACTS.proves(ir.less(0, a.extent)) for a in axes)
-        if overwrites:
-            initial = [const(0, value.dtype) for value in initial]
-        elif accumulates:
-            for variable, version in zip(dict.fromkeys(store.variable for store in group.stores), before, strict=True):
-                self._note_read(variable, version, own_axes, region)
-        fold = recognise([shallow(update) for update in updates], axes, initial)
-        reduction = Reduction(axes, fold.combiner, tuple(initial), binary("and", condition, fold.where))
-        return tuple(map(shallow, fold.values)), reduction, TRUE if overwrites else FALSE
+        axes, running = update.axes, running_slots([value.dtype for value in old])
+        region = all_of(part for part in conjuncts(update.condition) if symbols_of(part).isdisjoint(axes))
+        every_point = all(symbols_of(part).isdisjoint(axes) for part in conjuncts(update.condition))
+        values, starts = update.values, None
+        if every_point and (found := split_first_step(values, axes)) is not None:
+            values, starts = found
+        elif any(not symbols_of(value).isdisjoint(running) for value in values):
+            for variable, version in before.items():
+                self._note_read(variable, version, group.placement.axes, region)
+        elif every_point and all(NO_FACTS.proves(ir.less(0, axis.extent)) for axis in axes):
+            starts = [const(0, value.dtype) for value in old]  # the last iteration's value stays, whatever came before
+        initial = old if starts is None else [ir.if_then_else(region, *pair) for pair in zip(starts, old, strict=True)]
+        fold = recognise([shallow(value) for value in values], axes, initial)
+        reduction = Reduction(axes, fold.combiner, tuple(initial), binary("and", update.condition, fold.where))
+        return tuple(map(shallow, fold.values)), reduction, FALSE if starts is None else region
 
     def _carried(self, version: _Version, group: _Group) -> Expr:
         """An element's value before the group. A reduction's init is taken in, and so needs no stage of its own."""
@@ -239,9 +254,8 @@ class _Lowering:
             return
         if not variable.is_parameter and variable not in self._private and version.stage:
             return  # the unwritten part of an intermediate reads as zero
-        if is_impossible(binary("and", when, version.unwritten_at(indices))):
-            if variable.version:
-                return
+        if variable.version and is_impossible(binary("and", when, version.unwritten_at(indices))):
+            return
         if variable.is_parameter:
             self._original_is_read.add(variable)
         elif variable in self._private:
@@ -265,10 +279,6 @@ def _joins(group: _Group, store: Store) -> bool:
         and (store.loops, store.block, store.is_init) == (first.loops, first.block, first.is_init)
         and (store.indices, store.variable.shape) == (first.indices, first.variable.shape)
     )
-
-
-def _version_before(group: _Group, variable: Variable) -> int:
-    return next(store.version for store in group.stores if store.variable is variable) - 1
 
 
 def _reduction_axes(

@@ -5,6 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 
+class Distinct(str):
+    """A name that equals only itself, for a stand-in that must not be taken for another of the same name."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
+
+
 class Names:
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._last_suffix = dict.fromkeys(taken, 0)

@@ -65,8 +65,9 @@ def _invert(store: Store, names: Names) -> Placement:
     variable, indexing = store.variable, store.indexing_axes
     target = load(Buffer(variable.name, variable.shape, variable.dtype), store.indices)
     ragged = [less(loop.axis, loop.extent) for loop in store.loops if loop.extent is not loop.axis.extent]
-    guarded = if_then_else(all_of([*ragged, *store.guards]), target, const(0, variable.dtype))
-    if overrun := find_overrun([loop.axis for loop in store.loops], [guarded]):
+    taken = all_of([*ragged, *store.guards])
+    guarded = if_then_else(taken, target, const(0, variable.dtype))
+    if not taken.has_load and (overrun := find_overrun([loop.axis for loop in store.loops], [guarded])):
         raise Error(f"the store to {overrun}")
     axes = tuple(axis(names.claim(f"i{d}"), extent) for d, extent in enumerate(variable.shape))
     loops = [loop for loop in store.loops if loop.axis in indexing]
@@ -74,12 +75,14 @@ def _invert(store: Store, names: Names) -> Placement:
     if inverse is None:
         raise Error(
             f"cannot tell which iteration writes each element of {format_expr(target)}; "
-            "such a scatter is not supported, so index the output by loop variables and move the arithmetic to the loads"
+            "such a scatter is not supported, so index the output by loop variables and do the arithmetic in the loads"
         )
     renamed = {digit: axis(names.claim("part"), digit.extent) for digit in inverse.free}
     point = {original: substitute(value, renamed) for original, value in inverse.point.items()}
     conditions = conjuncts(substitute(inverse.guard, renamed))
     conditions += [less(loop.axis, loop.extent) for loop in loops if loop.extent is not loop.axis.extent]
+    # Index arithmetic takes an axis that has at most one value to be 0, even where it has none.
+    conditions += [less(0, loop.axis.extent) for loop in loops if bounds(loop.axis) == (0, 0)]
     if ragged or store.guards:  # iterations that are skipped may point outside, and so at another row
         for index, element in zip(store.indices, axes, strict=True):
             inside = binary("and", at_most(0, index), less(index, element.extent))

@@ -252,7 +252,7 @@ class _Reader(Declarations):
             name = call_with(lambda name="", no_realize=False: name, f"T.{path}", *self.arguments(call))
             if not isinstance(name, str):
                 raise Error(f"a block's name must be text, not {describe(name)}")
-            block = None if name == "root" and not self._context.loops else Block(name, self.location(node))
+            block = None if name == "root" and not self._context.loops else Block(name)
             with self._nested(block=block, reduce_axes=frozenset()):
                 self._run(self._init_first(body))
         elif path == "init":

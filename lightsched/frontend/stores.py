@@ -5,6 +5,7 @@ from __future__ import annotations
 import attrs
 
 from lightsched.errors import Location
+from lightsched.frontend.names import Distinct
 from lightsched.ir.expr import Buffer, Expr, load, symbols_of
 from lightsched.ir.traverse import loads_in
 
@@ -22,7 +23,7 @@ class Variable:
 
 @attrs.frozen(eq=False)
 class Loop:
-    """`axis` runs from 0 to `extent`. Where that depends on data or outer loops, the axis's own extent only bounds it."""
+    """`axis` runs from 0 to `extent`. If that depends on data or outer loops, the axis's own only bounds it."""
 
     axis: Expr
     extent: Expr
@@ -31,7 +32,6 @@ class Loop:
 @attrs.frozen(eq=False)
 class Block:
     name: str
-    location: Location
 
 
 @attrs.frozen
@@ -76,7 +76,7 @@ class Recording:
     def load(self, snapshot: Snapshot, indices: tuple[Expr, ...]) -> Expr:
         if snapshot not in self._stand_ins:
             variable = snapshot.variable
-            buffer = Buffer(f"{variable.name}#{len(self.snapshots)}", variable.shape, variable.dtype)
+            buffer = Buffer(Distinct(variable.name), variable.shape, variable.dtype)
             self._stand_ins[snapshot] = buffer
             self.snapshots[buffer] = snapshot
         return load(self._stand_ins[snapshot], indices)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,18 +12,17 @@ import attrs
 from lightsched.errors import Error, Location
 from lightsched.frontend import sizes
 from lightsched.frontend.chains import shallow
+from lightsched.frontend.names import Distinct
 from lightsched.frontend.value import Operators, Value, as_dtype, as_index, as_value, describe
 from lightsched.ir import expr as ir
 from lightsched.ir.expr import Buffer, Expr
 from lightsched.ir.function import Reduction
 from lightsched.ir.verify import check_buffer
 
-_serial_numbers = itertools.count()
-
 
 def fresh_axis(name: str, extent: Expr) -> Expr:
-    """An axis distinct from all others. `te.function` takes the number off its name again."""
-    return ir.axis(f"{name}#{next(_serial_numbers)}", extent)
+    """An axis distinct from all others, until `te.function` gives it a plain name."""
+    return ir.axis(Distinct(name), extent)
 
 
 @attrs.frozen(eq=False)

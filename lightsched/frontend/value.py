@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lightsched.analysis.linear import bounds
 from lightsched.errors import Error
 from lightsched.ir import dtypes
 from lightsched.ir import expr as ir
@@ -217,7 +218,16 @@ def binary(op: str, left: Any, right: Any) -> Value:
     result = ir.binary(op, a, b)
     if result.op == "const" and result.dtype == INDEX and not _fits(result.value, "int64"):
         raise Error("a constant overflows 64 bits")
+    if op == "mul" and result.dtype == INDEX and _overflows(result):  # a hash of a loop variable, say
+        return Value(ir.binary(op, ir.cast(a, dtype), ir.cast(b, dtype)))
     return Value(result, BOOL if op in ir.COMPARISONS else dtype)
+
+
+def _overflows(product: Expr) -> bool:
+    """Whether a product may pass 64 bits, unlike an index. One of sizes has the bounds to, but never does."""
+    if any(symbol.op == "dim" for symbol in product.symbols):
+        return any(factor.op == "const" and abs(factor.value) > 2**32 for factor in product.args)
+    return not all(_fits(bound, "int64") for bound in bounds(product))
 
 
 def _on_booleans(op: str, a: Expr, b: Expr) -> Value:

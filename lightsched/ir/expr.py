@@ -50,8 +50,8 @@ BIT_COUNTS = frozenset({"popcount", "clz"})
 #                where the guard is false; no stage holds one
 #   if           (condition, then, else); only the chosen branch is read
 #   select       the same, but both branches are read
-#   cast         float to integer truncates, saturates at 32 bits (64 for 64-bit types and indices), takes
-#                NaN to 0 and then wraps to the width; integer to integer wraps; to bool is `!= 0`
+#   cast         float to integer truncates, saturates and takes NaN to 0, by way of int32 if the type is
+#                narrower; integer to integer wraps; to bool is `!= 0`
 #   reinterpret  the same bits as another type of the same size
 
 

@@ -1,0 +1,120 @@
+"""Fallback: vectors, transposes, several outputs, windows, and that it takes everything."""
+
+import re
+
+import numpy as np
+import pytest
+from kernel_cases import assert_exact, labels_of, notes_of, rules_of
+from support import assert_matches_reference, machine_code
+
+import lightsched as ls
+from lightsched import ops, te
+from lightsched.rules import Fallback
+
+
+def access_bits(schedule, opcode):
+    (code,) = machine_code(schedule).values()
+    widths = (re.search(r"\.[US]?(8|16|64|128)\b", access) for access in re.findall(rf"{opcode}\.[\w.]+", code))
+    return {int(width[1]) if width else 32 for width in widths}
+
+
+def test_elementwise_code_moves_16_bytes_at_a_time(device):
+    x, bias = te.placeholder((5, 64), "float16", "x"), te.placeholder((64,), "float16", "bias")
+    schedule = assert_exact(te.function([x, bias, ops.relu(x + bias)]), device)
+    assert access_bits(schedule, "LDG") == access_bits(schedule, "STG") == {128}
+
+
+def test_a_symbolic_length_is_vectors_and_a_tail(device):
+    x = te.placeholder((te.var("m"), te.var("n")), "float32", "x")
+    dims = [{"m": m, "n": n} for m, n in [(0, 5), (1, 1), (3, 1), (7, 37)]]
+    schedule = assert_exact(te.function([x, x * 2]), device, dims=dims)
+    assert access_bits(schedule, "LDG") == {32, 128}
+
+
+@pytest.mark.parametrize(
+    ("shape", "order", "dtype"),
+    [
+        ((72, 136), (1, 0), "float16"),
+        ((67, 35), (1, 0), "float32"),
+        ((2, 32, 6, 8), (0, 2, 3, 1), "int8"),
+        ((2, 5, 7, 18), (0, 3, 1, 2), "float64"),
+        ((te.var("n"), 3, 24), (1, 2, 0), "bfloat16"),
+    ],
+)
+def test_transposes_go_through_shared_memory(shape, order, dtype, device):
+    x = te.placeholder(shape, dtype, "x")
+    dims = [{"n": n} for n in (0, 1, 70)] if not isinstance(shape[0], int) else [None]
+    assert labels_of(assert_exact(te.function([x, ops.transpose(x, order) + 1]), device, dims=dims)) == ["transpose"]
+
+
+def test_a_split_and_a_concat_are_one_launch(device):
+    x, y = te.placeholder((6, 48), "float16", "x"), te.placeholder((6, 5), "float16", "y")
+    outputs = [*ops.split(x, [8, 40], 1), ops.concat([y, x, y], 1)]
+    assert labels_of(assert_exact(te.function([x, y, *outputs]), device)) == ["elementwise"]
+
+
+def test_an_index_out_of_range_reads_zero_even_from_an_inlined_stage(device):
+    x, picks = te.placeholder((5, 8), "float32", "x"), te.placeholder((6,), "int32", "picks")
+    module = te.function([x, picks, ops.take(x + 10, picks)])
+    inputs = {"x": np.ones((5, 8), np.float32), "picks": np.array([0, 4, 5, -1, 2**31 - 1, -(2**31)], np.int32)}
+    assert ls.compile_and_run(module, inputs, "sm_80", device)["take"][:, 0].tolist() == [11, 11, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_short_windows_stay_in_one_thread(layout, device):
+    x = te.placeholder((2, 16, 16, 16), "float16", "x")
+    w = te.placeholder((16, 1, 3, 3) if layout == "NCHW" else (3, 3, 1, 16), "float16", "w")
+    kernel_layout = "OIHW" if layout == "NCHW" else "HWIO"
+    depthwise = ops.conv2d(x, w, padding=1, groups=16, layout=layout, kernel_layout=kernel_layout)
+    schedule = assert_exact(te.function([x, w, ops.max_pool(ops.relu(depthwise), 3, 2, 1, layout=layout)]), device)
+    assert rules_of(schedule) == ["Fallback", "Fallback"]
+    assert all(launch["grid"][0] * launch["block"][0] <= 2 * 16**3 for launch in schedule.report())
+
+
+def test_windows_of_uneven_length(device):
+    x = te.placeholder((2, 3, 11, 13), "float32", "x")
+    assert_matches_reference(te.function([x, ops.adaptive_avg_pool(x, (4, 5))]), device)
+
+
+def test_a_range_taken_from_data_ends_where_the_data_says(device):
+    x, starts = te.placeholder((50,), "float32", "x"), te.placeholder((5,), "int32", "starts")
+
+    def segment(i):
+        k = te.reduce_axis((starts[i], starts[i + 1]))
+        return te.sum(x[k], k)
+
+    inputs = {"starts": np.array([0, 7, 7, 31, 50], np.int32)}
+    assert_exact(te.function([x, starts, te.compute((4,), segment)]), device, inputs=inputs)
+
+
+def test_an_update_that_is_not_associative_runs_in_order(device):
+    module = ls.parse("""
+@T.prim_func
+def main(digits: T.Buffer((7, 9), "int32"), number: T.Buffer((7,), "int32")):
+    for i, k in T.grid(7, 9):
+        with T.block("horner"):
+            vi, vk = T.axis.remap("SR", [i, k])
+            with T.init():
+                number[vi] = 1
+            number[vi] = number[vi] * 10 + digits[vi, vk]
+""")
+    assert rules_of(assert_exact(module, device)) == ["Fallback"]
+
+
+def test_fallback_alone_takes_a_whole_model_block(device):
+    x, w = te.placeholder((6, 20), "float16", "x"), te.placeholder((12, 20), "float16", "w")
+    out = ops.pad(ops.softmax(ops.dense(ops.layer_norm(x), w)), [(0, 1), (1, 0)])
+    module = te.function([x, w, out, ops.argmax(out, 1)])
+    schedule = assert_matches_reference(module, device, rules=[Fallback()])
+    assert set(rules_of(schedule)) == {"Fallback"} and "folds" in notes_of(schedule)
+
+
+def test_empty_and_rank_0_buffers(device):
+    x, empty = te.placeholder((), "float32", "x"), te.placeholder((3, 0), "float32", "empty")
+    assert_exact(te.function([x, empty, x * x, empty + 1, ops.sum(empty, 1) + x]), device)
+
+
+def test_offsets_past_2_to_the_31_are_64_bits_wide():
+    x = te.placeholder((70_000, 40_000), "int8", "x")
+    source = ls.apply_default_schedule(te.function([x, x + x]), "sm_80").source()
+    assert "in_x + i64(item) * 16" in source

@@ -1,0 +1,180 @@
+"""What Matmul takes as operands: layouts, producers, convolutions, quantised weights, symbolic sizes."""
+
+import numpy as np
+import pytest
+from kernel_cases import assert_exact, free_launches, labels_of, notes_of, rules_of
+from support import assert_matches_reference
+
+import lightsched as ls
+from lightsched import ops, te
+
+
+def product(rows, columns, depth, dtype="float16", out_dtype="float32", other=None):
+    a, b = te.placeholder((rows, depth), dtype, "a"), te.placeholder((columns, depth), other or dtype, "b")
+    k = te.reduce_axis(depth)
+    out = te.compute((rows, columns), lambda i, j: te.sum(a[i, k].astype(out_dtype) * b[j, k].astype(out_dtype), k))
+    return te.function([a, b, out])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "other", "out_dtype", "target", "unit"),
+    [
+        ("float16", "int8", "float32", "sm_80", "float16 tensor cores"),
+        ("float16", "float32", "float32", "sm_80", "float32 FMA"),
+        ("float16", "bfloat16", "float32", "sm_80", "float32 FMA"),
+        ("bfloat16", "bfloat16", "float32", "sm_75", "float32 FMA"),
+        ("bfloat16", "bfloat16", "float32", "sm_120", "bfloat16 tensor cores"),
+        ("float16", "float16", "float32", "sm_100", "float16 tensor cores"),
+        ("uint8", "int8", "int32", "sm_89", "int8 tensor cores"),
+        ("int8", "uint8", "int16", "sm_90", "int8 tensor cores"),
+        ("int16", "int16", "int16", "sm_80", "int32 FMA"),
+        ("int32", "int32", "int64", "sm_80", "int64 FMA"),
+        ("float64", "float64", "float64", "sm_80", "float64 FMA"),
+    ],
+)
+def test_the_unit_follows_from_the_types(dtype, other, out_dtype, target, unit, device):
+    assert unit in notes_of(assert_exact(product(19, 35, 45, dtype, out_dtype, other), device, target))
+
+
+def test_float32_keeps_its_digits_unless_tf32_is_asked_for(device):
+    module = product(16, 16, 16, "float32")
+    inputs = {"a": np.full((16, 16), 1 + 3 * 2**-12, np.float32), "b": np.eye(16, dtype=np.float32)}
+    assert (ls.compile_and_run(module, inputs, "sm_80", device)["compute"] == inputs["a"]).all()
+    assert (ls.compile_and_run(module, inputs, "sm_80", device, tf32=True)["compute"] == 1 + 2**-10).all()
+
+
+@pytest.mark.parametrize(
+    ("depth", "feed"), [(68, "cp.async of 8 bytes"), (66, "cp.async of 4 bytes"), (67, "registers")]
+)
+def test_small_operands_are_read_as_wide_as_their_pitch_allows(depth, feed, device):
+    schedule = assert_exact(product(33, 21, depth), device)
+    assert labels_of(schedule) == ["matmul"] and f"A by {feed}" in notes_of(schedule)
+
+
+def test_odd_pitches_are_packed_where_that_pays(device):
+    schedule = assert_exact(product(130, 259, 133), device, free_launches(sms=1))
+    assert labels_of(schedule) == ["pack", "pack", "matmul"]
+    assert "A by cp.async of 16 bytes along K; B by cp.async of 16 bytes" in notes_of(schedule)
+
+
+@pytest.mark.parametrize("target", ["sm_80", free_launches(sms=1)], ids=["in the loader", "in a pack"])
+def test_padded_depth_is_zero_after_the_transform(target, device):
+    a, b = te.placeholder((70, 19), "float16", "a"), te.placeholder((19, 90), "float16", "b")
+    # A padded zero would become 1 on one side and infinity on the other.
+    out = ops.matmul(te.exp(a), 1 / b, out_dtype="float32")
+    inputs = {"b": np.random.default_rng(0).uniform(1, 2, (19, 90)).astype(np.float16)}
+    assert_matches_reference(te.function([a, b, out]), device, target, inputs=inputs)
+
+
+def test_an_infinity_stays_in_its_own_row(device):
+    a = np.ones((18, 20), np.float16)
+    a[17, 19] = np.inf
+    assert_exact(product(18, 9, 20), device, inputs={"a": a, "b": np.ones((9, 20), np.float16)})
+
+
+def test_gathered_rows_out_of_range_are_zero(device):
+    table, rows = te.placeholder((11, 40), "float16", "table"), te.placeholder((21,), "int64", "rows")
+    weight = te.placeholder((24, 40), "float16", "weight")
+    module = te.function([table, rows, weight, ops.dense(ops.take(table, rows), weight)])
+    schedule = assert_exact(module, device, inputs={"rows": np.array([*range(-4, 15), 2**40, -(2**63)])})
+    assert labels_of(schedule) == ["matmul"] and "A by cp.async" in notes_of(schedule)
+
+
+def test_a_scale_inside_the_sum_joins_an_operand(device):
+    a, b = te.placeholder((20, 24), "float32", "a"), te.placeholder((24, 28), "float32", "b")
+    scale, k = te.placeholder((24,), "float32", "scale"), te.reduce_axis(24)
+    out = te.compute((20, 28), lambda i, j: te.sum(a[i, k] * b[k, j] * scale[k], k))
+    assert rules_of(assert_exact(te.function([a, b, scale, out]), device)) == ["Matmul"]
+
+
+CONVOLUTIONS = {
+    "NHWC": dict(layout="NHWC", kernel_layout="HWIO", padding=1),
+    "NHWC strided, dilated": dict(layout="NHWC", kernel_layout="OHWI", padding=2, stride=2, dilation=2),
+    "NHWC grouped": dict(layout="NHWC", kernel_layout="HWIO", padding=1, groups=2),
+    "NCHW": dict(layout="NCHW", kernel_layout="OIHW", padding=1),
+    "NCHW grouped, strided": dict(layout="NCHW", kernel_layout="OIHW", padding=1, stride=2, groups=2),
+}
+
+
+def convolution(channels, dtype="float16", before=lambda x: x, out_dtype="float32", **options):
+    sizes = {"N": 2, "C": channels, "H": 9, "W": 10}
+    kernel = {"O": 48, "I": channels // options.get("groups", 1), "H": 3, "W": 3}
+    x = te.placeholder([sizes[letter] for letter in options["layout"]], dtype, "x")
+    w = te.placeholder([kernel[letter] for letter in options["kernel_layout"]], dtype, "w")
+    return te.function([x, w, ops.conv2d(before(x), w, out_dtype=out_dtype, **options)])
+
+
+@pytest.mark.parametrize("kind", CONVOLUTIONS)
+@pytest.mark.parametrize("channels", [6, 32])
+def test_convolutions(kind, channels, device):
+    schedule = assert_exact(convolution(channels, **CONVOLUTIONS[kind]), device, free_launches(sms=1))
+    assert set(rules_of(schedule)) == {"Matmul"} and "float16 tensor cores" in notes_of(schedule)
+    if channels == 32:
+        assert "registers" not in notes_of(schedule)
+        assert ("pack" in labels_of(schedule)) == kind.startswith("NCHW")
+
+
+def test_a_pack_computes_the_producers_of_a_convolution_once(device):
+    schedule = assert_exact(
+        convolution(20, before=lambda x: x + 1, **CONVOLUTIONS["NCHW"]), device, free_launches(sms=1)
+    )
+    scratch = [each.launch.writes[0] for each in schedule.functions[0].launches if each.launch.label == "pack"]
+    assert [2, 11, 12, 1, 24] in [[extent.value for extent in buffer.shape] for buffer in scratch]
+
+
+def test_channels_first_with_no_horizontal_taps_loads_along_pixels(device):
+    x, w = te.placeholder((2, 16, 5, 3, 8), "float16", "x"), te.placeholder((24, 16, 3, 1, 1), "float16", "w")
+    schedule = assert_exact(te.function([x, w, ops.conv3d(x, w, padding=(1, 0, 0))]), device)
+    assert labels_of(schedule) == ["matmul"] and "B by cp.async of 16 bytes along M/N" in notes_of(schedule)
+
+
+def test_transposed_convolution(device):
+    x, w = te.placeholder((1, 16, 5, 6), "float16", "x"), te.placeholder((16, 24, 4, 4), "float16", "w")
+    module = te.function([x, w, ops.conv_transpose(x, w, stride=2, padding=1)])
+    assert set(rules_of(assert_exact(module, device, free_launches(sms=1)))) == {"Matmul"}
+
+
+def test_zero_points_keep_the_tensor_cores(device):
+    a, b = te.placeholder((30, 48), "uint8", "a"), te.placeholder((40, 48), "int8", "b")
+    zeros, k = te.placeholder((40,), "int8", "zeros"), te.reduce_axis(48)
+
+    def term(i, j):
+        return (a[i, k].astype("int32") - 3) * (b[j, k].astype("int32") - zeros[j].astype("int32"))
+
+    sums = te.compute((30, 40), lambda i, j: te.sum(term(i, j), k))
+    requantised = ops.clip(sums // 1024 + 5, -128, 127).astype("int8")
+    assert "int8 tensor cores" in notes_of(assert_exact(te.function([a, b, zeros, sums, requantised]), device))
+
+
+@pytest.mark.parametrize("kind", ["NHWC", "NCHW"])
+def test_a_padded_convolution_with_a_zero_point(kind, device):
+    x = te.placeholder((1, 16, 16, 16), "uint8", "x")
+    w = te.placeholder((3, 3, 16, 24) if kind == "NHWC" else (24, 16, 3, 3), "int8", "w")
+    out = ops.conv2d(x.astype("int32") - 7, w.astype("int32"), **CONVOLUTIONS[kind])
+    assert "int8 tensor cores" in notes_of(assert_exact(te.function([x, w, out]), device, free_launches(sms=1)))
+
+
+def test_four_bit_weights_are_unpacked_in_the_loader(device):
+    x, packed = te.placeholder((5, 256), "float16", "x"), te.placeholder((72, 32), "uint32", "packed")
+    scale = te.placeholder((72, 8), "float16", "scale")
+    out = ops.dense(x, ops.dequantize_packed(packed, scale), out_dtype="float32")
+    schedule = assert_exact(te.function([x, packed, scale, out]), device)
+    assert labels_of(schedule) == ["matmul"] and "float16 tensor cores" in notes_of(schedule)
+
+
+def test_a_symbolic_row_count_picks_its_kernel_at_launch(device):
+    dims = [{"n": n} for n in (0, 1, 2, 16, 17, 129)]
+    schedule = assert_exact(product(te.var("n"), 72, 64), device, dims=dims)
+    assert rules_of(schedule, {"n": 0}) == []
+    assert rules_of(schedule, {"n": 1}) == ["GEMV"]
+    assert rules_of(schedule, {"n": 2}) == ["Matmul"]
+    large = ls.apply_default_schedule(product(te.var("n"), 4096, 4096), "sm_80")
+    assert "tile 16 x" in notes_of(large, {"n": 8}) and "warp tile 64 x 64" in notes_of(large, {"n": 4000})
+
+
+@pytest.mark.parametrize("target", ["sm_80", free_launches(sms=16)], ids=["direct", "packed"])
+def test_every_size_symbolic(target, device):
+    dims = [
+        dict(zip("mnk", sizes, strict=True)) for sizes in [(1, 1, 1), (5, 3, 0), (0, 4, 4), (20, 33, 70), (130, 9, 8)]
+    ]
+    assert_exact(product(te.var("m"), te.var("n"), te.var("k")), device, target, dims=dims)

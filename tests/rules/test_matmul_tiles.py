@@ -1,0 +1,67 @@
+"""Every tile that the cost model can choose, with ragged edges and more steps than stages."""
+
+import itertools
+
+import pytest
+from kernel_cases import assert_exact, notes_of, rules_of
+
+from lightsched import ops, te
+from lightsched.rules import Fallback, Matmul
+from lightsched.rules.matmul_cost import FMA_TILES, TENSOR_CORE_TILES
+
+LAYOUTS = list(itertools.product([False, True], repeat=2))
+
+
+def ragged_product(tile, dtype, sum_type, layout, element_bytes):
+    grain = 16 // element_bytes  # whole vectors, so that cp.async feeds both operands
+    rows, columns = tile.rows + grain, tile.columns + grain
+    depth = 6 * tile.depth_bytes // element_bytes + grain
+    a = te.placeholder((depth, rows) if layout[0] else (rows, depth), dtype, "a")
+    b = te.placeholder((columns, depth) if layout[1] else (depth, columns), dtype, "b")
+    bias = te.placeholder((columns,), sum_type, "bias")
+    return te.function([a, b, bias, ops.matmul(a, b, *layout, out_dtype=sum_type) + bias])
+
+
+def check_tile(tile, module, device, target="sm_80", **options):
+    schedule = assert_exact(module, device, target, rules=[Matmul(_tiles=(tile,)), Fallback()], **options)
+    assert set(rules_of(schedule)) == {"Matmul"}
+    assert f"tile {tile.rows} x {tile.columns} x" in notes_of(schedule)
+    return notes_of(schedule)
+
+
+def tile_id(tile):
+    return f"{tile.rows}x{tile.columns}x{tile.depth_bytes}B-{tile.warps}warps"
+
+
+@pytest.mark.parametrize("tile", TENSOR_CORE_TILES, ids=tile_id)
+@pytest.mark.parametrize("turn", [0, 1])
+def test_16_bit_tiles(tile, turn, device):
+    # The two turns give each operand of each tile both majors.
+    layout = tuple(flipped != bool(turn) for flipped in LAYOUTS[TENSOR_CORE_TILES.index(tile) % 4])
+    dtype = ("float16", "bfloat16")[turn]
+    assert f"{dtype} tensor cores" in check_tile(tile, ragged_product(tile, dtype, "float32", layout, 2), device)
+
+
+@pytest.mark.parametrize("tile", TENSOR_CORE_TILES, ids=tile_id)
+def test_8_and_32_bit_tiles(tile, device):
+    """These share the 16-bit tiles' layouts byte for byte, so each tile runs one of the two."""
+    if TENSOR_CORE_TILES.index(tile) % 3 == 2:
+        module = ragged_product(tile, "float32", "float32", (False, True), 4)
+        assert "tf32 tensor cores" in check_tile(tile, module, device, tf32=True)
+    else:
+        assert "int8 tensor cores" in check_tile(tile, ragged_product(tile, "int8", "int32", (False, True), 1), device)
+
+
+@pytest.mark.parametrize("tile", FMA_TILES, ids=tile_id)
+def test_fma_tiles(tile, device):
+    layout = LAYOUTS[FMA_TILES.index(tile) % 4]
+    assert "float32 FMA" in check_tile(tile, ragged_product(tile, "float32", "float32", layout, 4), device)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sum_type", "size"), [("float16", "float32", 2), ("int8", "int32", 1), ("uint8", "int32", 1)]
+)
+def test_turing_has_tensor_cores_without_cp_async(dtype, sum_type, size, device):
+    tile = next(tile for tile in TENSOR_CORE_TILES if (tile.rows, tile.columns) == (64, 64))
+    notes = check_tile(tile, ragged_product(tile, dtype, sum_type, (False, size == 1), size), device, "sm_75")
+    assert "tensor cores" in notes and "cp.async" not in notes

@@ -1,0 +1,73 @@
+"""Which stages share a launch, and that long functions stay linear in size."""
+
+from kernel_cases import assert_exact, rules_of
+
+import lightsched as ls
+from lightsched import ops, te
+
+
+def stages_of(schedule):
+    return [launch["stages"] for launch in schedule.report()]
+
+
+def test_a_residual_joins_the_later_of_its_two_convolutions(device):
+    x = te.placeholder((1, 6, 6, 16), "float16", "x")
+    w, shortcut = te.placeholder((3, 3, 16, 16), "float16", "w"), te.placeholder((1, 1, 16, 16), "float16", "s")
+    layout = dict(layout="NHWC", kernel_layout="HWIO")
+    first = ops.clip(ops.conv2d(x, shortcut, name="first", **layout), 0, 6, name="act")
+    second = ops.conv2d(first, w, padding=1, name="second", **layout)
+    schedule = assert_exact(te.function([x, w, shortcut, ops.relu(second + first, name="y")]), device)
+    early, late = stages_of(schedule)
+    # The pad belongs to the convolution that reads it, not to the one before.
+    assert early == ["first", "act"] and "pad" in late[0] and late[-1] == "y"
+
+
+def test_a_producer_that_is_an_output_is_stored_and_then_read(device):
+    x, w = te.placeholder((20, 24), "float16", "x"), te.placeholder((24, 16), "float16", "w")
+    halved = x * 0.5
+    assert rules_of(assert_exact(te.function([x, w, halved, halved @ w]), device)) == ["Fallback", "Matmul"]
+
+
+def test_each_of_chained_matmuls_gets_the_matmul_rule(device):
+    x, w = te.placeholder((20, 24), "float16", "x"), te.placeholder((24, 24), "float16", "w")
+    hidden = ops.clip(x @ w, -3, 3)
+    assert rules_of(assert_exact(te.function([x, w, hidden, hidden @ w + hidden]), device)) == ["Matmul", "Matmul"]
+
+
+def chain(length):
+    x = y = te.placeholder((33,), "int32", "x")
+    for step in range(length):
+        y = te.compute((33,), lambda i, y=y, step=step: (y[i] * 3) ^ step, f"step{step}")
+    return te.function([x, y])
+
+
+def diamonds(levels, shift):
+    x = y = te.placeholder((64,), "int32", "x")
+    for level in range(levels):
+        left = te.compute((64,), lambda i, y=y: y[(i + shift) % 64] + 1, f"left{level}")
+        right = te.compute((64,), lambda i, y=y: y[(i * (1 + 2 * shift)) % 64] * 3, f"right{level}")
+        y = left ^ right
+    return te.function([x, y])
+
+
+def test_a_long_chain_is_cut_into_kernels_of_bounded_size(device):
+    assert len(assert_exact(chain(60), device).report()) == 1
+    assert len(assert_exact(chain(300), device).report()) <= 4
+    assert len(ls.apply_default_schedule(chain(1000), "sm_80").source()) < 100_000
+
+
+def test_diamonds_do_not_blow_up(device):
+    assert len(assert_exact(diamonds(40, shift=0), device).report()) == 1
+    assert len(assert_exact(diamonds(40, shift=1), device).source()) < 200_000
+
+
+def test_a_long_epilogue_and_a_long_prologue(device):
+    x = y = te.placeholder((16, 16), "int32", "x")
+    for step in range(250):
+        y = (y @ x if step == 125 else y * 3) ^ step
+    assert rules_of(assert_exact(te.function([x, y]), device)).count("Matmul") == 1
+
+
+def test_many_outputs_are_spread_over_launches(device):
+    x = te.placeholder((70, 8), "float32", "x")
+    assert 2 <= len(assert_exact(te.function([x, *ops.split(x + 1, 70)]), device).report()) <= 4

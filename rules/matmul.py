@@ -10,6 +10,7 @@ from lightsched.analysis.addresses import volume
 from lightsched.analysis.contraction import Contraction, match_contraction
 from lightsched.analysis.epilogue import Obstacle, find_epilogue
 from lightsched.analysis.group import Group
+from lightsched.errors import Error
 from lightsched.ir.expr import ZERO
 from lightsched.kernels.hopper import WgmmaTile
 from lightsched.kernels.matmul import Tile
@@ -26,6 +27,11 @@ from lightsched.schedule.target import Target
 _TINY_MATRIX, _MANY_MATRICES = 64, 64  # so many products so small would leave every tile nearly empty
 
 
+def _check_choice(_rule: object, _field: object, choice: object) -> None:
+    if not isinstance(choice, int) or choice < 0:
+        raise Error(f"Matmul's choice must be an integer from 0, not {choice!r}")
+
+
 @attrs.frozen
 class Matmul:
     """Any sum of `f(A) * g(B)`, with its producers in the loaders and its consumers in the epilogue.
@@ -33,7 +39,7 @@ class Matmul:
     `choice` takes the cost model's n-th best tile instead of its best, so that a benchmark can judge it.
     """
 
-    choice: int = attrs.field(default=0, kw_only=True)
+    choice: int = attrs.field(default=0, kw_only=True, validator=_check_choice)
     _tiles: tuple[Tile | WgmmaTile, ...] | None = attrs.field(default=None, kw_only=True, alias="_tiles")
 
     def __call__(self, group: Group, target: Target) -> Plan | Decline:
@@ -51,7 +57,7 @@ class Matmul:
 
         job, preparations = prepare_job(group, product, epilogue, target)
         launches = list(preparations)
-        for when, sizes, is_bounded in size_ranges(job.product):
+        for when, sizes, is_bounded in size_ranges(job.product, target):
             vector_plan = plan_gemv(group, target, sizes=sizes) if when.op == "eq" else None
             if isinstance(vector_plan, Plan):
                 planned = list(vector_plan.launches)

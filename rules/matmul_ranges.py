@@ -8,34 +8,37 @@ import attrs
 
 from lightsched.analysis.addresses import volume
 from lightsched.analysis.contraction import Contraction
+from lightsched.analysis.linear import factors
 from lightsched.analysis.simplify import simplify
-from lightsched.ir import dtypes
-from lightsched.ir.expr import ONE, Expr, all_of, at_most, binary, const, less, symbols_of
+from lightsched.ir.expr import ONE, TRUE, Expr, all_of, at_most, binary, less, symbols_of
 from lightsched.schedule.plan import Launch
 from lightsched.schedule.sizes import estimate
+from lightsched.schedule.target import Target
 
-# A symbolic side gets a kernel for each of these ranges: (its upper end, the size that it is planned for).
-_SIZE_RANGES = ((16, 16), (128, 128), (None, 2048))
+_FILLING_RESULTS_PER_SM = 4 * 128 * 128  # from here on, more rows no longer change the best tile
+_MANY_ROWS = 4096
 
 
-def size_ranges(product: Contraction) -> Iterator[tuple[Expr, dict[str, int], bool]]:
+def size_ranges(product: Contraction, target: Target) -> Iterator[tuple[Expr, dict[str, int], bool]]:
     """For each kernel to plan: when it runs, the dims to plan it for, and whether its result stays small."""
     batch, rows, columns = map(volume, (product.batch, product.rows, product.columns))
-    side = rows if rows.op != "const" else columns
+    side, other = (rows, columns) if rows.op != "const" else (columns, rows)
     names = sorted(symbol.value for symbol in symbols_of(side))
     if not names:
-        yield const(True, dtypes.BOOL), {}, batch.op == "const"
+        yield TRUE, {}, batch.op == "const"
         return
-    is_bounded = batch.op == "const" and "const" in (rows.op, columns.op)
+    is_bounded = batch.op == other.op == "const"
     ones = dict.fromkeys(names, 1)
-    smallest = estimate(side, ones)
-    above = const(True, dtypes.BOOL)
-    if len(names) == 1 and side.op == "dim" or (smallest == 1 and side.op == "mul"):  # noqa: RUF021
+    smallest = max(estimate(side, ones), 1)
+    above = TRUE
+    if all(factor.op == "dim" for factor in factors(side)):  # then a side of 1 means that each dim is 1
         yield binary("eq", side, ONE), ones, is_bounded
         above = binary("ne", side, ONE)
-    for limit, typical in _SIZE_RANGES:
+    many = max(_FILLING_RESULTS_PER_SM * target.sms // max(estimate(batch * other), 1), _MANY_ROWS)
+    # Each range's upper end, and the size that it is planned for.
+    for limit, typical in ((16, 16), (128, 128), (many // 4, many // 8), (None, many)):
         if limit is None or smallest <= limit:
-            size = max(round((typical / max(smallest, 1)) ** (1 / len(names))), 1)
+            size = max(round((typical / smallest) ** (1 / len(names))), 1)
             when = above if limit is None else all_of([above, at_most(side, limit)])
             yield simplify(when), dict.fromkeys(names, size), is_bounded and limit is not None
             above = less(limit or 0, side)

@@ -25,6 +25,10 @@ WHOLE_WARP, ASYNCHRONOUS = -1, -2
 _SEVERAL_LANES = 32
 
 
+def byte_span(index: np.ndarray, size: int) -> tuple[int, int]:
+    return (int(index[index.argmin()]) * size, (int(index[index.argmax()]) + 1) * size) if len(index) else (0, 0)
+
+
 class Agents:
     """Numbers the agents of one cluster."""
 
@@ -52,6 +56,7 @@ class Records:
         self._writes = np.zeros((nbytes // 16, 4), np.int32)
         self._writes[:, 1] = _FOREVER
         self._reads: dict[int, np.ndarray] = {}
+        self._read_spans: dict[int, tuple[int, int]] = {}  # bounds on the bytes that each agent has ever read
         # For each warp's plain loads: the time, shifted left by 6, and the lane within the warp or _SEVERAL_LANES.
         self._lane_reads: dict[int, np.ndarray] = {}
 
@@ -78,12 +83,15 @@ class Records:
             self._refuse(access, unordered, agents, "missing-fence", "wrote with no fence.proxy.async since")
         return writes
 
-    def check_write(self, access: Access) -> np.ndarray:
+    def check_write(self, access: Access, span: tuple[int, int]) -> np.ndarray:
         writes = self.last_writes(access.index, access.size)
         agents = writes[..., 0]
         self._refuse_write(access, agents, (writes[..., 1] > access.known(agents)) & (agents != NOBODY))
         known_to_all = access.clocks.min(axis=0)
         for agent, times in self._reads.items():
+            first, end = self._read_spans[agent]
+            if end <= span[0] or span[1] <= first:
+                continue
             read_at = times.reshape(-1, writes.shape[1]).take(access.index, axis=0)
             if read_at.max() > known_to_all[agent]:
                 readers = np.full(read_at.shape, agent)
@@ -95,6 +103,9 @@ class Records:
         if agent not in self._reads:
             self._reads[agent] = np.zeros(len(self._writes), np.int32)
         self._reads[agent].reshape(-1, width)[index] = time
+        first, end = byte_span(index, size)
+        before = self._read_spans.get(agent, (first, end))
+        self._read_spans[agent] = min(first, before[0]), max(end, before[1])
 
     def note_lanes_read(self, index: np.ndarray, size: int, agent: int, time: int, lanes: np.ndarray) -> None:
         if agent not in self._lane_reads:

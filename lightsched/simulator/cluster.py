@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lightsched.simulator.barriers import Mbarrier, Meeting, Wait
-from lightsched.simulator.clock_order import ASYNCHRONOUS, IN_FLIGHT, WHOLE_WARP, Access, Agents, Records
+from lightsched.simulator.clock_order import ASYNCHRONOUS, IN_FLIGHT, WHOLE_WARP, Access, Agents, Records, byte_span
 from lightsched.simulator.faults import Fault
 from lightsched.simulator.memory import SHARED_BASE
 from lightsched.simulator.shared_memory import SharedMemory
@@ -90,14 +90,13 @@ class Block:
         return barrier
 
     def check_write(self, access: Access) -> np.ndarray:
-        if self.mbarriers:
-            starts = access.index * access.size
-            if starts.max() + access.size > min(self.mbarriers) and starts.min() < max(self.mbarriers) + 8:
-                offsets = np.array(list(self.mbarriers))
-                hit = ((starts[:, None] < offsets + 8) & (starts[:, None] + access.size > offsets)).any(axis=1)
-                if hit.any():
-                    raise access.fault(int(hit.argmax()), "mbarrier", "which holds an mbarrier")
-        return self.records.check_write(access)
+        first, end = span = byte_span(access.index, access.size)
+        if covered := [offset for offset in self.mbarriers if first - 8 < offset < end]:
+            starts, offsets = access.index[:, None] * access.size, np.array(covered)
+            hit = ((starts < offsets + 8) & (starts + access.size > offsets)).any(axis=1)
+            if hit.any():
+                raise access.fault(int(hit.argmax()), "mbarrier", "which holds an mbarrier")
+        return self.records.check_write(access, span)
 
     def update_meeting(self, number: int) -> None:
         self.meetings[number].update(self.live_warps)
@@ -127,6 +126,7 @@ class Warpgroup:
         self.wgmma_agent = agents.add(f"a wgmma of warpgroup {threads.start // WARPGROUP}")
         self.wgmma_commits = 0
         self.wgmma_fenced = False
+        self.last_accumulators: tuple[Any, ...] = ()  # register contents known to be one wgmma's whole result
 
         self.store_agents = [agents.add(f"a bulk store of warp {warp}") for warp in warps]
         self.stores_issued = [0] * len(warps)
@@ -145,6 +145,10 @@ class Warpgroup:
     def alike(self, mask: Mask, *values: Value) -> Iterator[tuple[int, Any, list[int]]]:
         """Sorts the active lanes by warp and by operands. Yields the warp, the lanes and the operands' values."""
         lanes = self.lanes(mask)
+        if mask is None and not any(value.ndim for value in values):
+            uniform = [int(value) for value in values]
+            yield from ((warp, part, uniform) for warp, part in enumerate(lanes.reshape(-1, WARP)))
+            return
         columns = [lanes // WARP, *(spread(value, self._lanes.shape)[lanes] for value in values if value.ndim)]
         ends = [len(lanes)]
         if len(lanes) > 1:
@@ -187,6 +191,8 @@ class Warpgroup:
 
     def _check_own_warp(self, access: Access, writes: np.ndarray, whole_warp: bool) -> None:
         """Clocks are per warp, so writes that the warp made since it last synchronised are told apart by lane."""
+        if (writes[..., 2] == ASYNCHRONOUS).all():
+            return
         agents, times = self._stamps(access)
         clash = (writes[..., 0] == agents[:, None]) & (writes[..., 1] == times[:, None])
         if not whole_warp:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -26,16 +27,20 @@ _SWIZZLE_BYTES = (CHUNK, 128, 64, 32)  # by the top two bits of a descriptor
 
 
 class _Tile:
-    """The result of one wgmma. It stays a matrix for as long as only further wgmmas use it."""
+    """The result of a wgmma. It stays a matrix for as long as only further wgmmas use it."""
 
-    def __init__(self, matrix: np.ndarray, warpgroup: Warpgroup) -> None:
-        self.matrix = matrix
-        self._clocks, self._agent, self._time = warpgroup.clocks, warpgroup.wgmma_agent, warpgroup.wgmma_commits + 1
+    def __init__(self, warpgroup: Warpgroup, matrix: np.ndarray) -> None:
+        self._clocks, self._agent = warpgroup.clocks, warpgroup.wgmma_agent
+        self.matrix, self.time = matrix, warpgroup.wgmma_commits + 1
         self._registers: np.ndarray | None = None
+
+    @property
+    def in_flight(self) -> bool:
+        return self._clocks[0, self._agent] < self.time
 
     def register(self, number: int) -> Value:
         if self._registers is None:
-            if self._clocks[0, self._agent] < self._time:
+            if self.in_flight:
                 raise Fault("wgmma", "an accumulator is read before a wgmma.wait_group covers its wgmma")
             # (warp, upper rows, row, column group, quarter, pair) becomes (register, thread).
             self._registers = self.matrix.reshape(4, 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(-1, WARPGROUP)
@@ -52,18 +57,20 @@ class _Accumulator(Deferred):
         return self.tile.register(self.number)
 
 
-def _chained_tile(contents: list[Value]) -> _Tile | None:
+def _chained_tile(contents: tuple[Value, ...], warpgroup: Warpgroup) -> _Tile | None:
     """The tile that the registers hold, if they are exactly the result of one earlier wgmma."""
     tile = getattr(contents[0], "tile", None)
     if tile is None or tile.matrix.size != len(contents) * WARPGROUP:
         return None
-    for number, item in enumerate(contents):
-        if type(item) is not _Accumulator or item.tile is not tile or item.number != number:
-            return None
+    if not all(map(operator.is_, contents, warpgroup.last_accumulators or [None])):
+        for number, item in enumerate(contents):
+            if type(item) is not _Accumulator or item.tile is not tile or item.number != number:
+                return None
+        warpgroup.last_accumulators = contents
     return tile
 
 
-def _gather(contents: list[Value], dtype: np.dtype) -> np.ndarray:
+def _gather(contents: tuple[Value, ...], dtype: np.dtype) -> np.ndarray:
     registers = np.empty((len(contents), WARPGROUP), dtype)
     for number, item in enumerate(contents):
         registers[number] = reinterpret(item, dtype)
@@ -136,18 +143,25 @@ def _multiply(op: Op) -> Step:
     read_scale: Reader = op.reader(scale, BOOL)
     negated = signs.count(-1) == 1
     slots = [op.slot(register) for register in registers]
+    read_contents = operator.itemgetter(*slots)
 
     def step(group: Group) -> None:
         warpgroup = require_whole_warpgroup(group)
-        contents = [group.registers[slot] for slot in slots]
-        previous = _chained_tile(contents)
+        contents = read_contents(group.registers)
+        previous = _chained_tile(contents, warpgroup)
         if not warpgroup.wgmma_fenced and (previous is None or isinstance(a, tuple)):
             raise Fault("missing-fence", "other code set this wgmma's registers, with no wgmma.fence since")
         product = read_a(group) @ read_b(group).T
         product = (-product if negated else product).astype(np.int64 if saturates else dtype, copy=False)
         if _uniform(read_scale(group), "whether to accumulate"):
             product += _gather(contents, dtype) if previous is None else previous.matrix
-        tile = _Tile(np.clip(product, -(2**31), 2**31 - 1).astype(dtype) if saturates else product, warpgroup)
+        if saturates:
+            product = np.clip(product, -(2**31), 2**31 - 1).astype(dtype)
+        if previous is not None and previous.in_flight:
+            # Nothing may have seen the earlier result, so the registers can go on naming the same tile.
+            previous.matrix, previous.time = product, warpgroup.wgmma_commits + 1
+            return
+        tile = _Tile(warpgroup, product)
         for number, slot in enumerate(slots):
             group.registers[slot] = _Accumulator(tile, number)
 

@@ -224,7 +224,8 @@ class Body:
         """Make the stores in every lane, as vectors where that is proven possible."""
         width = lane.extent.value
         starts = [contiguous_start(s.buffer, s.offset, s.guard, lane) if width > 1 else None for s in stores]
-        vectors, roots = [], []
+        vectors: list[str] = []
+        roots: list[Expr] = []
         for store, start in zip(stores, starts, strict=True):
             vectors.append(self.fresh(f"{self.argument(store.buffer)}_v"))
             roots += [store.value] if start is not None else store.expressions

@@ -11,7 +11,7 @@ from lightsched.analysis.linear import bounds
 from lightsched.analysis.simplify import linear, simplify
 from lightsched.analysis.vectors import lane_axis
 from lightsched.ir import dtypes
-from lightsched.ir.expr import Expr, axis, ceil_div, slot
+from lightsched.ir.expr import Buffer, Expr, axis, ceil_div, slot
 from lightsched.kernels.body import variable
 from lightsched.kernels.elementwise import Part, add_parts
 from lightsched.kernels.matmul_loaders import Loader, add_loader
@@ -57,6 +57,10 @@ class Results:
     unroll: int = 1  # of the loop over a strip
     borders: tuple[Part, ...] = ()
 
+    @property
+    def written(self) -> list[Buffer]:
+        return [store.buffer for store in (*self.stores, *(store for part in self.borders for store in part.stores))]
+
     def at_vector(self, a: Loader, b: Loader, width: int) -> tuple[list[Expr], Expr, list[Store]]:
         """The axes (batch, row, column in vectors), the lane, and the stores in terms of them."""
         batch, row = axis("batch", volume(a.matrix.batch)), axis("row", volume(a.matrix.outer))
@@ -86,8 +90,7 @@ class TiledMatmul:
 def emit_matmul(plan: TiledMatmul, **fields: Any) -> Launch:
     tile, results = plan.tile, plan.results
     a, b = plan.a.matrix, plan.b.matrix
-    written = [store.buffer for stores in (results, *results.borders) for store in stores.stores]
-    problem = Problem(written)
+    problem = Problem(results.written)
     rows, columns = volume(a.outer), volume(b.outer)
     row_tiles, column_tiles = simplify(ceil_div(rows, tile.rows)), simplify(ceil_div(columns, tile.columns))
     tile_depth = tile.depth_bytes // dtypes.size_of(a.value.dtype)

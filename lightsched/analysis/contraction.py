@@ -59,8 +59,8 @@ def match_contraction(stage: Stage, term: Expr) -> Contraction | str:
     if reduction.where is not TRUE:
         return f"the range of '{stage.name}' differs from output to output"
     depth = long_axes(reduction.axes)
-    candidates = [_sort_axes(stage, a, b, depth) for a, b in _factorisations(term)]
-    candidates = [found for found in candidates if found and (found.rows or found.columns)]
+    sortings = (_sort_axes(stage, a, b, depth) for a, b in _factorisations(term))
+    candidates = [found for found in sortings if found and (found.rows or found.columns)]
     if not candidates:
         return f"'{stage.name}' does not sum a product of two operands that differ in their axes"
     return max(candidates, key=lambda found: min(_nominal(found.rows), _nominal(found.columns)))

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import Any
+
 import attrs
 
 from lightsched.ir.expr import TRUE, Buffer, Expr, as_index
@@ -20,8 +23,12 @@ class TensorMap:
     swizzle: int  # bytes: 0, 32, 64 or 128
 
 
-# A buffer is passed as a pointer, a `dim` as an int, and a `scalar` as its stored type.
+# A buffer is passed as a pointer, a size (any index over dims) as an int, and a `scalar` as its stored type.
 Argument = Buffer | Expr | TensorMap
+
+
+def _as_tuple(items: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(items)
 
 
 @attrs.frozen(kw_only=True)
@@ -34,8 +41,8 @@ class Launch:
     """
 
     code: str
-    arguments: tuple[Argument, ...] = attrs.field(converter=tuple)
-    writes: tuple[Buffer, ...] = attrs.field(converter=tuple)  # a buffer that no stage defines is scratch space
+    arguments: tuple[Argument, ...] = attrs.field(converter=_as_tuple)
+    writes: tuple[Buffer, ...] = attrs.field(converter=_as_tuple)  # a buffer that no stage defines is scratch space
     blocks: Expr = attrs.field(converter=as_index)  # the launch is skipped when this is 0
     threads: int
     shared_bytes: int = 0  # dynamic shared memory
@@ -54,7 +61,7 @@ class Launch:
 class Plan:
     """Launches that, run in order, store every output of a group."""
 
-    launches: tuple[Launch, ...] = attrs.field(converter=tuple)
+    launches: tuple[Launch, ...] = attrs.field(converter=_as_tuple)
 
 
 @attrs.frozen

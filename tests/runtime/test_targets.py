@@ -2,8 +2,11 @@ import types
 
 import attrs
 import pytest
+from runtime import scripts
 from runtime.cuda_stand_in import A100, H100, T4, Machine
+from support import assert_matches_reference
 
+import lightsched as ls
 from lightsched.errors import Error
 from lightsched.schedule.target import as_target
 
@@ -82,3 +85,11 @@ def test_cuda_is_the_current_gpu_or_else_an_a100(monkeypatch):
     assert (as_target("cuda").arch, as_target("cuda").sms) == ("sm_90a", 114)
     machine.cupy.cuda.runtime.setDevice(2)
     assert (as_target("cuda").arch, as_target("cuda").shared_per_block) == ("sm_130", 65536)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_schedules_keep_to_a_dicts_limits(arch, device):
+    target = {"arch": arch, "max_shared_memory_per_block": 32768, "max_num_threads": 128}
+    mod = ls.parse(scripts.module(scripts.matmul(256, 256, 256), scripts.ROW_SUMS, scripts.elementwise()))
+    for launch in assert_matches_reference(mod, device, target).report():
+        assert launch["shared_bytes"] <= 32768 and launch["block"][0] <= 128

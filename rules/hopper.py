@@ -25,12 +25,14 @@ from lightsched.rules.hopper_cost import WGMMA_TILES, WgmmaChoice, band_height, 
 from lightsched.rules.matmul_job import Job, packing_seconds, workload
 from lightsched.rules.matmul_launches import Candidate, describe_shape, surround
 from lightsched.rules.matmul_layouts import Supply
-from lightsched.rules.matmul_results import count_operations
+from lightsched.rules.matmul_results import count_operations, fused_results
 from lightsched.schedule.plan import Launch
 from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import Target
 
 _FEWEST_ROWS = 17  # mma.sync has tiles of 16
+_FEWEST_MULTIPLIES = 64**3  # one step of the smallest tile
+_TIE_SECONDS = 0.4e-6  # the two models cannot tell estimates this close apart, and wgmma takes the tie
 _LEAST_BOX = 32  # rows or columns; smaller boxes would keep the one issuing thread too busy
 _UNROLLED_OPERATIONS = 64  # the epilogue of a TMA store is written out for every sum that a thread holds
 
@@ -50,13 +52,16 @@ def rank_wgmma(
     """The best candidate for each tile, best first, or why there is none."""
     if job.math.name not in dtypes.HALVES:
         return f"it takes float16 and bfloat16, and this product is in {job.math.a_type}"
-    side = min(estimate(volume(axes), sizes) for axes in (job.product.rows, job.product.columns))
-    if side < _FEWEST_ROWS and not tiles:
-        return f"a side of {side} would leave most of a 64-wide tile empty"
+    product = job.product
+    rows, columns, depth = (estimate(volume(axes), sizes) for axes in (product.rows, product.columns, product.depth))
+    if min(rows, columns) < _FEWEST_ROWS and not tiles:
+        return f"a side of {min(rows, columns)} would leave most of a 64-wide tile empty"
+    if rows * columns * depth < _FEWEST_MULTIPLIES and not tiles:
+        return "the product is smaller than one step of one tile"
 
     best: dict[WgmmaTile, WgmmaCandidate] = {}
     reason = "an operand must pass through registers, and no pack avoids that"
-    operations = count_operations(job.stores)
+    operations = _epilogue_operations(job)
     direct = {id(supply): _direct_inlet(supply) for layout in job.layouts for supply in layout}
     for a, b in job.layouts:
         left, right = direct[id(a)], direct[id(b)]
@@ -80,11 +85,12 @@ def add_wgmma(
     """Both main loops' candidates in one ranking, and the reason to give if mma.sync is taken."""
     if isinstance(found, str):
         return list(others), found
-    ranked = sorted([*found, *others], key=lambda candidate: candidate.seconds)
+    ranked = sorted([*found, *others], key=lambda c: c.seconds - _TIE_SECONDS * isinstance(c, WgmmaCandidate))
     if ranked[0] is found[0]:
         return ranked, "`choice` passed over it"
-    needs = "a pack that costs more than it saves" if _packs(found[0]) > _packs(ranked[0]) else "a larger product"
-    return ranked, f"the cost model prefers mma.sync; wgmma would need {needs}"
+    if _packs(found[0]) > _packs(ranked[0]):
+        return ranked, "an operand would need a pack, which costs more than wgmma saves"
+    return ranked, "the cost model prefers mma.sync's smaller tiles and shorter start for this shape"
 
 
 def _packs(candidate: Candidate | WgmmaCandidate) -> int:
@@ -131,6 +137,14 @@ def _output_boxes(job: Job, results: Results) -> Boxes | None:
     # The documentation does not say that a store is clipped any finer than to 16 bytes.
     is_whole = linear(boxes.within.size).alignment * size % VECTOR_BYTES == 0
     return boxes if is_whole and linear(volume(job.product.columns)).alignment % 2 == 0 else None
+
+
+def _epilogue_operations(job: Job) -> int:
+    """Instructions for each result. Without TMA there are also the strip, the addresses and the stores."""
+    a, b = job.layouts[0]
+    results = fused_results(job.stores, job.total, a.feed.loader, b.feed.loader)
+    leaving = 0 if _output_boxes(job, results) else 1 + 12 * len(job.stores) // results.width
+    return count_operations(job.stores) + leaving
 
 
 def plan_wgmma(job: Job, candidate: WgmmaCandidate, target: Target, sizes: Mapping[str, int]) -> list[Launch]:

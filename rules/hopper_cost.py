@@ -38,6 +38,7 @@ _LEAST_PRODUCER_REGISTERS = 40
 _LOOP_REGISTERS = 32  # of a producer that copies, besides its cursors
 _EPILOGUE_REGISTERS = 64  # of a consumer, besides its sums
 _SHARED_BYTES_PER_CYCLE = 128
+_FILL_SHARE = 0.75  # of the writes to the ring that delay reads; fits reported rates of 128 x 128 and 128 x 256
 _PORT_BYTES_PER_CYCLE = 64  # what TMA can draw into one SM
 _L2_REUSE = 1.5  # neighbouring SMs ask for the same boxes at the same time, and their requests merge
 _MEMORY_LATENCY = 700  # cycles
@@ -135,7 +136,7 @@ def _seconds(
 
     # One step of one block, in cycles. Each wgmma reads its 64 rows of A and the whole of B.
     math = 2 * tile.rows * tile.columns * TILE_DEPTH * target.sms * target.clock_hz / target.tensor_flops
-    lines = tile.rows // 64 * (64 + tile.columns) + tile.rows + tile.columns
+    lines = tile.rows // 64 * (64 + tile.columns) + _FILL_SHARE * (tile.rows + tile.columns)
     shared = lines * LINE_BYTES / _SHARED_BYTES_PER_CYCLE
     rows, columns = min(tile.rows, work.rows), min(tile.columns, work.columns)
     line_bytes = min(LINE_BYTES, 2 * work.depth)
@@ -160,6 +161,6 @@ def _seconds(
     seconds = _overlapped(cycles / target.clock_hz, memory)
     if splits > 1:
         partials = splits * results * 4
-        rate = target.l2_bandwidth if partials < target.l2_bytes / 2 else target.memory_bandwidth / 2
+        rate = (target.l2_bandwidth if partials < target.l2_bytes / 2 else target.memory_bandwidth) / 2
         seconds += LAUNCH_SECONDS + partials / rate + _ceil(splits, 16) * _MEMORY_LATENCY / target.clock_hz
     return seconds

@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterable, Sequence
 
 import attrs
 
+from lightsched.analysis.addresses import Store
 from lightsched.analysis.vectors import VectorAccess, varies, varies_with_any, vector_access
 from lightsched.ir import dtypes
-from lightsched.ir.dtypes import INDEX
-from lightsched.ir.expr import MATH, SYMBOLS, Expr
-from lightsched.ir.traverse import postorder
+from lightsched.ir.dtypes import HALVES, INDEX
+from lightsched.ir.expr import MATH, SYMBOLS, Expr, node, with_args
+from lightsched.ir.traverse import postorder, rewrite
 
 
 @attrs.frozen
@@ -62,6 +63,25 @@ def row_values(roots: Iterable[Expr], columns: Collection[Expr]) -> list[Expr]:
 
     found = filter(is_whole, postorder(roots, lambda expr: not is_whole(expr)))
     return [e for e in found if e.op not in SYMBOLS and (e.has_load or any(s.op == "slot" for s in e.symbols))]
+
+
+def sharing_divisors(store: Store, columns: Collection[Expr]) -> Store:
+    """Halve the cost of each division by a row's own value whose result is rounded to 16 bits."""
+
+    def shared(expr: Expr) -> Expr:
+        if expr.op != "div" or expr.dtype == "float64":
+            return expr
+        a, b = expr.args
+        if not varies_with_any(a, columns) or varies_with_any(b, columns):
+            return expr
+        scale = node("divisor_scale", b.dtype, (b,))
+        return node("corrected_quotient", b.dtype, (a * scale, b * scale, node("reciprocal", b.dtype, (b * scale,))))
+
+    def change(expr: Expr) -> Expr:
+        return with_args(expr, [shared(expr.args[0])]) if expr.op == "cast" and expr.dtype in HALVES else expr
+
+    value = rewrite(store.value, change)
+    return attrs.evolve(store, value=shared(value) if store.buffer.dtype in HALVES else value)
 
 
 def kept_values(phases: Sequence[Sequence[Expr]], columns: Collection[Expr]) -> list[list[Expr]]:

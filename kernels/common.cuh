@@ -89,15 +89,6 @@ template <> LS_DEVICE float min_of(float a, float b) {
 }
 #endif
 
-// a / b, correctly rounded, for values that float16 can hold. So few bits need one correction and no
-// range check, and a softmax's divisions share the reciprocal. The residual is NaN if either is infinite or b is 0.
-LS_DEVICE float divide_halves(float a, float b) {
-  float reciprocal;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(b));
-  const float quotient = __fmul_rn(a, reciprocal), residual = fmaf(-quotient, b, a);
-  return fabsf(residual) > 0.0f ? fmaf(residual, reciprocal, quotient) : quotient;
-}
-
 LS_DEVICE float sigmoidf(float x) { return __frcp_rn(1.0f + expf(-x)); }
 LS_DEVICE double sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
 

@@ -52,6 +52,21 @@ struct Staged {
   }
 };
 
+// The steps of a division whose divisor serves a whole row, so that only the last is repeated. Both operands
+// are first multiplied by a power of two that brings the divisor near +1, which takes the place of a range
+// check. The result is the correctly rounded one unless it is below 2^-100, where its last place may be off.
+LS_DEVICE float divisor_scale(float b) {
+  const u32 bits = __float_as_uint(b);
+  return __uint_as_float((bits & 0x80000000) | max_of(253 - int(bits >> 23 & 255), 1) << 23);
+}
+
+LS_DEVICE float reciprocal(float b) { return __frcp_rn(b); }
+
+LS_DEVICE float corrected_quotient(float a, float b, float reciprocal) {
+  const float quotient = __fmul_rn(a, reciprocal), excess = fmaf(quotient, b, -a);
+  return isfinite(excess) ? fmaf(excess, -reciprocal, quotient) : quotient;
+}
+
 // Shuffles and the team's shared memory move 32-bit words.
 template <class T> using Words = Vec<u32, (sizeof(T) + 3) / 4>;
 

@@ -16,7 +16,7 @@ from lightsched.analysis.vectors import VECTOR_BYTES, varies
 from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, TRUE, ZERO, Expr, axis, binary
 from lightsched.kernels.body import Body, variable
-from lightsched.kernels.chunks import ChunkLoad, kept_values, row_values
+from lightsched.kernels.chunks import ChunkLoad, kept_values, row_values, sharing_divisors
 from lightsched.kernels.elementwise import Part, add_parts
 from lightsched.kernels.problem import Problem, parameter
 from lightsched.kernels.syntax import STORED_TYPES, index_type, value_type
@@ -126,7 +126,10 @@ class _FoldEmitter:
     def __init__(self, problem: Problem, tile: Tile, teams: Teams) -> None:
         self.problem, self.tile, self.teams = problem, tile, teams
         self.totals = _total_variables(tile)
-        self.work = tile.work.at(self.totals)
+        work = tile.work.at(self.totals)
+        self.work = attrs.evolve(
+            work, column_stores=tuple(sharing_divisors(s, tile.columns) for s in work.column_stores)
+        )
         self.phases = [list(each.terms) for each in self.work.passes]
         if self.work.column_stores:
             self.phases.append([expr for store in self.work.column_stores for expr in store.expressions])

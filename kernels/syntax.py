@@ -11,7 +11,7 @@ import numpy as np
 from lightsched.analysis.linear import bounds, may_wrap
 from lightsched.ir import dtypes
 from lightsched.ir.dtypes import BOOL, FLOATS, HALVES, INDEX
-from lightsched.ir.expr import COMPARISONS, MATH, Expr, is_rounded
+from lightsched.ir.expr import COMPARISONS, MATH, Expr
 
 STORED_TYPES = {
     "bool": "bool",
@@ -53,6 +53,7 @@ _HELPERS = {
     "shr": "shift_right",
     "popcount": "popcount",
     "clz": "leading_zeros",
+    **{step: step for step in ("divisor_scale", "reciprocal", "corrected_quotient")},  # see fold.cuh
 }
 _EXACT_INTEGERS = {"float16": 2048, "bfloat16": 256}
 _INT_LIMIT = 2**31
@@ -134,8 +135,6 @@ def _bitwise(op: str, operands: Sequence[Text]) -> Text:
 
 def _float_operation(expr: Expr, operands: Sequence[Text]) -> Text:
     suffix = "" if expr.dtype == "float64" else "f"
-    if expr.op == "div" and expr.dtype == "float16" and all(map(is_rounded, expr.args)):
-        return _call("divide_halves", operands)
     if expr.op in _INFIX:
         return _infix(expr.op, operands)
     if expr.op == "neg":

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import attrs
 
 from lightsched.analysis.addresses import volume
@@ -9,7 +11,6 @@ from lightsched.analysis.epilogue import Obstacle
 from lightsched.analysis.group import Group
 from lightsched.analysis.linear import bounds
 from lightsched.analysis.rows import Rows, find_rows
-from lightsched.analysis.simplify import simplify
 from lightsched.analysis.vectors import VECTOR_BYTES, varies_with_any
 from lightsched.ir import dtypes
 from lightsched.ir.expr import TRUE
@@ -17,7 +18,7 @@ from lightsched.ir.function import Stage
 from lightsched.ir.traverse import loads_in
 from lightsched.kernels.fold import Tile
 from lightsched.rules.folding import decline_unless_parallel, plain_tile, plan_variants
-from lightsched.rules.tiles import Walk, choose_walk, vector_width
+from lightsched.rules.tiles import Walk, choose_walk, stride_along, vector_width
 from lightsched.schedule.plan import Decline, Plan
 from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import Target
@@ -25,6 +26,7 @@ from lightsched.schedule.target import Target
 _LONGEST_SERIAL_ROW = 32
 _LOOSE_BOUND = 2**15  # an extent this long, and longer than any buffer that it indexes, only bounds a `where`
 _LONGEST_FOR_ONE_BLOCK = 2**18  # elements; beyond this, a few launches over all SMs beat one launch over a few
+_LARGE_OUTPUT = 2**17  # elements; below this a launch costs more than scattered stores
 _SECTOR_BYTES = 32
 
 
@@ -44,10 +46,12 @@ class Reduction:
         walk = _walk(rows)
         if len(rows.passes) > 1 or rows.column_stores:
             if _starves(walk, target):
-                stage = rows.passes[1].stage if len(rows.passes) > 1 else _first_large_consumer(group, anchor)
+                stage = _second_walk(group, rows)
                 return Decline(
                     f"the rows are too few and too long for one block each to go on to '{stage.name}'", stage
                 )
+            if _scatters(walk) and (stage := _first_scattering(group)) is not None:
+                return Decline(f"'{stage.name}' transposes the rows, which a launch of its own does better", stage)
         elif bounds(volume(rows.columns))[1] <= _LONGEST_SERIAL_ROW and not _reads_whole_vectors(walk):
             return Decline(f"'{anchor.name}' folds so few values that one thread does it best")
         return Plan(plan_variants(rows, _walk, _tile, target, label="rows" if rows.column_stores else "reduce"))
@@ -96,7 +100,23 @@ def _starves(walk: Walk, target: Target) -> bool:
     return 4 * rows.value < together * target.sms and together * length > _LONGEST_FOR_ONE_BLOCK
 
 
-def _first_large_consumer(group: Group, anchor: Stage) -> Stage:
-    consumers = [stage for stage in group.downstream(group.reductions) if stage.reduction is None]
-    size = estimate(simplify(anchor.outputs[0].size))
-    return next((stage for stage in consumers if estimate(stage.outputs[0].size) > size), consumers[-1])
+def _scatters(walk: Walk) -> bool:
+    """Whether neighbouring threads would store each element of a large output to a sector of its own."""
+    along = (walk.rows.axes if walk.across else walk.rows.columns)[-1:]
+    large = [store for store in walk.rows.column_stores if estimate(store.buffer.size) >= _LARGE_OUTPUT]
+    return any(_SECTOR_BYTES <= stride_along(store.offset, each) < math.inf for store in large for each in along)
+
+
+def _first_scattering(group: Group) -> Stage | None:
+    for stage in group.downstream(group.reductions):
+        rows = find_rows(attrs.evolve(group, outputs=stage.outputs))
+        if isinstance(rows, Rows) and _scatters(_walk(rows)):
+            return stage
+    return None
+
+
+def _second_walk(group: Group, rows: Rows) -> Stage:
+    """The first stage that goes along the row again, with a result of the first pass."""
+    later = group.downstream(group.reductions)
+    size, passes = estimate(volume(rows.axes)), [each.stage for each in rows.passes[1:]]
+    return next((stage for stage in later if stage in passes or estimate(stage.outputs[0].size) > size), later[-1])

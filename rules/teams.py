@@ -161,7 +161,7 @@ class _Chooser:
         """Give idle SMs a share of rows that are long enough to pay for a second launch."""
         team = 1 << teams.team_bits.value if teams.team_bits.op == "const" else largest_team
         tiles = simplify(ceil_div(self.tile.row.extent, teams.threads // team))
-        is_worth_it = all_of([less(tiles, self.target.sms), less(team * max(2 * unroll, 4), self.steps)])
+        is_worth_it = all_of([less(tiles, self.target.sms), less(team * max(3 * unroll, 4), self.steps)])
         # All blocks must be resident at once: they do equal work, so a second wave would double the time.
         room = const(self.target.sms * max(teams.resident, 2))
         splits = binary("min", room // binary("max", tiles, ONE), self.steps // (2 * team))

@@ -42,7 +42,7 @@ def choose_walk(rows: Rows, operands: Sequence[Expr]) -> Walk:
     if not streamed:
         return Walk(rows, None, across=False)
     source = max(streamed, key=lambda fetch: (varies_with_any(fetch, rows.axes), buffer_bytes(fetch)))
-    stride = {each: _stride(source.args[0], each) for each in rows.axes + rows.columns}
+    stride = {each: stride_along(source.args[0], each) for each in rows.axes + rows.columns}
     columns = sorted(rows.columns, key=lambda each: -stride[each])
     near = sorted((each for each in rows.axes if stride[each] < stride[columns[-1]]), key=lambda each: -stride[each])
     if not near or stride[near[-1]] > 2:
@@ -53,7 +53,7 @@ def choose_walk(rows: Rows, operands: Sequence[Expr]) -> Walk:
     return Walk(ordered, source, bool(near), estimate(volume(near)))
 
 
-def _stride(offset: Expr, along: Expr) -> float:
+def stride_along(offset: Expr, along: Expr) -> float:
     """Elements between neighbours along an axis; infinite if that depends on data, or if the axis is not used."""
     if any(varies(index, along) for index in loads_in([offset])):
         return math.inf

@@ -1,6 +1,6 @@
 """lightsched: fused tensor functions to fast CUDA kernels, by rule and with no tuning."""
 
-from lightsched import ops, te
+from lightsched import ops, rules, te
 from lightsched.errors import Error
 from lightsched.frontend import load, parse
 from lightsched.ir.function import Module
@@ -24,5 +24,6 @@ __all__ = [
     "ops",
     "parse",
     "reference",
+    "rules",
     "te",
 ]

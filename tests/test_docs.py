@@ -1,0 +1,75 @@
+"""Runs the examples of the README and the manual, and follows their links."""
+
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from lightsched import cli
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*simulator:RuntimeWarning")
+
+
+def blocks(language):
+    for page in PAGES:
+        for match in re.finditer(rf"^```(?:{language})\n(.*?)^```", page.read_text(), re.S | re.M):
+            yield f"{page.stem}-{match.string.count(chr(10), 0, match.start()) + 1}", match[1]
+
+
+def commands():
+    """Installing and testing are what CI itself does, and the benchmark has tests of its own."""
+    for place, text in blocks("sh|console"):
+        for command in re.split(r"\n| && ", text):
+            words = shlex.split(command.removeprefix("$ ").removeprefix(".venv/bin/"), comments=True)
+            if words[:1] == ["lightsched"] or (words[:1] == ["python"] and words[1].startswith("examples/")):
+                yield pytest.param(words, id=f"{place}-{'-'.join(words[1:2])}")
+
+
+@pytest.fixture
+def in_a_clone(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("code", [pytest.param(code, id=place) for place, code in blocks("python")])
+def test_python_examples(code, in_a_clone):
+    if "import torch" in code:
+        pytest.importorskip("torch")
+    exec(compile(code, "<example>", "exec"), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("words", list(commands()))
+def test_commands(words, in_a_clone, capsys, monkeypatch):
+    if words[0] == "lightsched":
+        assert cli.main(words[1:]) == 0
+    else:
+        monkeypatch.setattr("sys.argv", words[1:])
+        runpy.run_path(words[1], run_name="__main__")
+    assert capsys.readouterr().out
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`(?!\])", "", page.read_text(), flags=re.S)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page_and_the_test_command_that_ci_runs():
+    readme = PAGES[0].read_text()
+    assert all(f"(docs/{page.name})" in readme for page in PAGES[1:])
+    (command,) = re.findall(r"^.*bin/pytest.*$", readme, re.M)
+    assert command in (ROOT / ".ci" / "run").read_text()

@@ -1,0 +1,6 @@
+import sys
+
+from bench.cli import main
+
+if __name__ == "__main__":  # worker processes import this module too
+    sys.exit(main())

@@ -1,0 +1,83 @@
+"""The GPU benchmark: which jobs run, in what order, and for how long."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from bench import triton_peer
+from bench.results import BARE, COMPILED, EAGER, OURS, TRITON, Copy, Job, Model, Result
+from bench.tables import figure, progress
+from bench.worker import Worker, WorkerError
+from bench.workloads import Workload
+from lightsched.errors import Error
+
+BUDGET_SECONDS = 460  # with the report, eight minutes
+_JOB_SECONDS, _MODEL_SECONDS = 60, 150  # past these, a job is taken to hang
+_LEAST_SECONDS = 3  # no job is started with less time left
+
+
+def open_session(target: str) -> Callable[..., Any]:
+    from bench.session import Session  # only the worker imports PyTorch
+
+    return Session(target)
+
+
+def plan(workloads: Sequence[Workload], models: Sequence[Model], peers: Sequence[str], candidates: int) -> list[Job]:
+    """Peers that compile slowly go last, so that a short budget loses them and nothing else."""
+    jobs = [Job(Copy(), EAGER)]
+    for workload in workloads:
+        jobs += [Job(workload, OURS, choice) for choice in range(1 + candidates)]
+        jobs += [Job(workload, BARE), Job(workload, EAGER)]
+    jobs += [Job(model, contender) for model in models for contender in (OURS, EAGER)]
+    jobs += [Job(workload, TRITON) for workload in workloads if triton_peer.configurations(workload)]
+    jobs += [Job(workload, COMPILED) for workload in workloads] + [Job(model, COMPILED) for model in models]
+    return [job for job in jobs if job.contender in (OURS, *peers) or isinstance(job.case, Copy)]
+
+
+def run(
+    jobs: Sequence[Job], worker: Worker, budget: float, clock: Callable[[], float] = time.monotonic
+) -> tuple[dict[str, Any], dict[Job, Result]]:
+    """What the results were taken on, and one result for every job. Ctrl-C keeps those so far."""
+    start = clock()
+    results = dict.fromkeys(jobs, Result("skipped", "the run was interrupted"))
+    try:
+        machine = worker(None, seconds=budget)
+        progress(f"gpu: {machine['gpu']}, target {machine['target']}")
+        try:
+            results.update(_each_result(jobs, worker, lambda: start + budget - clock()))
+        except KeyboardInterrupt:
+            progress("gpu: interrupted")
+    except WorkerError as error:
+        raise Error(f"the GPU benchmark cannot start: {error}") from None
+    finally:
+        worker.stop()
+    return machine | {"seconds": round(clock() - start)}, results
+
+
+def _each_result(jobs: Sequence[Job], worker: Worker, left: Callable[[], float]) -> Iterator[tuple[Job, Result]]:
+    out_of_time = Result("skipped", "the time budget ran out")
+    for job in jobs:
+        if package := job.missing_package():
+            yield job, Result("missing", f"{package} is not installed")
+        elif left() < _LEAST_SECONDS:
+            yield job, out_of_time
+        else:
+            result = _attempt(job, worker, min(left(), _MODEL_SECONDS if isinstance(job.case, Model) else _JOB_SECONDS))
+            result = out_of_time if result.status == "failed" and left() <= 0 else result
+            if result.status != "none":
+                outcome = figure(result.microseconds, " µs") or f"{result.status}: {result.note}"
+                progress(f"gpu: {job.case.name}, {job.contender}{f' #{job.choice}' if job.choice else ''}: {outcome}")
+            yield job, result
+
+
+def _attempt(job: Job, worker: Worker, seconds: float) -> Result:
+    result: Result
+    try:
+        result, is_usable = worker(job, seconds=seconds)
+    except WorkerError as error:
+        result, is_usable = Result("failed", str(error)), False
+    if not is_usable:
+        worker.stop()
+    return result

@@ -1,0 +1,32 @@
+"""What the sections that need no GPU work on: the workloads, or a folder of TVMScript files."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import attrs
+
+import lightsched as ls
+from bench.tvmscript import as_tvmscript
+from bench.workloads import Workload
+
+
+@attrs.frozen
+class Subject:
+    name: str
+    script: str
+    workload: Workload | None = None
+
+    @staticmethod
+    def of(workload: Workload) -> Subject:
+        return Subject(workload.name, as_tvmscript(workload.module().function()), workload)
+
+    def module(self) -> ls.Module:
+        return self.workload.module() if self.workload else ls.parse(self.script)
+
+
+def in_folder(folder: Path) -> list[Subject]:
+    paths = sorted(folder.glob("*.py"))
+    if not paths:
+        raise ls.Error(f"{folder} is not a folder with TVMScript files (*.py) in it")
+    return [Subject(path.stem, path.read_text("utf-8-sig", errors="replace")) for path in paths]

@@ -1,0 +1,217 @@
+"""The functions that are measured. Each is plain data, from which every peer makes its own version."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal
+
+import attrs
+
+import lightsched as ls
+from lightsched import ops, te
+from lightsched.ir.expr import Buffer
+
+Shape = tuple[int, ...]
+_MEMORY_BOUND_ROWS = 32  # with so few rows, reading the weights takes longer than multiplying them
+
+
+@attrs.frozen
+class Workload:
+    """A function of some arrays with one result, `out`."""
+
+    name: str
+
+    def tensors(self) -> tuple[list[te.Tensor], te.Tensor]:
+        raise NotImplementedError
+
+    @property
+    def operations(self) -> int:
+        """Multiplications and additions, or 0 where the traffic is what counts."""
+        return 0
+
+    def module(self) -> ls.Module:
+        inputs, out = self.tensors()
+        return te.function({tensor.name: tensor for tensor in inputs} | {"out": out}, self.name)
+
+
+def shape_of(buffer: Buffer) -> Shape:
+    return tuple(extent.value for extent in buffer.shape)
+
+
+def _product_operations(batch: int, m: int, n: int, k: int) -> int:
+    return 2 * batch * m * n * k if m > _MEMORY_BOUND_ROWS else 0
+
+
+@attrs.frozen
+class Gemm(Workload):
+    """relu(x @ w + bias). In `layout`, "t" marks an operand that is stored transposed."""
+
+    m: int
+    n: int
+    k: int
+    layout: str = "nt"
+    dtype: str = "float16"
+    batch: Shape = ()
+
+    @property
+    def operations(self) -> int:
+        return _product_operations(math.prod(self.batch), self.m, self.n, self.k)
+
+    def tensors(self) -> tuple[list[te.Tensor], te.Tensor]:
+        transpose_x, transpose_w = (letter == "t" for letter in self.layout)
+        total, result = ("int32", "int32") if self.dtype == "int8" else ("float32", self.dtype)
+        x = te.placeholder(self.batch + ((self.k, self.m) if transpose_x else (self.m, self.k)), self.dtype, "x")
+        w = te.placeholder(self.batch + ((self.n, self.k) if transpose_w else (self.k, self.n)), self.dtype, "w")
+        bias = te.placeholder((self.n,), result, "bias")
+        product = ops.matmul(x, w, transpose_x, transpose_w, out_dtype=total)
+        out = te.compute(product.shape, lambda *i: te.maximum(product[i].astype(result) + bias[i[-1]], 0), "bias_relu")
+        return [x, w, bias], out
+
+
+@attrs.frozen
+class DenseAdd(Workload):
+    """x @ w.T + residual in float16."""
+
+    m: int
+    n: int
+    k: int
+
+    @property
+    def operations(self) -> int:
+        return _product_operations(1, self.m, self.n, self.k)
+
+    def tensors(self) -> tuple[list[te.Tensor], te.Tensor]:
+        x, w = te.placeholder((self.m, self.k), "float16", "x"), te.placeholder((self.n, self.k), "float16", "w")
+        residual = te.placeholder((self.m, self.n), "float16", "residual")
+        return [x, w, residual], ops.dense(x, w) + residual
+
+
+@attrs.frozen
+class Int4Gemm(Workload):
+    """x @ w.T, where w is 4-bit fields, eight to a word, less ZERO_POINT and times one scale for each GROUP."""
+
+    GROUP = 32
+    ZERO_POINT = 7
+
+    m: int
+    n: int
+    k: int
+
+    @property
+    def operations(self) -> int:
+        return _product_operations(1, self.m, self.n, self.k)
+
+    def tensors(self) -> tuple[list[te.Tensor], te.Tensor]:
+        x = te.placeholder((self.m, self.k), "float16", "x")
+        packed = te.placeholder((self.n, self.k // 8), "uint32", "packed")
+        scale = te.placeholder((self.n, self.k // self.GROUP), "float16", "scale")
+        return [x, packed, scale], ops.dense(x, ops.dequantize_packed(packed, scale, self.ZERO_POINT))
+
+
+@attrs.frozen
+class Conv(Workload):
+    """A float16 convolution of stride 1 with a bias, and then the steps that are switched on, in the order below.
+
+    Channels-last data has its weights as HWIO, or HWOI if depthwise. Channels-first data has them as OIHW.
+    """
+
+    batch: int
+    channels: int
+    filters: int
+    size: Shape
+    taps: Shape
+    padding: Shape
+    channels_last: bool = False
+    depthwise: bool = False
+    out_dtype: str = "float16"
+    shift: bool = False  # add one value for each image, filter and frame
+    relu: bool = True
+    pad_output: bool = False  # add a last row and a last column of zeros
+
+    @property
+    def positions(self) -> Shape:
+        return tuple(s + 2 * p - t + 1 for s, t, p in zip(self.size, self.taps, self.padding, strict=True))
+
+    @property
+    def operations(self) -> int:
+        products = self.batch * self.filters * self.channels * math.prod(self.positions) * math.prod(self.taps)
+        return 0 if self.depthwise else 2 * products
+
+    def tensors(self) -> tuple[list[te.Tensor], te.Tensor]:
+        layouts: dict[str, Any] = {}
+        data, weight = (self.batch, self.channels, *self.size), (self.filters, self.channels, *self.taps)
+        if self.channels_last:
+            layouts = {"layout": "NHWC", "kernel_layout": "HWOI" if self.depthwise else "HWIO"}
+            data = (self.batch, *self.size, self.channels)
+            weight = (*self.taps, self.channels, 1 if self.depthwise else self.filters)
+        x, w = te.placeholder(data, "float16", "x"), te.placeholder(weight, "float16", "w")
+        inputs = [x, w, te.placeholder((self.filters,), "float16", "bias")]
+        convolve = ops.conv3d if len(self.size) == 3 else ops.conv2d
+        groups = self.channels if self.depthwise else 1
+        out = convolve(x, w, padding=self.padding, groups=groups, out_dtype=self.out_dtype, **layouts)
+        out = ops.bias_add(out, inputs[2], axis=-1 if self.channels_last else 1)
+        if self.shift:
+            inputs.append(te.placeholder((self.batch, self.filters, self.positions[0], 1, 1), "float16", "shift"))
+            out = out + inputs[-1]
+        out = ops.relu(out) if self.relu else out
+        return inputs, ops.pad(out, [(0, 1), (0, 1)]) if self.pad_output else out
+
+
+@attrs.frozen
+class Streaming(Workload):
+    """One pass over a large array."""
+
+    kind: Literal["add_silu", "softmax", "layer_norm", "sum_all", "sum_columns", "transpose"]
+    shape: Shape
+    dtype: str = "float16"
+
+    def tensors(self) -> tuple[list[te.Tensor], te.Tensor]:
+        x = te.placeholder(self.shape, self.dtype, "x")
+        match self.kind:
+            case "add_silu":
+                residual = te.placeholder(self.shape, self.dtype, "residual")
+                return [x, residual], ops.silu(x + residual)
+            case "layer_norm":
+                gamma, beta = (te.placeholder(self.shape[-1:], self.dtype, name) for name in ("gamma", "beta"))
+                return [x, gamma, beta], ops.layer_norm(x, gamma, beta)
+            case "softmax":
+                return [x], ops.softmax(x)
+            case "transpose":
+                return [x], ops.transpose(x)
+            case "sum_all" | "sum_columns":
+                return [x], ops.sum(x, axis=0)
+
+
+_ROWS = (16384, 4096)
+
+WORKLOADS: tuple[Workload, ...] = (
+    Gemm("gemm_4096_nt", 4096, 4096, 4096),
+    Gemm("gemm_4096_nn", 4096, 4096, 4096, "nn"),
+    Gemm("gemm_4096_tn", 4096, 4096, 4096, "tn"),
+    Gemm("gemm_4096_bf16", 4096, 4096, 4096, dtype="bfloat16"),
+    Gemm("gemm_4096_int8", 4096, 4096, 4096, dtype="int8"),
+    Gemm("gemm_2048_f32", 2048, 2048, 2048, "nn", "float32"),
+    Gemm("gemm_ragged", 4000, 3000, 2040),
+    Gemm("gemm_odd_pitch", 4095, 4097, 4093),
+    Gemm("gemm_batched", 1024, 1024, 64, batch=(32,)),
+    Gemm("gemm_long_k", 128, 128, 32768),
+    Gemm("gemm_16_rows", 16, 14336, 4096),
+    Int4Gemm("gemm_int4", 2048, 4096, 4096),
+    DenseAdd("dense_add_17_rows", 17, 1000, 512),
+    Conv("conv_nhwc_3x3", 32, 128, 128, (56, 56), (3, 3), (1, 1), channels_last=True, out_dtype="float32"),
+    Conv("conv_nchw_3x3", 32, 256, 256, (28, 28), (3, 3), (1, 1)),
+    Conv("conv2d_nchw_bias", 50, 8, 320, (72, 128), (3, 3), (1, 1), relu=False),
+    Conv("conv3d_two_adds", 2, 1280, 1280, (25, 18, 32), (3, 1, 1), (1, 0, 0), shift=True, relu=False),
+    Conv("conv_bias_relu_pad", 1, 17, 40, (9, 17), (2, 2), (0, 0), pad_output=True),
+    Conv("depthwise_3x3", 32, 144, 144, (56, 56), (3, 3), (1, 1), channels_last=True, depthwise=True),
+    Gemm("gemv_rows", 1, 14336, 4096),
+    Gemm("gemv_columns", 1, 14336, 4096, "nn"),
+    Int4Gemm("gemv_int4", 1, 14336, 4096),
+    DenseAdd("dense_add_1_row", 1, 1000, 512),
+    Streaming("softmax", "softmax", _ROWS),
+    Streaming("layer_norm", "layer_norm", _ROWS),
+    Streaming("sum_all", "sum_all", (2**26,), "float32"),
+    Streaming("sum_columns", "sum_columns", _ROWS),
+    Streaming("add_silu", "add_silu", _ROWS),
+    Streaming("transpose", "transpose", _ROWS),
+)

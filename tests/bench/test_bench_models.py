@@ -1,0 +1,64 @@
+import pytest
+
+from bench.results import BARE, COMPILED, EAGER, MODELS, OURS, Job, Model
+from tests.bench.stand_ins import CpuDevice
+
+torch = pytest.importorskip("torch")
+
+from bench import models  # noqa: E402
+from bench.session import Session  # noqa: E402
+from bench.timing import Effort  # noqa: E402
+
+QUICK = Effort(most_sets=2, least_calls=1)
+
+
+@pytest.fixture
+def transformers(monkeypatch):
+    """The library, with no downloads."""
+    if Job(MODELS[0], EAGER).missing_package():
+        pytest.skip("needs transformers")
+    monkeypatch.setattr(models, "_download", lambda hub_name: None)
+    yield models.import_transformers()
+    models.load.cache_clear()
+
+
+def saved(transformers, kind, folder):
+    """A very small model of the same architecture, in a folder that stands for its name on the hub."""
+    torch.manual_seed(0)
+    if kind == "resnet":
+        config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic")
+        network, shape = transformers.ResNetForImageClassification(config), (2, 3, 16, 16)
+    else:
+        config = transformers.DistilBertConfig(vocab_size=50, dim=16, n_layers=1, n_heads=2, hidden_dim=16)
+        network, shape = transformers.DistilBertForSequenceClassification(config), (2, 8)
+    network.save_pretrained(folder)
+    return Model(kind, str(folder), kind, shape)
+
+
+@pytest.mark.parametrize("kind", ["resnet", "distilbert"])
+def test_a_model_runs_in_eager_and_has_no_bare_operator(transformers, kind, tmp_path):
+    model, session = saved(transformers, kind, tmp_path), Session("sm_80", CpuDevice, QUICK)
+    result, _ = session(Job(model, EAGER))
+    assert (result.status, result.note) == ("ok", "pretrained weights")
+    assert result.error > 0, "the expected logits come from float32"
+    assert session(Job(model, BARE))[0].status == "none"
+
+
+@pytest.mark.parametrize("kind", ["resnet", pytest.param("distilbert", marks=pytest.mark.slow)])
+def test_a_model_runs_through_both_backends(transformers, kind, tmp_path):
+    model, session = saved(transformers, kind, tmp_path), Session("sm_80", CpuDevice, QUICK)
+    for contender in (OURS, COMPILED):
+        result, _ = session(Job(model, contender))
+        assert result.status == "ok", result.note
+
+
+@pytest.mark.parametrize(("model", "parameters"), [(MODELS[0], 25_557_032), (MODELS[1], 66_955_010)])
+def test_with_no_network_the_same_architecture_gets_random_weights(transformers, model, parameters, monkeypatch):
+    def not_cached(*arguments, **options):
+        raise OSError("not in the cache")
+
+    monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", not_cached)
+    with torch.device("meta"):
+        network, note = models.load(model)
+    assert sum(parameter.numel() for parameter in network.parameters()) == parameters
+    assert note.startswith("random weights") and not network.training

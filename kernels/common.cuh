@@ -93,10 +93,10 @@ LS_DEVICE float sigmoidf(float x) { return __frcp_rn(1.0f + expf(-x)); }
 LS_DEVICE double sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
 
 // For indices that are known not to be negative: unsigned division needs no correction for the sign.
-LS_DEVICE int udiv(u32 a, u32 b) { return a / b; }
-LS_DEVICE int umod(u32 a, u32 b) { return a % b; }
-LS_DEVICE i64 udiv64(u64 a, u64 b) { return a / b; }
-LS_DEVICE i64 umod64(u64 a, u64 b) { return a % b; }
+LS_DEVICE int udiv(u32 a, u32 b) { return b ? a / b : 0; }
+LS_DEVICE int umod(u32 a, u32 b) { return b ? a % b : 0; }
+LS_DEVICE i64 udiv64(u64 a, u64 b) { return b ? a / b : 0; }
+LS_DEVICE i64 umod64(u64 a, u64 b) { return b ? a % b : 0; }
 
 // Integer arithmetic with no undefined case: it wraps, and dividing by zero gives 0.
 template <int Bytes> struct Bits { using type = u32; };
@@ -173,6 +173,24 @@ LS_DEVICE void store_vec(T* destination, const Vec<T, N>& value) {
   const auto words = bit_cast<Vec<W, WORDS>>(value);
 #pragma unroll
   for (int i = 0; i < WORDS; ++i) reinterpret_cast<W*>(destination)[i] = words[i];
+}
+
+LS_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Left to itself the compiler may split a vector store to shared memory into words, which conflict.
+template <int N, class T>
+LS_DEVICE void store_shared(T* destination, const Vec<T, N>& value) {
+  if constexpr (sizeof(value) == 16) {
+    const auto words = bit_cast<uint4>(value);
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(destination)),
+                 "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w) : "memory");
+  } else if constexpr (sizeof(value) == 8) {
+    const auto words = bit_cast<uint2>(value);
+    asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(shared_address(destination)),
+                 "r"(words.x), "r"(words.y) : "memory");
+  } else {
+    store_vec(destination, value);
+  }
 }
 
 }  // namespace ls

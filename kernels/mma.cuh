@@ -117,8 +117,8 @@ struct TensorCoreWarp {
 #pragma unroll
     for (int j = 0; j < COLUMNS / 8; ++j) {
       const Sum* c = sums[index][j];
-      store_vec(strip.at(lane / 4, j * 8 + lane % 4 * 2), Vec<Sum, 2>{c[0], c[1]});
-      store_vec(strip.at(lane / 4 + 8, j * 8 + lane % 4 * 2), Vec<Sum, 2>{c[2], c[3]});
+      store_shared(strip.at(lane / 4, j * 8 + lane % 4 * 2), Vec<Sum, 2>{c[0], c[1]});
+      store_shared(strip.at(lane / 4 + 8, j * 8 + lane % 4 * 2), Vec<Sum, 2>{c[2], c[3]});
     }
   }
 };

@@ -4,8 +4,6 @@ namespace ls {
 
 extern __shared__ __align__(1024) u8 shared_memory[];
 
-LS_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
-
 // OUTER rows or columns of the result by DEPTH of the sum. Lines run along whichever of the two is
 // contiguous in global memory. The 16-byte chunks of each line are permuted, so that one chunk from
 // each of eight consecutive lines covers all the banks.
@@ -142,8 +140,8 @@ struct Feed<Operand, Tile, THREADS, false> : Cursors<Operand, Tile, THREADS> {
     if (!live || !this->has_work) return;
 #pragma unroll
     for (int i = 0; i < this->COPIES; ++i) {
-      store_vec(reinterpret_cast<typename Tile::Element*>(tile + this->offset(i)),
-                problem.transform(this->cursors[i], step, raw[i]));
+      store_shared(reinterpret_cast<typename Tile::Element*>(tile + this->offset(i)),
+                   problem.transform(this->cursors[i], step, raw[i]));
     }
   }
 };

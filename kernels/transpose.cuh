@@ -40,7 +40,7 @@ LS_DEVICE void transpose(const Problem& problem) {
   }
 #pragma unroll
   for (int i = 0; i < LOADS; ++i) {
-    store_vec(tile.at((i * THREADS + threadIdx.x) / (SIDE / LOAD_WIDTH), load_u), loaded[i]);
+    store_shared(tile.at((i * THREADS + threadIdx.x) / (SIDE / LOAD_WIDTH), load_u), loaded[i]);
   }
   __syncthreads();
 
@@ -54,6 +54,43 @@ LS_DEVICE void transpose(const Problem& problem) {
     if (u_first + u < problem.u_size() && v_first + store_v < problem.v_size()) {
       problem.store(outer, u_first + u, (v_first + store_v) / STORE_WIDTH, turned);
     }
+  }
+}
+
+// The same where u is short, like a filter's taps, so that the input's lines run on across v. A warp
+// reads whole lines and deals them out: each thread gets every u of STORE_WIDTH consecutive v.
+// Problem: Element, THREADS, STORE_WIDTH, U_SIZE, vectors() along v, load() and store().
+template <class Problem>
+LS_DEVICE void deinterleave(const Problem& problem) {
+  using T = typename Problem::Element;
+  using Index = typename Problem::Index;
+  constexpr int WIDTH = Problem::STORE_WIDTH, U = Problem::U_SIZE;
+  constexpr int PITCH = U | 1;  // odd, so that the threads' shares start in different banks
+  __shared__ __align__(16) T shares[Problem::THREADS * PITCH * WIDTH];
+
+  const int lane = threadIdx.x % 32, warp_start = threadIdx.x - lane;
+  const Index first = Index(blockIdx.x) * Problem::THREADS + warp_start;
+  Vec<T, WIDTH> loaded[U] = {};
+#pragma unroll
+  for (int i = 0; i < U; ++i) {
+    if (first + (i * 32 + lane) / U < problem.vectors()) loaded[i] = problem.load(first * U + i * 32 + lane);
+  }
+#pragma unroll
+  for (int i = 0; i < U; ++i) {
+    const int piece = i * 32 + lane;
+    store_shared(shares + ((warp_start + piece / U) * PITCH + piece % U) * WIDTH, loaded[i]);
+  }
+  __syncwarp();
+  if (first + lane >= problem.vectors()) return;
+
+#pragma unroll
+  for (int i = 0; i < U; ++i) loaded[i] = load_vec<WIDTH>(shares + (threadIdx.x * PITCH + i) * WIDTH);
+#pragma unroll
+  for (int u = 0; u < U; ++u) {
+    Vec<T, WIDTH> turned;
+#pragma unroll
+    for (int v = 0; v < WIDTH; ++v) turned[v] = loaded[(v * U + u) / WIDTH][(v * U + u) % WIDTH];
+    problem.store(first + lane, u, turned);
   }
 }
 

@@ -13,13 +13,12 @@ from lightsched.analysis.epilogue import Obstacle
 from lightsched.analysis.group import Group
 from lightsched.analysis.rows import Rows, find_rows
 from lightsched.analysis.simplify import simplify
-from lightsched.analysis.vectors import VECTOR_BYTES, varies, varies_with_any
+from lightsched.analysis.vectors import VECTOR_BYTES, varies, varies_with_any, widths_dividing
 from lightsched.ir.expr import ONE, TRUE, const, dim
 from lightsched.ir.traverse import loads_in
 from lightsched.kernels.chunks import ChunkLoad
 from lightsched.kernels.fold import Tile
 from lightsched.rules.folding import decline_unless_parallel, plan_variants
-from lightsched.rules.regions import widths_dividing
 from lightsched.rules.teams import BUSY_THREADS
 from lightsched.rules.tiles import Walk, choose_walk, make_tile, vector_width
 from lightsched.schedule.plan import Decline, Plan

@@ -8,11 +8,11 @@ from lightsched.analysis.operands import Matrix, Piece, stride_along
 from lightsched.analysis.simplify import conjuncts
 from lightsched.analysis.vectors import VECTOR_BYTES, contiguous_start, varies, vector_access
 from lightsched.ir import dtypes
-from lightsched.ir.expr import Expr, symbols_of
+from lightsched.ir.expr import Expr
 from lightsched.ir.traverse import loads_in, postorder
 from lightsched.kernels.matmul_loaders import Loader
 from lightsched.rules.matmul_math import Math
-from lightsched.schedule.sizes import estimate
+from lightsched.schedule.sizes import can_estimate, estimate
 from lightsched.schedule.target import Target
 
 _PROBE_DEPTH_BYTES = 64  # any step would do: vector proofs rest on the piece's width alone
@@ -72,7 +72,7 @@ def choose_feed(matrix: Matrix, math: Math, target: Target) -> Feed:
 def _stride(fetch: Expr | None, axes: tuple[Expr, ...]) -> int:
     """Roughly how many elements apart neighbours along `axes` lie; 0 for packed or repeated ones."""
     stride = stride_along(fetch.args[0], axes) if fetch else None
-    if stride is None or stride.has_load or any(symbol.op != "dim" for symbol in symbols_of(stride)):
+    if stride is None or not can_estimate(stride):
         return 2**31
     return abs(estimate(stride))
 

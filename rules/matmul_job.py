@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 from lightsched.analysis.addresses import Region, Store, at, lower, volume
-from lightsched.analysis.contraction import Contraction
+from lightsched.analysis.contraction import Contraction, split_scale
 from lightsched.analysis.epilogue import Epilogue, finish
 from lightsched.analysis.group import Group
 from lightsched.ir import dtypes
@@ -55,9 +55,12 @@ def prepare_job(group: Group, product: Contraction, epilogue: Epilogue, target: 
             note = "sums an operand along K, to correct for the other's zero point"
             launches += [attrs.evolve(launch, stages=(), notes=(note,)) for launch in plan.launches]
 
+    product, scales = _without_scales(product, target)
     total = total_slot(choose_math(product.a, product.b, target).sum_type)
     # The sum joins the initial value before it is rounded.
     result = cast(total, dtypes.compute_type(dtype))
+    for scale in scales:
+        result = result * cast(lower(scale), result.dtype)
     for addend in addends:
         if addend is not const(0, dtype):
             result = result + cast(addend, result.dtype)
@@ -67,6 +70,15 @@ def prepare_job(group: Group, product: Contraction, epilogue: Epilogue, target: 
     chosen = choose_math(product.a, product.b, target)
     layouts = find_layouts(group, product, chosen, target)
     return Job(group, product, chosen, total, stores, epilogue.borders, layouts), launches
+
+
+def _without_scales(product: Contraction, target: Target) -> tuple[Contraction, list[Expr]]:
+    """Move factors such as BLAS's alpha from the operands to the sum, if they alone rule out tensor cores."""
+    if not choose_math(product.a, product.b, target).uses_tensor_cores:
+        (a, a_scales), (b, b_scales) = split_scale(product.a, product.depth), split_scale(product.b, product.depth)
+        if choose_math(a, b, target).uses_tensor_cores:
+            return attrs.evolve(product, a=a, b=b), a_scales + b_scales
+    return product, []
 
 
 def _bytes_read(values: Sequence[Expr], sizes: Mapping[str, int], most_elements: int) -> int:

@@ -9,17 +9,17 @@ import attrs
 from lightsched.analysis.addresses import Region, Store, fetch, flatten, volume
 from lightsched.analysis.contraction import Contraction
 from lightsched.analysis.operands import stride_along
-from lightsched.analysis.vectors import VECTOR_BYTES, contiguous_start
+from lightsched.analysis.vectors import VECTOR_BYTES, contiguous_start, widths_dividing
 from lightsched.ir import dtypes
-from lightsched.ir.expr import Buffer, Expr, axis, const, symbols_of
+from lightsched.ir.expr import Buffer, Expr, axis, const
 from lightsched.ir.function import Combiner, Reduction
 from lightsched.ir.traverse import postorder
 from lightsched.kernels.elementwise import Fold
 from lightsched.kernels.matmul import Results
 from lightsched.kernels.matmul_loaders import Loader
-from lightsched.rules.regions import plan_parts, spread, widths_dividing
+from lightsched.rules.regions import plan_parts, spread
 from lightsched.schedule.plan import Launch
-from lightsched.schedule.sizes import estimate
+from lightsched.schedule.sizes import can_estimate, estimate
 from lightsched.schedule.target import Target
 
 _UNROLLED_OPERATIONS = 1200  # of the epilogue, in one strip: more would only slow the compiler and fill its cache
@@ -51,8 +51,7 @@ def columns_are_contiguous(product: Contraction, stores: Sequence[Store]) -> boo
 
     def distance(axes: Sequence[Expr]) -> float:
         stride = stride_along(offset, axes)
-        is_size = not stride.has_load and all(symbol.op == "dim" for symbol in symbols_of(stride))
-        return (is_size and abs(estimate(stride))) or float("inf")
+        return (can_estimate(stride) and abs(estimate(stride))) or float("inf")
 
     return distance(product.columns) <= distance(product.rows)
 

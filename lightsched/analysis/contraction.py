@@ -89,11 +89,21 @@ def _factors(term: Expr, most: int) -> list[Expr]:
         part = parts[position]
         if part.op == "mul":
             parts[position : position + 1] = part.args
+        elif part.op == "neg" and part.args[0].op == "mul":
+            left, right = part.args[0].args
+            parts[position : position + 1] = [const(-1, part.dtype) * left, right]
         elif part.op == "cast" and part.args[0].op == "mul" and _keeps_value(part):
             parts[position : position + 1] = [cast(factor, part.dtype) for factor in part.args[0].args]
         else:
             position += 1
     return parts
+
+
+def split_scale(operand: Expr, depth: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
+    """The operand without the factors that are the same all along the sum, and those factors."""
+    parts = _factors(operand, _MOST_FACTORS)
+    varying = [part for part in parts if not symbols_of(part).isdisjoint(depth)]
+    return reduce(Expr.__mul__, varying), [part for part in parts if part not in varying]
 
 
 def _keeps_value(conversion: Expr) -> bool:

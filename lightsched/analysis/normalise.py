@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 import attrs
 
 from lightsched.analysis.addresses import at, inside
+from lightsched.analysis.contraction import is_contraction
 from lightsched.analysis.facts import NO_FACTS, Facts, path_facts
 from lightsched.analysis.linear import Linear, bounds, factors
 from lightsched.analysis.simplify import linear, simplify
@@ -28,7 +29,7 @@ from lightsched.ir.expr import (
     less,
     symbols_of,
 )
-from lightsched.ir.function import Function, Reduction, Stage
+from lightsched.ir.function import Combiner, Function, Reduction, Stage
 from lightsched.ir.traverse import loads_in, rewrite, substitute
 
 
@@ -40,7 +41,19 @@ def normalise(function: Function) -> list[Stage]:
             needed.update(stage.reads)
             live.append(stage)
     computed = {buffer for stage in live for buffer in stage.outputs}
-    return [normalise_stage(stage, computed) for stage in reversed(live)]
+    return [part for stage in reversed(live) for part in _separate_products(normalise_stage(stage, computed))]
+
+
+def _separate_products(stage: Stage) -> list[Stage]:
+    """Independent sums in one block, as stages of their own if one is a contraction, which runs alone."""
+    reduction = stage.reduction
+    if reduction is None or len(stage.outputs) == 1 or (ops := reduction.combiner.simple_ops) is None:
+        return [stage]
+    parts = []
+    for op, output, value, initial in zip(ops, stage.outputs, stage.values, reduction.initial, strict=True):
+        alone = attrs.evolve(reduction, combiner=Combiner.simple([op], [output.dtype]), initial=(initial,))
+        parts.append(attrs.evolve(stage, outputs=(output,), values=(value,), reduction=alone))
+    return parts if any(is_contraction(part, part.values[0]) for part in parts) else [stage]
 
 
 def box_axes(shape: Sequence[Expr], prefix: str = "i") -> tuple[Expr, ...]:

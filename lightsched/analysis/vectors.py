@@ -5,7 +5,7 @@ The expressions here have had `width * q + lane` substituted for an index, `lane
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import attrs
 
@@ -19,6 +19,12 @@ VECTOR_BYTES = 16  # the widest access, and the alignment of every buffer
 
 def lane_axis(width: int) -> Expr:
     return axis("lane", width)
+
+
+def widths_dividing(extent: Expr, widest: int) -> Iterator[int]:
+    """The powers of two from `widest` down to 1 that are known to divide `extent`."""
+    alignment = linear(extent).alignment
+    return (width for width in (32, 16, 8, 4, 2, 1) if width <= widest and alignment % width == 0)
 
 
 def varies(expr: Expr, symbol: Expr) -> bool:

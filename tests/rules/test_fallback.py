@@ -38,6 +38,8 @@ def test_a_symbolic_length_is_vectors_and_a_tail(device):
         ((67, 35), (1, 0), "float32"),
         ((2, 32, 6, 8), (0, 2, 3, 1), "int8"),
         ((2, 5, 7, 18), (0, 3, 1, 2), "float64"),
+        ((5, 136, 3, 3), (0, 2, 3, 1), "float16"),
+        ((te.var("n"), 20, 4), (0, 2, 1), "float32"),
         ((te.var("n"), 3, 24), (1, 2, 0), "bfloat16"),
     ],
 )
@@ -118,3 +120,14 @@ def test_offsets_past_2_to_the_31_are_64_bits_wide():
     x = te.placeholder((70_000, 40_000), "int8", "x")
     source = ls.apply_default_schedule(te.function([x, x + x]), "sm_80").source()
     assert "in_x + i64(item) * 16" in source
+
+
+def test_an_index_computed_through_floats(device):
+    x, w = te.placeholder((20, 24), "float16", "x"), te.placeholder((48, 16), "float16", "w")
+
+    def nearest(i):
+        return (i.astype("float32") * 0.5).astype("int64")
+
+    resized = te.compute((40, 48), lambda i, j: x[nearest(i), nearest(j)], "resized")
+    for result in (resized, resized @ w):
+        assert_matches_reference(te.function([x, w, result]), device)

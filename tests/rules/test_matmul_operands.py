@@ -87,6 +87,23 @@ def test_a_scale_inside_the_sum_joins_an_operand(device):
     assert rules_of(assert_exact(te.function([a, b, scale, out]), device)) == ["Matmul"]
 
 
+def test_factors_that_do_not_vary_along_the_sum_leave_the_tensor_cores_alone(device):
+    a, b = te.placeholder((20, 24), "float16", "a"), te.placeholder((28, 24), "int8", "b")
+    scale, k = te.placeholder((28,), "float32", "scale"), te.reduce_axis(24)
+    out = te.compute(
+        (20, 28), lambda i, j: te.sum(-(a[i, k].astype("float32") * 0.5 * (b[j, k] * scale[j])), k, init=3)
+    )
+    assert "float16 tensor cores" in notes_of(assert_exact(te.function([a, b, scale, out]), device))
+
+
+def test_two_products_in_one_block_each_get_the_rule(device):
+    x, gate, up = (te.placeholder((24, 24), "float16", name) for name in ("x", "gate", "up"))
+    k = te.reduce_axis(24)
+    sums = te.comm_reducer(lambda a, b: (a[0] + b[0], a[1] + b[1]), lambda *types: [te.const(0, t) for t in types])
+    both = te.compute((24, 24), lambda i, j: sums((x[i, k] * gate[j, k], x[i, k] * up[j, k]), k))
+    assert rules_of(assert_exact(te.function([x, gate, up, both[0] * both[1]]), device)) == ["Matmul", "Matmul"]
+
+
 CONVOLUTIONS = {
     "NHWC": dict(layout="NHWC", kernel_layout="HWIO", padding=1),
     "NHWC strided, dilated": dict(layout="NHWC", kernel_layout="OHWI", padding=2, stride=2, dilation=2),

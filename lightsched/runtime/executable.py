@@ -195,7 +195,7 @@ class Executable:
 def _writable_view(signature: Signature, parameter: Parameter, array: Any) -> host.HostArray:
     is_number = isinstance(array, np.generic | int | float)
     view = signature.host_array(parameter, array)
-    if is_number or not view.flags.writeable or (view.flags.owndata and view is not array):
+    if is_number or not view.flags.writeable or (view.size and view.flags.owndata and view is not array):
         raise Error(f"the output {parameter.name!r} must be an array that can be written in place")
     overlap.check_distinct_elements(parameter.name, view.shape, view.strides, view.itemsize)
     return view

@@ -80,6 +80,7 @@ def test_torch_tensors_come_back_as_tensors(device):
     exe, out = programs.copy_bfloat16(device), torch.zeros(35, dtype=torch.bfloat16)
     assert torch.equal(exe(x), x)
     assert exe(x, out=out) is out and torch.equal(out, x)
+    assert exe(x[:0], out=x.new_empty(0)).shape == (0,)
     with pytest.raises(Error, match="dense CPU or CUDA tensor"):
         exe(torch.zeros(3, device="meta"))
 

@@ -74,7 +74,7 @@ def _divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
         return a / b
     if rounding_mode == "trunc":
-        return te.truncdiv(a, b)
+        return te.trunc(a / b) if a.dtype in FLOATS else te.truncdiv(a, b)
     if a.dtype not in FLOATS:
         return a // b
     # Python's rule. floor(a / b) is one too many where the quotient rounds up to a whole number.

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from lightsched import te
 from lightsched.frontend import sizes
@@ -76,4 +76,4 @@ class Symbols:
             return functools.reduce(_OPERATIONS[kind], map(self._convert, expr.args))
         if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] > 0:
             return sizes.product([self._convert(expr.args[0])] * int(expr.args[1]))
-        raise Unsupported(f"the size {expr}")
+        raise Unsupported("with a size that depends on data" if free_unbacked_symbols(expr) else f"of size {expr}")

@@ -1,0 +1,201 @@
+"""The backend around the operators: options, fallbacks, aliasing, layouts and symbolic sizes."""
+
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import lightsched as ls
+from lightsched.pytorch import backend, explain, schedules
+
+ROOT = Path(__file__).parents[2]
+
+
+def our_warnings(record):
+    return [str(each.message) for each in record if "lightsched" in str(each.message)]
+
+
+def test_the_entry_point_names_the_backend():
+    entry_points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    assert entry_points["torch_dynamo_backends"] == {
+        "lightsched": f"{backend.__name__}:{backend.compile_graph.__name__}"
+    }
+
+
+def test_nothing_else_imports_torch():
+    code = "import sys, lightsched, lightsched.cli; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+def with_lacking_operators(x, weight):
+    y = (x @ weight.T).relu().sort(-1).values
+    pooled, places = F.max_pool1d(y, 2, return_indices=True)
+    return (y @ weight).tanh(), pooled + places, torch.fft.fft(x).abs()
+
+
+def test_lacking_operators_run_in_pytorch_with_one_warning(harness, recwarn):
+    inputs = torch.randn(3, 5), torch.randn(6, 5)
+    compiled = harness.compile(with_lacking_operators, strict=False)
+    for _ in range(2):
+        harness.assert_same(compiled(*inputs), with_lacking_operators(*inputs))
+    (message,) = our_warnings(recwarn)
+    for part in ("aten.sort", "max_pool2d_with_indices.default (with more than its first result used)", "complex64"):
+        assert part in message
+    # A region ends only where PyTorch needs one of its values, and the weight's transpose is never stored.
+    assert [len(schedule.functions[0].function.outputs) for schedule in schedules(compiled, *inputs)] == [1, 2]
+    assert "aten.sort" in explain(compiled, *inputs)
+
+
+def test_strict_makes_a_lacking_operator_an_error(harness):
+    with pytest.raises(ls.Error, match=r"strict.*aten\.sort"):
+        harness.compile(lambda x: x.sort().values + 1)(torch.randn(3))
+
+
+def test_random_numbers_are_drawn_by_pytorch_in_order(harness):
+    def function(x):
+        return torch.rand_like(x + 1) - 2 * torch.rand(3)
+
+    compiled, x = harness.compile(function, strict=False), torch.randn(3)
+    with pytest.warns(RuntimeWarning, match="aten.rand"):
+        compiled(x)
+    results = []
+    for each in (compiled, function):
+        torch.manual_seed(1)
+        results.append(each(x))
+    harness.assert_same(*results)
+
+
+def test_a_graph_that_needs_gradients_is_left_to_pytorch(harness):
+    model, x = torch.nn.Linear(3, 2), torch.randn(4, 3)
+    with torch.enable_grad(), pytest.warns(RuntimeWarning, match="needs gradients"):
+        harness.compile(model)(x).sum().backward()
+    torch.testing.assert_close(model.weight.grad, x.sum(0).expand(2, 3))
+
+
+def test_gradients_may_be_switched_off_inside_the_graph_or_by_inference_mode(harness):
+    scale, x = torch.nn.Parameter(torch.randn(3)), torch.randn(3)
+
+    def function(x):
+        with torch.no_grad():
+            return x * scale
+
+    for mode in (torch.enable_grad, torch.inference_mode):
+        with mode():
+            assert len(schedules(harness.check(function, x), x)) == 1
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"options": {"strickt": True}}, "no option 'strickt'; it has target, device, strict, tf32"),
+        ({"options": {"strict": "no"}}, "must be True or False"),
+        ({"options": {"device": "cuda"}}, "unknown device 'cuda'"),
+        ({"options": {"target": "sm_1"}}, "sm_1"),
+        ({"mode": "max-autotune"}, "no mode 'max-autotune'"),
+    ],
+)
+def test_bad_options_are_refused(harness, keywords, message):
+    with pytest.raises(ls.Error, match=message):
+        torch.compile(lambda x: x + 1, backend="lightsched", **keywords)(torch.ones(2))
+
+
+def test_cpu_tensors_are_simulated_only_on_request(harness):
+    x = torch.ones(2, device="cpu")
+    with pytest.warns(RuntimeWarning, match="on the cpu device.*runs in PyTorch.*'sim'"):
+        assert torch.equal(harness.compile(lambda x: x + 1, device="auto", strict=False)(x), x + 1)
+    with pytest.raises(ls.Error, match="on the cpu device"):
+        harness.compile(lambda x: x + 1, device="auto")(x)
+
+
+def test_mutation_and_aliasing(harness):
+    def function(x, cache):
+        x.mul_(2)
+        cache[1:3] = x[:2] + 1
+        y = x.exp()
+        return y, y.T, y[1], y.clone(), cache[0], x.clone(), x
+
+    inputs = torch.randn(3, 4), torch.zeros(5, 4)
+    copies = [x.clone() for x in inputs]
+    got, want = harness.compile(function)(*inputs), function(*copies)
+    harness.assert_same([*got, *inputs], [*want, *copies])
+
+    def sharing(tensors):
+        storages = [x.untyped_storage().data_ptr() for x in tensors]
+        return [storages.index(storage) for storage in storages]
+
+    assert sharing([*inputs, *got]) == sharing([*copies, *want])
+
+
+def test_permuted_inputs_are_not_copied(harness, monkeypatch):
+    passed, run = [], ls.Executable.run
+
+    def spy(self, inputs, **keywords):
+        passed.extend(inputs.values())
+        return run(self, inputs, **keywords)
+
+    monkeypatch.setattr(ls.Executable, "run", spy)
+    x, y = torch.randn(2, 5, 7, 3).permute(0, 3, 1, 2), torch.randn(7, 2, 5, 3).permute(1, 3, 2, 0)
+    harness.check(lambda x, y: (x + y, y + x, x.contiguous(), x.mean((2, 3), keepdim=True)), x, y)
+    assert [each.data_ptr() for each in passed] == [x.data_ptr(), y.data_ptr()]
+    assert all(each.is_contiguous() for each in passed)
+
+
+def test_strided_inputs(harness):
+    harness.check(lambda x, y: x * y, torch.randn(6, 9)[1::2, 1:8], torch.randn(7).expand(3, 7))
+
+
+def test_derived_sizes_and_symbolic_numbers_need_no_recompilation(harness):
+    def function(x, weight, shift):
+        y = F.max_pool2d(F.conv2d(x, weight, stride=2, padding=1), 2, ceil_mode=True)
+        half = y.shape[-1] // 2
+        flat = y.flatten(1) / y.shape[-1] ** 0.5 + shift
+        return flat, y[..., -half:].exp(), torch.arange(y.shape[2]) * shift, y.shape[2] + 1, y[:, 0, -1]
+
+    weight = torch.nn.Parameter(torch.randn(4, 3, 3, 3))
+    compiled = harness.compile(function, dynamic=True)
+    for stance, shape, shift in [("default", (2, 3, 13, 18), 5), ("fail_on_recompile", (5, 3, 21, 26), -(2**33))]:
+        with torch.compiler.set_stance(stance):
+            harness.check(function, torch.randn(shape), weight, shift, compiled=compiled)
+
+
+def test_sizes_that_depend_on_data(harness):
+    def function(x):
+        return (x[x > 0] * 2).sum() + x.argmax().item()
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True):
+        compiled = harness.compile(function, strict=False)
+        with pytest.warns(RuntimeWarning, match="aten.index"):
+            for x in (torch.randn(9), -torch.rand(9)):
+                harness.assert_same(compiled(x), function(x))
+
+
+def test_autocast(harness):
+    model, x = torch.nn.Linear(16, 16), torch.randn(1, 2, 5, 16)
+    with torch.autocast(harness.place, torch.bfloat16):
+        harness.check(lambda x: F.scaled_dot_product_attention(model(x), x, x), x)
+
+
+def test_explain_names_the_model_s_parts_and_launches_nothing(harness, monkeypatch):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up = torch.nn.Linear(32, 48, dtype=torch.float16)
+
+        def forward(self, tokens):
+            y = self.up(tokens).relu()
+            torch._dynamo.graph_break()
+            return y.softmax(-1)
+
+    monkeypatch.delattr(ls.Executable, "run")
+    compiled = torch.compile(Model(), backend="lightsched", dynamic=True, options={"target": "sm_80"})
+    x = torch.randn(77, 32, dtype=torch.float16)
+    text = explain(compiled, tokens=x)
+    assert "= 77" in text and "up.addmm, up.addmm_bias, relu" in text and "by Matmul" in text and "by Reduction" in text
+    first, _ = schedules(compiled, tokens=x)
+    assert {buffer.name for buffer in first.functions[0].function.inputs} == {"tokens", "up.weight", "up.bias"}
+    with pytest.raises(ls.Error, match="no graph of ours"):
+        explain(torch.relu, x)

@@ -1,0 +1,294 @@
+"""Every lowered operator against eager mode. Each test is one graph of many operators, to save compile time."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from lightsched.pytorch import lowering
+from lightsched.pytorch.table import LOWERINGS
+
+aten = torch.ops.aten
+INF, NAN = math.inf, math.nan
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def test_float_functions(harness):
+    names = """exp exp2 expm1 sigmoid erf sin cos tan atan sinh cosh tanh asinh abs floor ceil trunc round neg sign
+        relu isnan isinf isfinite logical_not reciprocal"""
+    of_fractions = "log log2 log10 log1p sqrt rsqrt asin acos atanh"
+
+    def function(x, fraction):
+        results = {name: getattr(torch, name)(x) for name in names.split()}
+        results |= {name: getattr(torch, name)(fraction) for name in of_fractions.split()}
+        return results | {"acosh": torch.acosh(fraction + 1)}
+
+    x = torch.randn(3, 7)
+    x[0] = torch.tensor([NAN, INF, -INF, 0.0, 0.5, 1.5, -2.5])
+    harness.check(function, x, torch.rand(3, 7))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_activations(harness, dtype):
+    def function(x, slopes):
+        plain = (F.gelu, F.silu, F.hardswish, F.hardsigmoid, F.relu6, F.selu, F.mish, F.softplus, F.logsigmoid)
+        return [activation(x) for activation in plain] + [
+            F.gelu(x, approximate="tanh"),
+            F.leaky_relu(x, 0.2),
+            F.elu(x, 0.7),
+            F.prelu(x, slopes),
+            F.glu(x, 1),
+            x.clamp(min=-0.3),
+            x.clamp(max=slopes),
+            F.dropout(x, 0.5, training=False) + 1,
+        ]
+
+    harness.check(function, 3 * torch.randn(5, 6, dtype=dtype), torch.rand(6, dtype=dtype))
+
+
+def test_arithmetic_and_promotion(harness):
+    def function(x, half, whole, flags):
+        return {
+            "add": (torch.add(x, half, alpha=3), aten.add.Scalar(x, 2, 3), whole + 0.5, flags + flags, half + whole),
+            "sub": (torch.sub(x, whole, alpha=2), aten.sub.Scalar(x, 2), 1 - half),
+            "mul": (half * 0.1, aten.mul.Scalar(whole, 3), flags * half, half * x[0, 0]),
+            "div": (x / half, whole / 2, aten.div.Scalar(x, 3), x // half, whole // -3),
+            "trunc": (torch.div(whole, 3, rounding_mode="trunc"), torch.div(x, half, rounding_mode="trunc")),
+            "remainder": (x % half, whole % -3, torch.fmod(x, 0.7), torch.fmod(whole, 3)),
+            "pow": (x**2, x**3, x**-2, x.abs() ** 0.5, x.abs() ** half, 2**x, whole**2),
+            "pairs": (torch.atan2(x, half), torch.hypot(x, x + 1), torch.copysign(x, half), torch.maximum(x, half)),
+            "least": (torch.minimum(whole, x), torch.lerp(x, x * x, 0.3), torch.where(flags, half, x)),
+            "compare": (x < half, x <= 0, whole > 0.5, whole >= whole.flip(0), half == 0.1, whole != 2),
+            "bits": (whole & 6, whole | flags, whole ^ 5, ~whole, ~flags, whole << 2, whole >> 1),
+            "logic": (torch.logical_and(x, whole), torch.logical_or(flags, whole), torch.logical_xor(flags, x)),
+            "casts": (x.half(), x.double(), (x * 9).int(), x.bool(), whole.to(torch.int8), half.bfloat16()),
+            "masked": (x.masked_fill(flags, -INF), x.tril(1), torch.nan_to_num(x / whole, posinf=7, neginf=-7)),
+        }
+
+    half = torch.randn(7, dtype=torch.float16)
+    half[0] = 0.1
+    harness.check(function, torch.randn(3, 7), half, torch.arange(-10, 11).view(3, 7), torch.rand(3, 1) > 0.5)
+
+
+def test_each_result_is_rounded_as_in_eager(harness):
+    def function(x):
+        return (x + 1024) - 1024, (x * 0.1) * 3, (x.float() * 3).half().float()
+
+    x = torch.randn(50, dtype=torch.float16)
+    for got, want in zip(harness.compile(function)(x), function(x), strict=True):
+        assert torch.equal(got, want)
+
+
+def test_factories(harness):
+    def function(x):
+        return (
+            torch.arange(7) + x,
+            torch.arange(9, -5, -2),
+            torch.arange(0.5, 2, 0.25),
+            torch.full((2, 3), 2.5, dtype=torch.float16),
+            torch.ones_like(x, dtype=torch.bool),
+            x.new_zeros(()),
+            torch.eye(3),
+            torch.linspace(0, 1, 7),
+            torch.empty(7).fill_(3),
+            torch.empty_like(x).copy_(x[0]),
+            torch.tensor([1.0, 2, 3, 4, 5, 6, 7]) * x,
+        )
+
+    harness.check(function, torch.randn(2, 7))
+
+
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+def test_views(harness, layout):
+    def function(x):
+        views = [
+            x.reshape(6, 35),
+            x.reshape(7, 2, 15),
+            x.flatten(2).transpose(0, 2),
+            x[1, :, None, -1],
+            x[:, 1:, -4:100:2, -100:-1],
+            x[:1].squeeze(0).expand(2, -1, -1, -1),
+            x.diagonal(1, -1, 2),
+            x.unfold(3, 3, 2),
+            x.as_strided((4, 5), (11, 3)),
+            *x.split([2, 3], dim=2),
+            *x.unbind(0),
+        ]
+        return [-view for view in views]  # so that a kernel reads each one
+
+    harness.check(function, layout(torch.randn(2, 3, 5, 7)))
+
+
+def test_joins_and_pads(harness):
+    def function(x, y):
+        written = x.clone()
+        written[:, 1:5:2] = 7
+        written[0] = y[0, :, :1]
+        written[written > 1] = -1
+        return (
+            torch.cat([x, y, x.new_empty(0), x[..., :1].half()], -1),
+            torch.stack([x, x * 2], 1),
+            x.flip(0, 2),
+            x.repeat(2, 1, 2, 1),
+            x.roll(2, 1),
+            F.pad(x, (1, 2, -1, 3), value=1.5),
+            F.pad(x, (2, 1), mode="reflect"),
+            F.pad(x, (1, 0, 2, 3), mode="replicate"),
+            F.pad(x, (1, 2), mode="circular"),
+            F.pixel_shuffle(torch.cat([x, x]), 2),
+            written,
+        )
+
+    harness.check(function, torch.randn(2, 5, 3), torch.randn(2, 5, 4))
+
+
+def test_look_ups(harness):
+    def function(x, table, ids, image):
+        return (
+            F.embedding(ids, table),
+            x.index_select(1, ids[0]),
+            x.gather(2, ids[None]),
+            x[:, ids - 4],
+            x[ids % 3, :, ids[0]],
+            x[:, ids, ids[0]],
+            F.interpolate(image, scale_factor=2),
+            F.interpolate(image, size=(5, 7), mode="bilinear"),
+        )
+
+    harness.check(function, torch.randn(3, 4, 5), torch.randn(4, 9), torch.randint(4, (2, 3)), torch.randn(1, 2, 3, 4))
+
+
+def test_reductions(harness):
+    def function(x, half):
+        return {
+            "sum": (x.sum(), x.sum((0, 2), keepdim=True), (x > 0).sum(1), half.sum(-1, dtype=torch.float32)),
+            "mean": (x.mean(), half.mean(-1), x[0, 0, 0].mean(0), x.prod(1)),
+            "extremes": (x.amax(-1), x.amin((0, 1)), x.max(), x.argmax(), x.argmin(1), *x.max(-1), *x.min(0, True)),
+            "truth": ((x > 2).any(), (x > -1).all(-1), (x > 1).any((0, 1))),
+            "spread": (x.var(-1), x.std(-1, correction=0), *torch.var_mean(x, -1), x.logsumexp(-1)),
+            "norms": (x.norm(dim=-1), x.norm(1, -1), x.norm(INF, -1), x.norm(3, -1), F.normalize(x, dim=-1)),
+            "scan": (x.cumsum(1), (x > 0).cumsum(-1)),
+        }
+
+    harness.check(function, torch.randn(3, 5, 37), 100 * torch.rand(2, 3001, dtype=torch.float16))
+
+
+@pytest.mark.parametrize(("dtype", "layout"), [(torch.float32, torch.clone), (torch.float16, channels_last)])
+def test_norms_and_softmax(harness, dtype, layout):
+    def function(x, scale, shift, row):
+        return {
+            "softmax": (x.softmax(-1), x.softmax(1), x.log_softmax(-1), x.softmax(-1, dtype=torch.float32)),
+            "layer": (F.layer_norm(x, (7,), row, row), F.layer_norm(x, (5, 7))),
+            "rms": F.rms_norm(x, (7,), row),
+            "group": F.group_norm(x, 2, scale, shift),
+            "instance": F.instance_norm(x).contiguous(),
+            "batch": (F.batch_norm(x, shift, scale, scale, shift), F.batch_norm(x, shift, scale)),
+        }
+
+    x = layout(3 * torch.randn(2, 6, 5, 7, dtype=dtype) + 1)
+    harness.check(function, x, *(torch.rand(size, dtype=dtype) + 0.5 for size in (6, 6, 7)))
+
+
+@pytest.mark.parametrize(("dtype", "layout"), [(torch.float32, torch.clone), (torch.float16, channels_last)])
+def test_pooling(harness, dtype, layout):
+    def function(x):
+        return (
+            F.max_pool2d(x, 3, 2, 1),
+            F.max_pool2d(x, (2, 3), dilation=(2, 1), ceil_mode=True),
+            F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+            F.avg_pool2d(x[0], 2).contiguous(),
+            F.adaptive_avg_pool2d(x, 1),
+            F.adaptive_avg_pool2d(x, (4, 3)),
+            F.adaptive_max_pool2d(x, (2, 5)),
+            F.max_pool3d(x.contiguous()[None], 2),
+            F.avg_pool1d(x[0].contiguous(), 3, 2),
+        )
+
+    harness.check(function, layout(torch.randn(2, 3, 9, 11, dtype=dtype)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_products(harness, dtype):
+    def function(x, weight, bias, vector):
+        return (
+            F.linear(x, weight, bias),
+            x @ x.transpose(-1, -2),
+            torch.addmm(x[0, 0, :, :1], x[0, 0], weight.T, beta=0.5, alpha=2),
+            torch.baddbmm(bias[:5] * NAN, x[0], x[1].mT, beta=0),
+            weight @ vector,
+            torch.addmv(bias, weight, vector),
+            vector @ vector,
+        )
+
+    harness.check(function, *(torch.randn(shape, dtype=dtype) for shape in [(2, 3, 5, 19), (11, 19), 11, 19]))
+
+
+@pytest.mark.parametrize(("dtype", "layout"), [(torch.float32, torch.clone), (torch.float16, channels_last)])
+def test_convolutions(harness, dtype, layout):
+    def function(x, weight, bias, depthwise):
+        return (
+            F.conv2d(x, weight, bias, stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=2),
+            F.conv2d(x, depthwise, padding="same", groups=6),
+            F.conv_transpose2d(x[:, :4], weight, bias[:3], stride=2, padding=1, output_padding=1),
+        )
+
+    shapes = [(2, 6, 7, 9), (4, 3, 3, 2), (6, 1, 3, 3)]
+    x, weight, depthwise = (layout(torch.randn(shape, dtype=dtype)) for shape in shapes)
+    harness.check(function, x, weight, torch.randn(4, dtype=dtype), depthwise)
+
+
+def test_convolutions_of_other_ranks(harness):
+    def function(x, weight):
+        return F.conv3d(x, weight, padding=1), F.conv1d(x.flatten(2), weight.flatten(2), stride=3)
+
+    harness.check(function, torch.randn(1, 3, 4, 5, 3), torch.randn(5, 3, 2, 3, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_attention(harness, dtype):
+    def function(q, k, v, mask):
+        return (
+            F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True),
+            F.scaled_dot_product_attention(q[0], k[0, :1], v[0, :1, :, :5], is_causal=True, scale=0.5),
+        )
+
+    q, k, v = (
+        torch.randn(2, length, heads, 12, dtype=dtype).transpose(1, 2) for length, heads in [(7, 4), (9, 2), (9, 2)]
+    )
+    mask = torch.rand(2, 1, 7, 9) > 0.3
+    mask[0, 0, 2] = False  # a query that sees no key
+    harness.check(function, q, k, v, mask)
+
+
+def test_multi_head_attention(harness):
+    layer = torch.nn.MultiheadAttention(12, 3).eval()
+    x, bias = torch.randn(5, 2, 12), torch.randn(5, 5)
+    harness.check(lambda x, bias: layer(x, x, x, attn_mask=bias, need_weights=False)[0], x, bias)
+
+
+def test_empty_and_0d_tensors(harness):
+    def function(empty, x, number):
+        return (
+            empty * 2,
+            empty.sum(0),
+            empty.mean(),
+            empty.T @ empty,
+            empty.softmax(-1),
+            torch.cat([empty, x]),
+            F.pad(empty, (0, 0, 1, 1), value=3),
+            number * x,
+            number.exp(),
+            number.softmax(0),
+            number.argmax(),
+            number.view(1, 1) + 1,
+        )
+
+    harness.check(function, torch.randn(0, 3), torch.randn(2, 3), torch.tensor(1.5))
+
+
+def test_no_lowered_operator_is_decomposed_first():
+    assert not LOWERINGS.keys() & lowering.decompositions().keys()

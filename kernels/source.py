@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from functools import cache
-from importlib import resources
+from pathlib import Path
 
 from lightsched.errors import Error
 from lightsched.schedule.scheduled import Kernel
@@ -15,7 +15,7 @@ _INCLUDE = re.compile(r'^#include "([\w.]+)"\n', re.MULTILINE)
 
 @cache
 def _header(name: str) -> str:
-    file = resources.files("lightsched.kernels") / name
+    file = Path(__file__).parent / name
     if not re.fullmatch(r"\w+\.cuh", name) or not file.is_file():
         raise Error(f"a launch asks for the header {name!r}, which lightsched does not have")
     return file.read_text(encoding="utf-8")

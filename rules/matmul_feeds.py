@@ -102,6 +102,7 @@ def _async_feed(loader: Loader, piece: Piece, stride: int) -> Feed:
 
 def _staged_feed(loader: Loader, piece: Piece, stride: int) -> Feed:
     instructions, registers, cache_cycles, global_bytes = 2.0, 2.0, 4.0, 0.0
+    registers += loader.width > 8  # sixteen lanes need room to be put together
     addresses: list[Expr] = []
     for fetch in loads_in([piece.value]):
         size = dtypes.size_of(fetch.dtype)

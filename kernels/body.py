@@ -193,7 +193,16 @@ class Body:
                     self.names[fetch] = f"{vectors[fetch]}[{self.value(access.position)}]"
                 yield
 
-        unpacked = {expr: self._unpack(each, lane.extent.value, each_lane) for expr, each in unpackings.items()}
+        def words_of(unpacking: Unpacking) -> str | None:
+            """The vector that holds just its words, in order. Gathering bytes into one would cost instructions."""
+            word, position = unpacking.word, simplify(lane // unpacking.fields_per_word)
+            place = self._held.get(word)
+            if place is not None and place.args[-1:] == (position,):
+                return self.value(variable(place.value, place.dtype, *place.args[:-1]))
+            return vectors[word] if word in accesses and accesses[word].position is position else None
+
+        width = lane.extent.value
+        unpacked = {expr: self._unpack(each, width, words_of(each), each_lane) for expr, each in unpackings.items()}
         with each_lane():
             self.names.update({expr: f"to_float({bits})" for expr, bits in unpacked.items()})
             self._unpacked = {expr: bits for expr, bits in unpacked.items() if unpackings[expr].dtype == expr.dtype}
@@ -201,17 +210,21 @@ class Body:
             yield
             self._unpacked = {}
 
-    def _unpack(self, unpacking: Unpacking, width: int, each_lane: Callable[[], AbstractContextManager[None]]) -> str:
+    def _unpack(
+        self, unpacking: Unpacking, width: int, words: str | None, each_lane: Callable[[], AbstractContextManager[None]]
+    ) -> str:
         """Gather the operands of all lanes and unpack them together. Returns C for one lane's stored bits."""
         name, ctype, fields = self.fresh("unpacked"), STORED_TYPES[unpacking.dtype], unpacking.fields_per_word
-        self.line(f"Vec<{STORED_TYPES[unpacking.word.dtype]}, {width // fields}> {name}_words;")
+        if words is None:
+            self.line(f"Vec<{STORED_TYPES[unpacking.word.dtype]}, {width // fields}> {name}_words;")
         self.line(f"Vec<int, {width}> {name}_zeros = {{}};")
-        arguments = f"{name}_words, {name}_zeros"
+        arguments = f"{words or f'{name}_words'}, {name}_zeros"
         if unpacking.scale is not None:
             self.line(f"Vec<{ctype}, {width}> {name}_scales;")
             arguments += f", &{name}_scales"
         with each_lane():
-            self.line(f"{name}_words[lane / {fields}] = {self.value(unpacking.word)};")
+            if words is None:
+                self.line(f"{name}_words[lane / {fields}] = {self.value(unpacking.word)};")
             if unpacking.zero is not None:
                 self.line(f"{name}_zeros[lane] = {self.value(unpacking.zero)};")
             if unpacking.scale is not None:

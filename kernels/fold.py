@@ -306,8 +306,8 @@ class _FoldEmitter:
         each = self.work.passes[phase]
         totals = [self.totals[total] for total in each.totals]
         inner, outer = self.tile.lanes
-        if outer.extent is not ONE and find_unpackings(each.terms, outer):  # packed across the contiguous axis
-            inner, outer = outer, inner
+        if not find_unpackings(each.terms, inner) and find_unpackings(each.terms, outer):
+            inner, outer = outer, inner  # a word is packed across the contiguous axis
         with self._loops(body, [outer]):
             body.assign_lanes(inner, totals, each.monoid.combine(totals, each.terms))
 

@@ -65,7 +65,8 @@ LS_DEVICE Vec<T, N> unpack(const Source& packed, const Vec<int, N>& zeros, const
     const u32 word = words[i / APART] ^ OFFSET * 0x01010101u;
     u32 pair = unpack_pair<BITS>(T(), word, i % APART, pair_of(zeros[low] + OFFSET, zeros[high] + OFFSET));
     if (scales) pair = fma_pairs<T>(pair, pair_of((*scales)[low].bits, (*scales)[high].bits), 0x80008000);
-    asm("mov.b32 {%0, %1}, %2;" : "=h"(result[low].bits), "=h"(result[high].bits) : "r"(pair));
+    result[low].bits = pair;
+    result[high].bits = pair >> 16;
   }
   return result;
 }

@@ -22,6 +22,7 @@ from lightsched.schedule.target import Target
 WARP = 32
 BUSY_THREADS = 256  # on each SM; with fewer, idle threads are worth more than a cheap merge
 _BYTES_IN_FLIGHT = 160  # for each thread: eight vectors, and some small loads beside them
+_MOST_VALUES = 128  # in flight: unpacked, more would not fit the registers
 _LINE_BYTES, _SECTOR_BYTES = 128, 32
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
 
@@ -77,6 +78,7 @@ class _Chooser:
     def streaming(self, most_steps: int | None) -> Teams:
         """One pass, which reads everything once."""
         unroll = min(_power_below(_BYTES_IN_FLIGHT // self.chunk_bytes), 16 if self.lanes == 1 else 8)
+        unroll = min(unroll, max(_MOST_VALUES // self.lanes, 1))
         threads = min(256, self.thread_limit)
         side_by_side = self._side_by_side(_LINE_BYTES)
         if self.rows < side_by_side * self.target.sms:  # to be split anyway, so take longer pieces of memory
@@ -97,9 +99,9 @@ class _Chooser:
 
     def holding(self) -> Teams:
         """Several phases, which read a row only once if it fits the team's registers."""
-        most_values = 32 if self.tile.across or self.steps.op != "const" else 64
+        most_values = 64 if self.steps.op == "const" else 32
         most_held = max(min(most_values // self.lanes, 4 * most_values // self.chunk_bytes, most_values // 4), 1)
-        depth = min(most_held, 4 if self.lanes > 1 else 8)
+        depth = min(most_held, 4 if self.lanes > 1 and not self.tile.across else 8)  # across, merging costs more
         unroll = min(depth, max(64 // self.chunk_bytes, 1))
         threads = min(512, self.thread_limit)
         piece = _LINE_BYTES
@@ -116,13 +118,17 @@ class _Chooser:
         if not most_held:
             return attrs.evolve(teams, unroll=unroll)
         held = -(-self.steps.value >> teams.team_bits.value)
-        return attrs.evolve(teams, held=held, resident=int(held > depth))  # a long row may take all the registers
+        is_large = held * self.lanes > 32 or self.tile.across  # it needs more registers than the compiler would give
+        return attrs.evolve(
+            teams, held=held, resident=min(max(512 // teams.threads, 1), self.target.blocks_per_sm) if is_large else 0
+        )
 
     def _resident(self, threads: int, unroll: int) -> int:
         """Blocks for each SM. Told nothing, the compiler saves registers by putting loads off until their use."""
         totals = sum(max(dtypes.size_of(total.dtype), 4) for total in self.tile.work.passes[0].totals)
         data_bytes = totals * self.tile.row_lane.extent.value + unroll * self.chunk_bytes
-        is_light = data_bytes <= 160 and not any(expr.op in MATH for expr in postorder(self.tile.work.terms))
+        has_maths = any(expr.op in MATH for expr in postorder(self.tile.work.terms))
+        is_light = data_bytes <= 160 and self.lanes <= 32 and not has_maths
         threads_per_sm = min(1024 if is_light else 512 if data_bytes <= 320 else 256, self.target.threads_per_sm)
         return max(min(threads_per_sm // threads, self.target.blocks_per_sm), 1)
 

@@ -25,7 +25,7 @@ def applying(operator, shape, dtype="float32", **options):
         (ops.softmax, (3, 5000), 1, "float16", HELD),
         (ops.softmax, (2, 9001), 1, "float32", READ_AGAIN),
         (ops.softmax, (2, 37, 24), 1, "bfloat16", HELD),
-        (ops.softmax, (1100, 16), 0, "float16", READ_AGAIN),
+        (ops.softmax, (2100, 16), 0, "float16", READ_AGAIN),
         (ops.log_softmax, (5, 3, 12), (0, 2), "float64", HELD),
         (ops.layer_norm, (9, 6, 20), (1, 2), "float16", HELD),
         (ops.rms_norm, (50, 12), 0, "float32", HELD),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import secrets
 import zipfile
@@ -22,8 +23,9 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` if the block ends well. A device or a pipe is just written to."""
     try:
         if path.exists() and not path.is_file():
-            with path.open("wb") as file:
-                yield file
+            with path.open("wb") as device, io.BytesIO() as content:
+                yield content  # zipfile would seek, and /dev/null pretends that it can
+                device.write(content.getvalue())
             return
         final = path.resolve()
         partial = final.with_name(f".lightsched-{secrets.token_hex(8)}.partial")

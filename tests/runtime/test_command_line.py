@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 import time
@@ -71,6 +72,10 @@ def test_run_reads_and_writes_npz(command, device):
     status, output, errors = command(f"run sums.py --inputs in.npz -o out.npz --device {device}")
     assert (status, errors) == (0, "") and "n = 5" in output and "total: float32[24], min" in output
     assert_array_equal(np.load("out.npz")["total"], total + 5 * 48)
+
+
+def test_outputs_may_go_to_a_device(command):
+    assert command(f"run twice.py --device sim -o {os.devnull}")[0] == 0
 
 
 def test_bfloat16_and_awkward_names_survive_npz(command):

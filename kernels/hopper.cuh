@@ -217,9 +217,7 @@ template <class Problem>
 LS_DEVICE void hopper_matmul(const Problem& problem) {
   using Kernel = HopperMatmul<Problem>;
   // The swizzle is a function of the address. The launch asks for 1024 bytes to spare.
-  u32 start = shared_address(shared_memory);
-  asm("" : "+r"(start));  // or the compiler would take the declared alignment on trust
-  const Kernel kernel{problem, shared_memory + (0 - start) % 1024};
+  const Kernel kernel{problem, shared_memory + (0 - opaque(shared_address(shared_memory))) % 1024};
 
   // The shuffle tells ptxas that this is the same in all lanes, so descriptors stay in uniform registers.
   const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);

@@ -12,15 +12,13 @@ from lightsched.analysis.boxes import Boxes
 from lightsched.analysis.linear import bounds
 from lightsched.analysis.operands import Matrix
 from lightsched.analysis.simplify import linear, simplify
-from lightsched.analysis.vectors import varies
 from lightsched.ir import dtypes
-from lightsched.ir.expr import Expr, axis, binary, cast, ceil_div, const
-from lightsched.ir.traverse import postorder, replace
-from lightsched.kernels.body import variable
+from lightsched.ir.expr import Expr, axis, binary, ceil_div, const
 from lightsched.kernels.elementwise import add_parts
+from lightsched.kernels.hopper_results import add_result
 from lightsched.kernels.matmul import Results, add_epilogue
 from lightsched.kernels.matmul_loaders import Loader, add_loader
-from lightsched.kernels.problem import Problem, parameter
+from lightsched.kernels.problem import Problem
 from lightsched.kernels.syntax import STORED_TYPES, index_type, value_type
 from lightsched.schedule.plan import Launch, TensorMap
 
@@ -79,6 +77,7 @@ class HopperMatmul:
     band: int  # rows of clusters that neighbouring clusters sweep together
     most_clusters: int
     streams_output: bool  # it is too large to be worth keeping in L2
+    has_heavy_epilogue: bool
 
 
 def consumer_registers(producer_registers: int) -> int:
@@ -88,7 +87,7 @@ def consumer_registers(producer_registers: int) -> int:
 def emit_hopper(plan: HopperMatmul, **fields: Any) -> Launch:
     tile, results = plan.tile, plan.results
     a, b = plan.a.loader.matrix, plan.b.loader.matrix
-    problem = Problem([store.buffer for stores in (results, *results.borders) for store in stores.stores])
+    problem = Problem(results.written)
     rows, columns = volume(a.outer), volume(b.outer)
     height, width = tile.rows * tile.cluster_rows, tile.columns * tile.cluster_columns
     row_tiles, column_tiles = simplify(ceil_div(rows, height)), simplify(ceil_div(columns, width))
@@ -129,8 +128,9 @@ def emit_hopper(plan: HopperMatmul, **fields: Any) -> Launch:
         problem.constants(STORE_WIDTH=results.width, STORE_UNROLL=results.unroll)
         add_epilogue(problem, results, plan.a.loader, plan.b.loader)
     else:
-        problem.constants(STREAMS_OUTPUT=plan.streams_output)
-        _add_result(problem, plan)
+        problem.constants(STREAMS_OUTPUT=plan.streams_output, HEAVY_EPILOGUE=plan.has_heavy_epilogue)
+        # A thread has a quarter of the tile's columns, and a register has four bytes.
+        add_result(problem, results, plan.a.loader, plan.b.loader, plan.input_registers * 16 // tile.columns)
         maps.append(_add_output_corner(problem, plan.output, a, b, results.split))
     with problem.method("void prefetch_maps()", {}) as body:
         if tasks.op != "const" or steps.op != "const":
@@ -204,52 +204,3 @@ def _add_output_corner(problem: Problem, boxes: Boxes, a: Matrix, b: Matrix, spl
     names = {batch: "batch", split: "split", down: "down", across: "across"}
     _add_corner(problem, "output_corner(int batch, int split, int down, int across)", names, tensor_map, corner)
     return tensor_map
-
-
-def _add_result(problem: Problem, plan: HopperMatmul) -> None:
-    """Add the hooks that finish a pair of sums for a TMA store."""
-    (batch, row, column), lane, (store,) = plan.results.at_vector(plan.a.loader, plan.b.loader, 2)
-    held = {fetch: f"input{i}" for i, fetch in enumerate(_column_inputs(plan, store.value, row, column))}
-    fields = "".join(f"Vec<{STORED_TYPES[fetch.dtype]}, 2> {field}; " for fetch, field in held.items())
-    problem.members(f"using Output = {STORED_TYPES[store.buffer.dtype]};", f"struct ColumnInputs {{ {fields}}};")
-    names, place = {batch: "batch", row: "row", column: "column"}, parameter(column, "column")
-    if held:
-        with problem.method(f"ColumnInputs column_inputs(int batch, {place})", names) as body:
-            body.line("ColumnInputs inputs;")
-            with body.lanes(lane, held):
-                body.line(*(f"inputs.{field}[lane] = {body.stored(fetch)};" for fetch, field in held.items()))
-            body.line("return inputs;")
-    pairs = {fetch: f"inputs.{field}" for fetch, field in held.items()}
-    sums = variable("sums", plan.results.total.dtype, lane)
-    pairs |= {cast(sums, half): f"round_pair<{STORED_TYPES[half]}>(sums)" for half in dtypes.HALVES}
-    used = [expr for expr in postorder([store.value]) if expr in pairs]
-    parameters = f"int batch, {parameter(row, 'row')}, {place}, Vec<Sum, 2> sums, const ColumnInputs& inputs"
-    with problem.method(f"Vec<Output, 2> result({parameters})", names, "`column` counts pairs.") as body:
-        if store.value in pairs:
-            body.line(f"return {pairs[store.value]};")
-            return
-        variables = {}
-        for expr in used:
-            name = body.fresh("two")
-            body.line(f"const auto {name} = {'to_floats' if expr.dtype in dtypes.HALVES else ''}({pairs[expr]});")
-            variables[expr] = variable(name, expr.dtype, lane)
-        value = replace(store.value, variables)
-        body.line("Vec<Output, 2> pair;")
-        with body.lanes(lane, [value]):
-            body.line(f"pair[lane] = {body.stored(value)};")
-        body.line("return pair;")
-
-
-def _column_inputs(plan: HopperMatmul, value: Expr, row: Expr, column: Expr) -> list[Expr]:
-    """The fetches that are the same in every row, as many as the registers can hold."""
-    chosen, registers = [], 0
-    for fetch in postorder([value], lambda expr: expr.op != "fetch"):
-        if fetch.op != "fetch" or varies(fetch, row) or not varies(fetch, column):
-            continue
-        size = dtypes.size_of(fetch.dtype)
-        needed = plan.tile.columns // 8 * size // 2
-        reads_sum = any(symbol.op == "slot" for symbol in fetch.symbols)
-        if size >= 2 and not reads_sum and registers + needed <= plan.input_registers:
-            chosen.append(fetch)
-            registers += needed
-    return chosen

@@ -6,6 +6,12 @@
 
 namespace ls {
 
+// The value, of which the compiler then knows nothing.
+LS_DEVICE u32 opaque(u32 value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
 // Sums must be rounded two at a time. Given two scalar conversions, ptxas pairs them itself, in a
 // place that makes it serialise the main loop's wgmmas (its message C7514).
 template <class T> LS_DEVICE Vec<T, 2> round_pair(Vec<float, 2> x);
@@ -23,6 +29,19 @@ template <> LS_DEVICE Vec<bf16, 2> round_pair<bf16>(Vec<float, 2> x) {
 }
 
 template <class T> LS_DEVICE Vec<float, 2> to_floats(Vec<T, 2> x) { return {to_float(x[0]), to_float(x[1])}; }
+
+#define LS_PAIRS(NAME, OPCODE, T)                                                                    \
+  LS_DEVICE Vec<T, 2> NAME(Vec<T, 2> a, Vec<T, 2> b) {                                               \
+    u32 bits;                                                                                        \
+    asm(OPCODE "." #T "x2 %0, %1, %2;" : "=r"(bits) : "r"(bit_cast<u32>(a)), "r"(bit_cast<u32>(b))); \
+    return bit_cast<Vec<T, 2>>(bits);                                                                \
+  }
+#define LS_PAIRS_OF_BOTH(NAME, OPCODE) LS_PAIRS(NAME, OPCODE, f16) LS_PAIRS(NAME, OPCODE, bf16)
+LS_PAIRS_OF_BOTH(add_pairs, "add.rn")  // naming the rounding keeps ptxas from fusing a multiply and an add
+LS_PAIRS_OF_BOTH(sub_pairs, "sub.rn")
+LS_PAIRS_OF_BOTH(mul_pairs, "mul.rn")
+LS_PAIRS_OF_BOTH(min_pairs, "min.NaN")
+LS_PAIRS_OF_BOTH(max_pairs, "max.NaN")
 
 template <class Problem, bool BY_TMA = Problem::STORES_BY_TMA>
 struct Outlet;
@@ -66,6 +85,8 @@ struct Outlet<Problem, true> {
   static constexpr int BOX_BYTES = 16 * 128, BUFFERS = Problem::OUTLET_BYTES / BOX_BYTES;
   static constexpr int BOX_COLUMNS = 128 / sizeof(Output), PAIRS = BOX_COLUMNS / 8;
   static constexpr bool HAS_INPUTS = sizeof(Inputs) >= 4;
+  // ptxas interleaves all the boxes between two branches. That starts their loads early, but too many spill.
+  static constexpr int TOGETHER = Problem::HEAVY_EPILOGUE ? 1 : Problem::B::RAGGED ? 2 : 8;
   u8* memory;
   u32 buffer = 0;
   Vec<u32, HAS_INPUTS ? sizeof(Inputs) / 4 : 1> inputs[Problem::TILE_COLUMNS / 8];
@@ -84,6 +105,7 @@ struct Outlet<Problem, true> {
   }
 
   LS_DEVICE void write(const Problem& problem, const float* sums, int batch, int split, Index row, Index column) {
+    if (Problem::A::RAGGED && row >= problem.rows()) return;
     Index rows[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -93,7 +115,7 @@ struct Outlet<Problem, true> {
 #pragma unroll
     for (int box = 0; box < Problem::TILE_COLUMNS / BOX_COLUMNS; ++box) {
       const Index first = column + box * BOX_COLUMNS;
-      if ((Problem::A::RAGGED && row >= problem.rows()) || (Problem::B::RAGGED && first >= problem.columns())) break;
+      if (box > 0 && box % TOGETHER == 0 && first >= problem.columns() + int(opaque(0))) break;
       Vec<Output, 2> results[PAIRS][2];
 #pragma unroll
       for (int i = 0; i < PAIRS; ++i) {
@@ -112,11 +134,11 @@ struct Outlet<Problem, true> {
       fill(staging, results);
       fence_async_proxy();
       __syncwarp();
-      if (elect_one()) {
+      if ((!Problem::B::RAGGED || first < problem.columns()) && elect_one()) {
         store_box<Problem::STREAMS_OUTPUT>(shared_address(staging),
                                            problem.output_corner(batch, split, row / 16, first / BOX_COLUMNS));
-        commit_stores();
       }
+      commit_stores();
     }
   }
 

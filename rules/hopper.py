@@ -34,6 +34,7 @@ _FEWEST_ROWS = 17  # mma.sync has tiles of 16
 _FEWEST_MULTIPLIES = 64**3  # one step of the smallest tile
 _TIE_SECONDS = 0.4e-6  # the two models cannot tell estimates this close apart, and wgmma takes the tie
 _LEAST_BOX = 32  # rows or columns; smaller boxes would keep the one issuing thread too busy
+_LIGHT_OPERATIONS = 16  # an epilogue with no maths function
 _UNROLLED_OPERATIONS = 64  # the epilogue of a TMA store is written out for every sum that a thread holds
 
 
@@ -169,6 +170,7 @@ def plan_wgmma(job: Job, candidate: WgmmaCandidate, target: Target, sizes: Mappi
         band_height(tile, target),
         cluster_count(tasks, tile, target),
         streams_output=output_bytes > target.l2_bytes / 2,
+        has_heavy_epilogue=count_operations(results.stores) > _LIGHT_OPERATIONS,
     )
     shape, waste = describe_shape(job, candidate.a, (tile.rows, tile.columns, TILE_DEPTH), sizes)
     return [*before, emit_hopper(plan, notes=(shape, *_notes(plan, choice.splits, waste)), **fields), *after]

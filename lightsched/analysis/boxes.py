@@ -95,7 +95,9 @@ def find_boxes(
         sides.append(side)
     plane, plane_stride, start = _factor(linear(offset))
     alignment = VECTOR_BYTES // dtypes.size_of(buffer.dtype)
-    boxes = Boxes(buffer, start, sides[0], sides[1], plane, plane_stride if plane_stride is not ZERO else const(alignment), guard)
+    if plane is ZERO:
+        plane_stride = const(alignment)  # any would do
+    boxes = Boxes(buffer, start, sides[0], sides[1], plane, plane_stride, guard)
     is_aligned = start % alignment == 0 and all(linear(stride).alignment % alignment == 0 for stride in boxes.strides)
     if boxes.within.stride is not ONE or not is_aligned or start < 0:
         return None

@@ -12,6 +12,7 @@ from support import assert_matches_reference, compile_schedule
 
 import lightsched as ls
 from lightsched import ops, simulator, te
+from lightsched.ir import dtypes
 from lightsched.kernels.hopper import WgmmaTile
 from lightsched.rules import Fallback, Matmul
 from lightsched.rules.hopper_cost import WGMMA_TILES
@@ -206,6 +207,27 @@ def test_epilogues(kind, check):
     module = te.function([a, b, e, v, *(outputs if isinstance(outputs, list) else [outputs])])
     schedule = check(module, PAIRED_COLUMNS if "pad" in kind else SMALL)
     assert labels_of(schedule) == ["matmul"] and f"stores {stores}" in notes_of(schedule)
+
+
+PAIRWISE = {
+    "bias and ReLU": lambda y, v, e: ops.relu(y + v),
+    "products and differences": lambda y, v, e: ops.clip((y * v - e) * y, -3.3, 1e4),
+    "one rounding for two operations": lambda y, v, e: te.compute(y.shape, lambda i, j: y[i, j] * v[j] + e[i, j]),
+    "a float32 maximum": lambda y, v, e: te.maximum(y.astype("float32") * 1.7, e.astype("float32")).astype(y.dtype),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("kind", PAIRWISE)
+def test_16_bit_instructions_in_the_epilogue_keep_every_bit(kind, dtype, check):
+    a, b, e = (half(64, 64, name=name, dtype=dtype) for name in "abe")
+    v = half(64, name="v", dtype=dtype)
+    random, numpy_type = np.random.default_rng(0), dtypes.to_numpy(dtype)
+    inputs = {name: random.normal(size=(64, 64)) * 2.0 ** random.integers(-22, 12, (64, 64)) for name in "ae"}
+    inputs |= {"b": np.eye(64), "v": np.concatenate([[np.nan, np.inf, -np.inf, 0], random.normal(size=60)])}
+    module = te.function([a, b, v, e, PAIRWISE[kind](ops.matmul(a, b), v, e)])
+    source = check(module, SMALL, inputs={name: value.astype(numpy_type) for name, value in inputs.items()}).source()
+    assert ("_pairs(" in source) == (kind != "one rounding for two operations")
 
 
 def test_a_border_is_written_when_there_is_no_tile(check):

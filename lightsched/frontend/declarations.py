@@ -84,6 +84,10 @@ class View:
         return f"the buffer {self.name!r}"
 
 
+class Local(View):
+    """A scalar that changes. It is a buffer of no dimensions, which its bare name reads and writes."""
+
+
 def declare_size(name: str, dtype: str) -> Value:
     """A variable with no value. Only an integer can get one, from the shape of an array."""
     if dtype in INTEGERS:

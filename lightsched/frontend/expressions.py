@@ -257,8 +257,10 @@ class Expressions:
             return _on_constants(in_python, left, right)
         if isinstance(left, str) and isinstance(right, str) and name in ("EQ", "NE"):
             return in_python(left, right)
-        if isinstance(left, tuple) and isinstance(right, tuple) and name == "add" and len(left + right) < _MAX_SEQUENCE:
-            return left + right
+        if isinstance(left, str | tuple) and (name, type(right)) in (("add", type(left)), ("Mul", int)):
+            if (len(left) + len(right) if name == "add" else len(left) * right) > _MAX_SEQUENCE:
+                raise Error(f"a list has more than {_MAX_SEQUENCE} items, which is the limit")
+            return _on_constants(in_python, left, right)
         return apply_intrinsic(name, (left, right))
 
     def undefined(self, name: str) -> Any:

@@ -18,13 +18,13 @@ from lightsched.ir import limits
 from lightsched.ir.function import Function, Module
 from lightsched.ir.verify import verified
 
-_MARKS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"))
-_MARKS += ((codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))  # type: ignore[assignment]
+_MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
 # What web pages and word processors leave in pasted code.
 _INVISIBLE = {0xFEFF: None, 0x200B: None, 0x1A: None, 0xA0: " ", 0x202F: " ", 0x3000: " "}
 # Python reads `def main[n](...)` only from 3.12 on, so the brackets are taken out first.
 _TYPE_PARAMETERS = re.compile(r"^([ \t]*(?:def|class)[ \t]+\w+[ \t]*)\[([^\[\]]*)\]", re.MULTILINE)
 _FENCE = re.compile(r"^[ \t]*```\w*[ \t]*$", re.MULTILINE)
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")  # as `mod.show()` prints
 _INDENT = re.compile(r"^[ \t]+", re.MULTILINE)
 _FIRST_CODE_LINE = re.compile(r"^([ \t]*)[^\s#]", re.MULTILINE)
 
@@ -74,7 +74,7 @@ def _parse(source: str | bytes, file: str) -> Module:
     text = text if text.isascii() and "\x1a" not in text else text.translate(_INVISIBLE)
     if "\0" in text:
         raise Error("this is not a text file", Location(file, text.count("\n", 0, text.index("\0")) + 1))
-    text, type_parameters = _take_type_parameters(_dedent(_FENCE.sub("", text)))
+    text, type_parameters = _take_type_parameters(_dedent(_FENCE.sub("", _COLOURS.sub("", text))))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python's remarks on the file's style
@@ -84,7 +84,7 @@ def _parse(source: str | bytes, file: str) -> Module:
 
 
 def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
+    encoding = next((name for name, marks in _MARKS.items() if data.startswith(marks)), None)
     if encoding is None and 4 * data[:200].count(0) > len(data[:200]):  # UTF-16 with no mark
         encoding = "utf-16-le" if data[1:200:2].count(0) > data[0:200:2].count(0) else "utf-16-be"
     try:

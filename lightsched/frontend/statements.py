@@ -12,8 +12,17 @@ import attrs
 from lightsched.analysis.simplify import conjuncts
 from lightsched.errors import Error, Location
 from lightsched.frontend import value as scalar
+from lightsched.frontend.bodies import init_first, mutable_locals
 from lightsched.frontend.chains import shallow
-from lightsched.frontend.declarations import BufferType, Declarations, Handle, ScalarsAreSizes, View, declare_size
+from lightsched.frontend.declarations import (
+    BufferType,
+    Declarations,
+    Handle,
+    Local,
+    ScalarsAreSizes,
+    View,
+    declare_size,
+)
 from lightsched.frontend.expressions import Annotation, Api, Declaration, Scope, as_sequence, call_with, element_type
 from lightsched.frontend.lowering import lower
 from lightsched.frontend.names import Names
@@ -22,6 +31,7 @@ from lightsched.frontend.stores import Block, Loop, Recording, Snapshot, Store, 
 from lightsched.frontend.value import Value, as_condition, as_index, as_value, describe
 from lightsched.ir import expr as ir
 from lightsched.ir import limits
+from lightsched.ir.dtypes import FLOATS
 from lightsched.ir.expr import FALSE, ZERO, Expr, symbols_of
 from lightsched.ir.function import Function
 from lightsched.ir.traverse import substitute
@@ -80,13 +90,13 @@ class _Reader(Declarations):
         self._context = _Context()
         self._statements = 0
         self._scheduled: Error | None = None
-        self._lets: dict[int, set[str]] = {}  # for each open scope, the names that a let has bound in it
+        self._mutable: dict[ast.Name, ast.Name] = {}
 
     def read(self, name: str, definition: ast.FunctionDef) -> Function:
         location = self.location(definition)
         try:
             self.declare_parameters(definition)
-            self._run(definition.body)
+            self._run_function(definition)
             parameters: dict[str, Variable | Expr] = {}
             for key, parameter in self.parameters.items():
                 if isinstance(parameter, Handle):
@@ -100,6 +110,10 @@ class _Reader(Declarations):
         if self._scheduled:
             raise self._scheduled
         return function
+
+    def _on_Name(self, node: ast.Name) -> Any:
+        found = super()._on_Name(node)
+        return self.subscript(found, ()) if isinstance(found, Local) else found
 
     def subscript(self, owner: Any, key: Any) -> Any:
         if not isinstance(owner, View):
@@ -117,8 +131,11 @@ class _Reader(Declarations):
         try:
             yield
         finally:
-            self._lets.pop(id(self.scope.maps[0]), None)
             self.scope, self._context = outer
+
+    def _run_function(self, definition: ast.FunctionDef) -> None:
+        self._mutable |= mutable_locals(definition.body, self.api_path)
+        self._run(definition.body)
 
     def _run(self, body: Sequence[ast.stmt]) -> None:
         for statement in body:
@@ -179,7 +196,7 @@ class _Reader(Declarations):
             raise Error(f"{macro} takes the arguments {', '.join(names)}")
         with self._nested(macro.scope):
             self.scope.update(zip(names, args, strict=False), **keywords)
-            self._run(macro.definition.body)
+            self._run_function(macro.definition)
 
     def _guarded(self, condition: Expr) -> tuple[Expr, ...]:
         return (*self._context.guards, *conjuncts(shallow(condition)))
@@ -212,12 +229,13 @@ class _Reader(Declarations):
         else:
             ranges = [call_with(_range, str(path), args, named)]
         targets = node.target.elts if isinstance(node.target, ast.Tuple | ast.List) else [node.target]
-        if len(targets) != len(ranges) or not all(isinstance(target, ast.Name) for target in targets):
+        names = [target.id for target in targets if isinstance(target, ast.Name)]
+        takes_all = path == "grid" and isinstance(node.target, ast.Name) and len(ranges) != 1  # `for iters in T.grid`
+        if len(names) != len(targets) or (len(names) != len(ranges) and not takes_all):
             raise Error(f"expected {len(ranges)} plain loop variable{'s' * (len(ranges) != 1)}")
         with self._nested():
-            for target, (start, stop, step) in zip(targets, ranges, strict=True):
-                assert isinstance(target, ast.Name)
-                self.scope[target.id] = self._open_loop(target.id, start, stop, step)
+            variables = [self._open_loop(names[0 if takes_all else i], *bounds) for i, bounds in enumerate(ranges)]
+            self.scope.update(zip(names, [tuple(variables)] if takes_all else variables, strict=True))
             self._run(node.body)
 
     def _open_loop(self, name: str, start: Any, stop: Any, step: Any) -> Value:
@@ -254,7 +272,7 @@ class _Reader(Declarations):
                 raise Error(f"a block's name must be text, not {describe(name)}")
             block = None if name == "root" and not self._context.loops else Block(name)
             with self._nested(block=block, reduce_axes=frozenset()):
-                self._run(self._init_first(body))
+                self._run(init_first(body, self.api_path))
         elif path == "init":
             if self._context.block is None:
                 raise Error("T.init must be inside a block")
@@ -267,27 +285,8 @@ class _Reader(Declarations):
                     target = target or next((keyword.value for keyword in call.keywords if keyword.arg == "var"), None)
                     if target is None or not call.args:
                         raise Error("expected `with T.LetStmt(value) as name`")
-                    self._bind(target, self.evaluate(call.args[0]), shadows=True)
+                    self._bind(target, self.evaluate(call.args[0]))
                 self._run(body)
-
-    def _init_first(self, body: Sequence[ast.stmt]) -> list[ast.stmt]:
-        """A block's predicate and init take effect before its stores, wherever they stand."""
-
-        def is_header(statement: ast.stmt) -> bool:
-            if isinstance(statement, ast.With):
-                return self.api_path(statement.items[0].context_expr) == "init"
-            return isinstance(statement, ast.Expr) and self.api_path(statement.value) == "where"
-
-        def may_store(statement: ast.stmt) -> bool:
-            target = statement.targets[0] if isinstance(statement, ast.Assign) else getattr(statement, "target", None)
-            return isinstance(statement, ast.For | ast.With | ast.If) or isinstance(target, ast.Subscript)
-
-        first = next((i for i, statement in enumerate(body) if may_store(statement)), len(body))
-        rest = sorted(
-            body[first:],
-            key=lambda statement: (not is_header(statement), is_header(statement) and may_store(statement)),
-        )
-        return [*body[:first], *rest]
 
     def _run_Assign(self, node: ast.Assign) -> None:
         target, source = node.targets[0], node.value
@@ -297,7 +296,7 @@ class _Reader(Declarations):
         else:
             result = self.evaluate(source)
         for target in node.targets:
-            self._bind(target, result, shadows=path is not None and path.startswith("axis."))
+            self._bind(target, result)
 
     def _run_AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value is None:
@@ -343,7 +342,7 @@ class _Reader(Declarations):
             self._context = attrs.evolve(self._context, reduce_axes=self._context.reduce_axes | axes)
         return as_value(binding)
 
-    def _bind(self, target: ast.expr, result: Any, shadows: bool = False) -> None:
+    def _bind(self, target: ast.expr, result: Any) -> None:
         if isinstance(target, ast.Subscript):
             self._store(self.evaluate(target.value), self.evaluate(target.slice), result, target)
         elif isinstance(target, ast.Tuple | ast.List):
@@ -351,23 +350,29 @@ class _Reader(Declarations):
             if len(results) != len(target.elts):
                 raise Error(f"{len(target.elts)} names are given {len(results)} values")
             for part, one in zip(target.elts, results, strict=True):
-                self._bind(part, one, shadows)
+                self._bind(part, one)
         elif not isinstance(target, ast.Name):
             raise Error("only a name or an element of a buffer can be assigned to")
         elif isinstance(result, Declaration):
             self.scope[target.id] = declare_size(target.id, result.dtype)
         elif isinstance(result, BufferType) and result.allocates:
             self.scope[target.id] = self.new_view(target.id, result)
+        elif target in self._mutable and isinstance(result, Value | int | float):
+            self._assign_local(target, result)
         else:
-            if not shadows:
-                self._note_let(target.id)
             self.scope[target.id] = result
 
-    def _note_let(self, name: str) -> None:
-        """Some releases of TVM would shadow the outer name and others assign to it, so we do neither."""
-        if any(name in self._lets.get(id(names), ()) for names in self.scope.maps[1:]):
-            raise Error(f"{name!r} is assigned again in an inner scope; keep a value that changes in a buffer")
-        self._lets.setdefault(id(self.scope.maps[0]), set()).add(name)
+    def _assign_local(self, target: ast.Name, result: Any) -> None:
+        dtype = as_value(result).dtype
+        if self._mutable[target] is target:
+            self.scope[target.id] = Local(target.id, Variable(target.id, (), dtype), ())
+        local = self.scope.get(target.id)
+        if not isinstance(local, Local):
+            self.scope[target.id] = result
+        elif dtype in FLOATS and local.dtype not in FLOATS:
+            raise Error(f"{target.id!r} starts as {local.dtype} and cannot take a {dtype}; start it as a float")
+        else:
+            self._store(local, (), result, target)
 
     def _store(self, view: Any, key: Any, result: Any, node: ast.AST) -> None:
         if not isinstance(view, View):

@@ -75,7 +75,7 @@ class Generator:
         return f"{self.value(loops, known, 0)} {self.choose(['>', '>=', '<'])} {self.value(loops, known, 0)}"
 
     def store(self, loops, known):
-        reuse = [name for name in known if "[" in name and name[:2] not in ("a[", "b[")]
+        reuse = [name for name in known if name[:2] not in ("a[", "b[")]
         fresh = self.element(["out", "row", "row", "other", *SCRATCH], loops)
         target = self.choose(reuse) if reuse and self.random.random() < 0.4 else fresh
         value = self.value(loops, known)

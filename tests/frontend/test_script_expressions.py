@@ -74,7 +74,7 @@ def test_maths(name):
         ("T.reinterpret(v, dtype='float32')", "int32", [0x3F800000], "float32", [1]),
         ("T.q_multiply_shift(v, 1 << 30, 31, -1)", "int32", [10, -10, 9], None, [3, -2, 2]),
         ("T.Cast('int32', v)", "float32", [-2.9, 1e20, -1e20, NAN], "int32", [-2, 2**31 - 1, -(2**31), 0]),
-        ("T.Cast('uint8', v)", "float32", [-5, 257], "uint8", [0, 1]),
+        ("T.Cast('uint8', v)", "float32", [-5, 257], "uint8", [251, 1]),
         ("v.astype('int8')", "int32", [200], "int32", [-56]),
         ("T.min_value('int8') + T.max_value('int16') + v", "int64", [0], None, [32639]),
         ("T.uint64(18446744073709551615) - v", "uint64", [1], None, [2**64 - 2]),

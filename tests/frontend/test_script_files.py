@@ -37,6 +37,7 @@ VARIANTS = {
     "indented paste": ("# pasted\n" + textwrap.indent(MATMUL_RELU, "      ")).encode(),
     "bare function": FUNCTION.encode(),
     "fenced": f"```python\n{MATMUL_RELU}```\n".encode(),
+    "colours": MATMUL_RELU.replace("for", "\x1b[38;5;28;01mfor\x1b[39;00m").encode(),
     "alias": MATMUL_RELU.replace("tir as T", "tir as Tir").replace("T.", "Tir.").encode(),
     "alias without its import": FUNCTION.replace("T.", "script.").encode(),
     "full names": ("import tvm\n" + textwrap.dedent(FUNCTION).replace("T.", "tvm.script.tir.")).encode(),

@@ -38,7 +38,7 @@ EACH = "for i in range(8):\n  "
         ("t = T.alloc_buffer(())\nt[()] = 0\n" + EACH + "t[()] += x[i]\n  y[i] = t[()]", 5, "scan"),
         ("t = T.alloc_buffer(())\n" + EACH + "t[()] += x[i]\n  y[i] = t[()]", 3, "scan"),
         ("t = T.alloc_buffer(8)\n" + EACH + "y[i] = t[i]", 3, "'t' is read before anything is written"),
-        ("t = 0.0\n" + EACH + "t = t + x[i]\ny[0] = t", 3, "'t' is assigned again in an inner scope"),
+        ("t = 0\n" + EACH + "t = t + x[i]\ny[0] = t", 3, "'t' starts as int32 and cannot take a float32"),
         ("for i in T.thread_binding(8, thread='threadIdx.x'):\n  y[i] = 0", 1, "already scheduled"),
         ("for i in T.vectorized(8):\n  y[i] = 0", 1, "already scheduled"),
         ("i = T.launch_thread('threadIdx.x', 8)\ny[i] = 0", 1, "already scheduled"),

@@ -26,6 +26,8 @@ def roles(function):
         ("for i in range(6):\n  if x[i] > 4:\n    y[i] = 1\n  else:\n    y[i] = 0", [0, 0, 0, 0, 1, 1]),
         ("for i in range(6):\n  y[i] = 0\n  for k in range(i + 1):\n    y[i] += x[k]", [1, 3, 6, 10, 15, 21]),
         ("for i, k in T.grid(6, 3):\n  if k == 0:\n    y[i] = 100\n  y[i] += x[k] * i", [100, 106, 112, 118, 124, 130]),
+        ("for i in range(6):\n  t: T.int32 = i\n  for k in range(2): t += x[k]\n  y[i] = t", [3, 4, 5, 6, 7, 8]),
+        ("for i in range(6):\n  t = x[i]\n  if t > 3: t = 0\n  y[i] = t", [1, 2, 3, 0, 0, 0]),
         ("for i, k in T.grid(6, 4): y[i] = x[k] + i", [4, 5, 6, 7, 8, 9]),
         (
             """
@@ -105,6 +107,16 @@ def test_a_buffer_whose_old_values_matter_is_both(body, expected):
 def test_slices_cover_a_symbolic_size(size, body, expected):
     function = read(f"x=int32[n] y=int32[{size}]", body)
     assert run(function, x=[1, 2])["y"].tolist() == expected
+
+
+def test_one_name_may_take_all_the_loops_of_a_grid():
+    body = """
+        for iters in T.grid(*x.shape):
+            with T.block("transpose"):
+                i, j = T.axis.remap("S" * len(iters), iters)
+                y[j, i] = x[iters] + x[*iters]
+    """
+    assert run(read("x=int32[1, 2] y=int32[2, 1]", body), x=[[1, 2]])["y"].tolist() == [[2], [4]]
 
 
 def test_fused_and_triangular_loops():

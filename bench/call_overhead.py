@@ -50,7 +50,7 @@ class _StubContext(loading.Context):
         streams = SimpleNamespace(from_external=lambda handle: contextlib.nullcontext())
         cuda = SimpleNamespace(runtime=runtime, Stream=streams, get_current_stream=lambda ordinal: stream)
         super().__init__(SimpleNamespace(ndarray=_Array, empty=lambda shape, dtype: block, cuda=cuda))
-        self.describe_gpu = lambda ordinal: SimpleNamespace(shared_per_block=1 << 20)
+        self.describe_gpu = lambda ordinal: SimpleNamespace(shared_per_block=1 << 20)  # type: ignore[assignment]
 
     def load(self, ordinal: int, scheduled_for: str, sources: Mapping[str, str]) -> dict[str, Any]:
         def launch(grid: Any, block: Any, arguments: Any, shared_mem: int, stream: Any) -> None:

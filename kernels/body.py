@@ -19,6 +19,7 @@ from lightsched.kernels.syntax import OR, STORED_TYPES, SUM, Text, literal, oper
 from lightsched.kernels.unpack import Unpacking, find_unpackings
 
 _LONGEST_UNNAMED = 8  # operations on one line
+_READ_LENGTH = 2  # the name of something read takes the room of this many
 _LEAVES = ("const", "axis", "dim", "scalar", "slot")
 
 
@@ -89,7 +90,7 @@ class Body:
         length: dict[Expr, int] = {}
         for expr in order:
             if expr.op not in _LEAVES and expr not in self.names:
-                length[expr] = 1 + sum(length.get(arg, 0) for arg in expr.args)
+                length[expr] = 1 + sum(_READ_LENGTH if arg.op == "fetch" else length.get(arg, 0) for arg in expr.args)
                 if expr.op == "fetch" or uses[expr] > 1 or (length[expr] > _LONGEST_UNNAMED and expr not in roots):
                     self._define(expr)
                     length[expr] = 0

@@ -89,7 +89,13 @@ template <> LS_DEVICE float min_of(float a, float b) {
 }
 #endif
 
-LS_DEVICE float sigmoidf(float x) { return __frcp_rn(1.0f + expf(-x)); }
+// The reciprocal is within one ulp, less than expf's own error, and unlike a division it has no branch.
+LS_DEVICE float sigmoidf(float x) {
+  float result;
+  asm("rcp.approx.f32 %0, %1;" : "=f"(result) : "f"(1.0f + expf(-x)));
+  return result;
+}
+
 LS_DEVICE double sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
 
 // For indices that are known not to be negative: unsigned division needs no correction for the sign.
@@ -153,17 +159,29 @@ template <> struct Word<4> { using type = u32; };
 template <> struct Word<2> { using type = u16; };
 template <> struct Word<1> { using type = u8; };
 
-// Zeros where `valid` is false, and then nothing is read.
 template <int N, class T>
-LS_DEVICE Vec<T, N> load_vec(const T* source, bool valid = true) {
+LS_DEVICE Vec<T, N> load_vec(const T* source) {
   using W = typename Word<N * sizeof(T)>::type;
   constexpr int WORDS = N * sizeof(T) / sizeof(W);
-  Vec<W, WORDS> words = {};
-  if (valid) {
+  Vec<W, WORDS> words;
 #pragma unroll
-    for (int i = 0; i < WORDS; ++i) words[i] = reinterpret_cast<const W*>(source)[i];
-  }
+  for (int i = 0; i < WORDS; ++i) words[i] = reinterpret_cast<const W*>(source)[i];
   return bit_cast<Vec<T, N>>(words);
+}
+
+// From an input in global memory. Zeros where `valid` is false, and then nothing is read.
+template <int N, class T>
+LS_DEVICE Vec<T, N> load_vec(const T* source, bool valid) {
+  if constexpr (N * sizeof(T) == 16) {
+    // Behind a branch, the compiler would take the words apart and merge each lane by itself.
+    uint4 words = {};
+    asm("{ .reg .pred valid; setp.ne.u32 valid, %5, 0;\n"
+        "  @valid ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+        : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w) : "l"(source), "r"(u32(valid)));
+    return bit_cast<Vec<T, N>>(words);
+  } else {
+    return valid ? load_vec<N>(source) : Vec<T, N>{};
+  }
 }
 
 template <int N, class T>

@@ -19,8 +19,9 @@ struct Packed {
   using W = typename Word<N * sizeof(T)>::type;
   Vec<W, N * sizeof(T) / sizeof(W)> words;
 
-  LS_DEVICE void load(const T* source, bool valid = true) {
-    words = load_vec<N * sizeof(T) / sizeof(W)>(reinterpret_cast<const W*>(source), valid);
+  template <class... Valid>
+  LS_DEVICE void load(const T* source, Valid... valid) {
+    words = load_vec<N * sizeof(T) / sizeof(W)>(reinterpret_cast<const W*>(source), valid...);
   }
   LS_DEVICE T operator[](int lane) const { return bit_cast<Vec<T, N>>(words)[lane]; }
 };

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 
@@ -11,8 +12,9 @@ from lightsched.analysis.epilogue import Epilogue, Obstacle, find_epilogue
 from lightsched.analysis.group import Group
 from lightsched.ir.expr import Expr
 from lightsched.ir.function import Stage
-from lightsched.kernels.elementwise import Fold
+from lightsched.kernels.elementwise import Fold, Part
 from lightsched.rules.regions import plan_parts, plan_regions, spread
+from lightsched.rules.windows import overlap_windows
 from lightsched.schedule.plan import Launch, Plan
 from lightsched.schedule.target import Target
 
@@ -38,12 +40,22 @@ class Fallback:
                 assert halves is not None, "an obstacle always comes after the reduction"
                 pending += reversed(halves)
                 continue
-            fold = serial_fold(piece, piece.reductions[0], epilogue)
-            parts = spread(Region(piece.reductions[0].axes, epilogue.stores), target, fold) if epilogue.stores else []
-            parts += [part for border in epilogue.borders for part in spread(border, target)]
-            if parts:
-                launches.append(plan_parts(parts, target, label="window", stages=names))
+            launches += _plan_fold(piece, epilogue, target, names)
         return Plan(launches)
+
+
+def _plan_fold(group: Group, epilogue: Epilogue, target: Target, names: tuple[str, ...] | None) -> list[Launch]:
+    anchor = group.reductions[0]
+    region, fold = Region(anchor.axes, epilogue.stores), serial_fold(group, anchor, epilogue)
+    parts: list[Part] = []
+    fields: dict[str, Any] = {"label": "window", "stages": names}
+    if region.stores and (overlapped := overlap_windows(region, fold, target)) is not None:
+        parts = spread(overlapped[0], target)
+        fields["notes"] = (f"each thread folds {overlapped[1]} neighbouring windows, sharing their loads",)
+    elif region.stores:
+        parts = spread(region, target, fold)
+    parts += [part for border in epilogue.borders for part in spread(border, target)]
+    return [plan_parts(parts, target, **fields)] if parts else []
 
 
 def _regions(group: Group) -> list[Region]:

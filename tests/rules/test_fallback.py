@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from kernel_cases import assert_exact, labels_of, notes_of, rules_of
+from kernel_cases import assert_exact, free_launches, labels_of, notes_of, rules_of
 from support import assert_matches_reference, machine_code
 
 import lightsched as ls
@@ -71,6 +71,16 @@ def test_short_windows_stay_in_one_thread(layout, device):
     schedule = assert_exact(te.function([x, w, ops.max_pool(ops.relu(depthwise), 3, 2, 1, layout=layout)]), device)
     assert rules_of(schedule) == ["Fallback", "Fallback"]
     assert all(launch["grid"][0] * launch["block"][0] <= 2 * 16**3 for launch in schedule.report())
+
+
+@pytest.mark.parametrize(("layout", "stride"), [("NHWC", 1), ("NHWC", 2), ("NCHW", 1)])
+def test_overlapping_windows_share_their_loads(layout, stride, device):
+    x, w = te.placeholder((3, 24, 24, 24), "float16", "x"), te.placeholder((24, 1, 3, 3), "float16", "w")
+    depthwise = ops.conv2d(x, w, stride, 1, groups=24, layout=layout, kernel_layout="OIHW")
+    module = te.function(
+        [x, w, ops.pad(ops.relu(depthwise), [(1, 0), (0, 8)]), ops.max_pool(x, 3, stride, 1, layout=layout)]
+    )
+    assert notes_of(assert_exact(module, device, free_launches(sms=1))).count("neighbouring windows") == 2
 
 
 def test_windows_of_uneven_length(device):

@@ -32,6 +32,8 @@ from lightsched.ir.expr import (
 from lightsched.ir.function import Combiner, Function, Reduction, Stage
 from lightsched.ir.traverse import loads_in, rewrite, substitute
 
+_LONGEST_LOOP = 2**48
+
 
 def normalise(function: Function) -> list[Stage]:
     needed = set(function.outputs)
@@ -93,6 +95,8 @@ def _largest(extent: Expr) -> Expr:
     bound = _bound(extent, upper=True).to_expr()
     if all(symbol.op == "axis" for symbol in symbols_of(extent)) and not extent.has_load:
         bound = simplify(binary("min", bound, const(_largest_by_trial(extent))))
+    if extent.has_load and bounds(bound)[0] > _LONGEST_LOOP:  # a 64-bit length bounds nothing
+        bound = const(_LONGEST_LOOP)
     return simplify(binary("max", bound, ZERO))
 
 

@@ -88,14 +88,15 @@ def test_windows_of_uneven_length(device):
     assert_matches_reference(te.function([x, ops.adaptive_avg_pool(x, (4, 5))]), device)
 
 
-def test_a_range_taken_from_data_ends_where_the_data_says(device):
-    x, starts = te.placeholder((50,), "float32", "x"), te.placeholder((5,), "int32", "starts")
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "int64"])
+def test_a_range_taken_from_data_ends_where_the_data_says(dtype, device):
+    x, starts = te.placeholder((50,), "float32", "x"), te.placeholder((5,), dtype, "starts")
 
     def segment(i):
         k = te.reduce_axis((starts[i], starts[i + 1]))
         return te.sum(x[k], k)
 
-    inputs = {"starts": np.array([0, 7, 7, 31, 50], np.int32)}
+    inputs = {"starts": np.array([0, 7, 7, 31, 50], dtype)}
     assert_exact(te.function([x, starts, te.compute((4,), segment)]), device, inputs=inputs)
 
 

@@ -189,7 +189,7 @@ class Graph:
 def check_graph(seed, device):
     graph = Graph(seed)
     module = graph.build()
-    arch = graph.random.choice(["sm_80", "sm_80", "sm_75", "sm_86"])
+    arch = graph.random.choice(["sm_80", "sm_80", "sm_75", "sm_86", "sm_90a", "sm_90a"])
     target = free_launches(arch, graph.random.choice([2, 16])) if graph.random.random() < 0.6 else arch
     dims = [{"n": size} for size in (1, graph.nominal, 3 * graph.nominal, 0)] if graph.size is not None else [None]
     return assert_exact(module, device, target, dims)

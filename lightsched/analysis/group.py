@@ -8,9 +8,11 @@ from functools import cached_property
 import attrs
 
 from lightsched.analysis.simplify import simplify
+from lightsched.ir import dtypes
 from lightsched.ir.expr import Buffer, Expr, cast
 from lightsched.ir.function import Stage
 from lightsched.ir.traverse import rewrite, substitute
+from lightsched.schedule.sizes import estimate
 
 # A stage's axes, and its rounded value at them.
 Definition = tuple[tuple[Expr, ...], Expr]
@@ -32,6 +34,26 @@ def inline(expr: Expr, definitions: Mapping[Buffer, Definition]) -> Expr:
 def define(stage: Stage, definitions: Mapping[Buffer, Definition]) -> Definition:
     """What a reader of a stage with no reduction sees, given the definitions of the stages before it."""
     return stage.axes, cast(inline(stage.values[0], definitions), stage.outputs[0].dtype)
+
+
+def cheapest_to_store(wanted: Iterable[Buffer], stages: Sequence[Stage], stored: Collection[Buffer]) -> list[Buffer]:
+    """The buffers of `stages` from which a later launch gets `wanted` with the least memory traffic.
+
+    That launch computes the stages in between. Buffers in `stored` are written in any case.
+    """
+    defined = {buffer for stage in stages for buffer in stage.outputs}
+
+    def traffic(buffers: Iterable[Buffer]) -> int:
+        passes = {buffer: 2 if buffer in defined and buffer not in stored else 1 for buffer in buffers}
+        return sum(count * estimate(buffer.size) * dtypes.size_of(buffer.dtype) for buffer, count in passes.items())
+
+    best = frontier = dict.fromkeys(wanted)
+    for stage in reversed(stages):
+        buffer = stage.outputs[0]
+        if stage.reduction is None and buffer in frontier and buffer not in stored:
+            frontier = {other: None for other in (*frontier, *stage.reads) if other != buffer}
+            best = min(best, frontier, key=lambda buffers: (traffic(buffers), len(buffers)))
+    return [buffer for buffer in best if buffer in defined]
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -89,7 +111,8 @@ class Group:
         # Whatever depends on an earlier reduction is stored; the rest is cheap to compute again.
         earlier = self.downstream(member for member in self.reductions if member not in later)
         costly = {buffer for member in earlier for buffer in member.outputs} - late
-        crossing = [buffer for member in later for buffer in member.reads if buffer in costly]
+        wanted = [buffer for member in later for buffer in member.reads if buffer in costly]
+        crossing = cheapest_to_store(wanted, earlier, stored=self.outputs)
         if not crossing and late.issuperset(self.outputs):
             defined = {buffer for member in self.stages for buffer in member.outputs}
             crossing = [buffer for buffer in stage.reads if buffer in defined]

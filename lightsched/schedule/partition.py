@@ -2,7 +2,8 @@
 
 Each reduction opens a group, or joins one over the same rows. A stage with no reduction joins the
 latest group that it depends on, as part of its epilogue. One that depends on no group's own work
-floats: every reader computes it again. So does a view, wherever another group reads it.
+floats: every reader computes it again. So does a view wherever another group reads it, and
+whatever else costs more memory traffic to store than its inputs do.
 """
 
 from __future__ import annotations
@@ -11,7 +12,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from lightsched.analysis.group import Definition, Group, define, inline
+from lightsched.analysis.contraction import is_contraction
+from lightsched.analysis.group import Definition, Group, cheapest_to_store, define, inline
 from lightsched.analysis.rows import shares_rows
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Buffer, Expr
@@ -29,6 +31,7 @@ class _Home:
     """A group while it grows."""
 
     position: int
+    stages: list[Stage] = attrs.Factory(list)
     reductions: list[Stage] = attrs.Factory(list)
     terms: list[Expr] = attrs.Factory(list)  # what the reductions fold, inlined
     outputs: list[Buffer] = attrs.Factory(list)
@@ -49,6 +52,8 @@ class _Partitioner:
     def add(self, stage: Stage) -> None:
         level = max((self.level.get(buffer, -1) for buffer in stage.reads), default=-1)
         home = self._home_for_reduction(stage, level) if stage.reduction else self._home_for_map(stage, level)
+        if home is not None:
+            home.stages.append(stage)
         for buffer in stage.outputs:
             self.level[buffer] = level if home is None else home.position
             if home is not None:
@@ -111,30 +116,53 @@ class _Partitioner:
         return home
 
     def groups(self) -> list[Group]:
-        # Last first: a group knows its outputs once all its readers have been seen.
-        groups = [self._close(home) for home in reversed(self.homes)]
+        # A group knows what is wanted of it once all its readers have been seen, so the last goes first.
+        wanted = {home: list(home.outputs) for home in self.homes}
+        kept = self.outputs | self.sealed
+        for home in reversed(self.homes):
+            _, read = self._members(home, wanted[home], stored=None)
+            for buffer in read:
+                wanted[self.home_of[buffer]].append(buffer)
+            if home.reductions and is_contraction(home.reductions[0], home.terms[0]):
+                kept.update(read)  # a plain operand is worth more than the bytes that computing it again would save
+        stored = {
+            buffer
+            for home in self.homes
+            for buffer in cheapest_to_store(wanted[home], home.stages, kept.intersection(wanted[home]) | self.sealed)
+        }
+
+        groups = []
+        for home in reversed(self.homes):
+            members, read = self._members(home, home.outputs, stored)
+            for buffer in read:
+                self.home_of[buffer].outputs.append(buffer)
+            outputs = sorted(dict.fromkeys(home.outputs), key=lambda buffer: self.order[self.stage_of[buffer]])
+            groups.append(Group(tuple(sorted(members, key=self.order.__getitem__)), tuple(outputs)))
         return [group for group in reversed(groups) if group.outputs]
 
-    def _close(self, home: _Home) -> Group:
+    def _members(
+        self, home: _Home, outputs: Sequence[Buffer], stored: set[Buffer] | None
+    ) -> tuple[set[Stage], list[Buffer]]:
+        """The stages that `home` runs for `outputs`, and the buffers that it reads from other groups.
+
+        Other groups provide those that are `stored`, or with None, all but their views.
+        """
         members: set[Stage] = set()
-        pending = list(home.outputs)
+        read: list[Buffer] = []
+        pending = list(outputs)
         while pending:
             buffer = pending.pop()
             stage, owner = self.stage_of.get(buffer), self.home_of.get(buffer)
             if stage is None or stage in members:
                 continue
-            if owner is None or owner is home or self._is_read_through(stage):
+            is_fixed = stage.reduction is not None or buffer in self.outputs or buffer in self.sealed
+            is_provided = is_fixed or (not _is_view(stage.values[0]) if stored is None else buffer in stored)
+            if owner is None or owner is home or not is_provided:
                 members.add(stage)
                 pending += stage.reads
-            elif buffer not in owner.outputs:
-                owner.outputs.append(buffer)
-        outputs = sorted(home.outputs, key=lambda buffer: self.order[self.stage_of[buffer]])
-        return Group(tuple(sorted(members, key=self.order.__getitem__)), tuple(outputs))
-
-    def _is_read_through(self, stage: Stage) -> bool:
-        buffer = stage.outputs[0]
-        stored_anyway = buffer in self.outputs or buffer in self.sealed
-        return stage.reduction is None and not stored_anyway and _is_view(stage.values[0])
+            else:
+                read.append(buffer)
+        return members, read
 
 
 def _is_view(value: Expr) -> bool:

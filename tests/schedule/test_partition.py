@@ -34,6 +34,26 @@ def test_each_of_chained_matmuls_gets_the_matmul_rule(device):
     assert rules_of(assert_exact(te.function([x, w, hidden, hidden @ w + hidden]), device)) == ["Matmul", "Matmul"]
 
 
+def written(schedule):
+    return [[buffer.name for buffer in each.launch.writes] for each in schedule.functions[0].launches]
+
+
+def test_a_norm_reads_the_narrow_result_and_not_its_square(device):
+    x, w = te.placeholder((20, 64), "float16", "x"), te.placeholder((64, 64), "float16", "w")
+    hidden = ops.clip(x @ w, -9, 9, name="hidden")
+    wide = hidden.astype("float32")
+    out = ops.relu(wide - ops.sum(wide * wide, -1, keepdims=True) / 64, name="out")
+    assert written(assert_exact(te.function([x, w, out]), device)) == [["hidden"], ["out"]]
+
+
+def test_a_cut_stores_the_one_buffer_that_a_rotation_needs(device):
+    x, w = te.placeholder((20, 32), "float16", "x"), te.placeholder((32, 32), "float16", "w")
+    cos, sin = (te.placeholder((20, 32), "float16", name) for name in ("cos", "sin"))
+    q = ops.matmul(x, w, name="q")
+    out = ops.relu(q * cos + ops.concat([-q[:, 16:], q[:, :16]], 1) * sin, name="out")
+    assert written(assert_exact(te.function([x, w, cos, sin, out]), device)) == [["q"], ["out"]]
+
+
 def chain(length):
     x = y = te.placeholder((33,), "int32", "x")
     for step in range(length):

@@ -146,8 +146,8 @@ def _host_tables(
         dlight = None
         if python and {"code", "compile"} & set(sections):
             dlight = stack.enter_context(contextlib.closing(DLight(python)))
-        yield _machine_table(dlight)
         if "compile" in sections:
+            yield _machine_table(dlight)
             arch = as_target(targets[0]).arch
             for key, what, group in (("compile", "functions", functions), ("compile-scripts", "files", scripts)):
                 if group:

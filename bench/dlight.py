@@ -43,6 +43,7 @@ class DLight:
     def __init__(self, python: str) -> None:
         self._python = python
         self._server: Any = None
+        self._is_warm = False
         self.version = self._start()
 
     def text(self, subject: Subject, arch: str) -> Text:

@@ -5,11 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import importlib
-import sys
 import threading
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,18 +30,6 @@ class Logits(torch.nn.Module):
         return logits
 
 
-def import_transformers() -> Any:
-    """transformers imports a package named `kernels`, which this checkout's folder of that name would hide."""
-    checkout, path = Path(__file__).resolve().parents[1], sys.path
-    sys.path = [folder for folder in path if Path(folder).resolve() != checkout]
-    try:
-        with contextlib.suppress(ModuleNotFoundError):
-            importlib.import_module("kernels")
-        return importlib.import_module("transformers")
-    finally:
-        sys.path = path
-
-
 def _download(hub_name: str) -> None:
     """With no network, the hub's client retries for minutes. Wait a little, and leave it to it."""
     from huggingface_hub import hf_hub_download
@@ -62,7 +47,8 @@ def _download(hub_name: str) -> None:
 @functools.cache
 def load(model: Model) -> tuple[Any, str]:
     """The network in float32, and where its weights came from."""
-    transformers = import_transformers()
+    import transformers
+
     # The default configurations are those of ResNet-50 and of DistilBERT base.
     architecture: Any
     if model.kind == "resnet":

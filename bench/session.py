@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import attrs
 import torch
 
 from bench.device import Cuda, Device
@@ -40,10 +41,12 @@ class Session:
         """The quickest of a contender's entries. One that cannot run is passed over, but not one that is wrong."""
         if "torch._dynamo" in sys.modules:
             torch.compiler.reset()  # workloads share their Python code, and would count as its recompilations
-        case, results = self._case(job), []
+        case, effort, results = self._case(job), self._effort, []
+        if isinstance(job.case, Model):  # its weights and activations sweep the L2, however small its input is
+            effort = attrs.evolve(effort, most_sets=2, least_calls=2)
         for entry in case.entries(job.contender, job.choice):
             try:
-                results.append(measure(self._device, entry, case.inputs, self._effort))
+                results.append(measure(self._device, entry, case.inputs, effort))
             except Exception as error:
                 results.append(Result("failed", one_line(error)))
                 if not self._device.is_usable():

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import importlib.util
 import math
+import os
 import tempfile
-import time
 import warnings
 from typing import Any
 
@@ -116,7 +116,7 @@ def _streaming(workload: Streaming) -> list[Configuration]:
 
 @functools.cache
 def binaries(workload: Workload | None, arch: str) -> list[Binary]:
-    """Each configuration's machine code, compiled with an empty cache, and the wall-clock time that took."""
+    """Each configuration's machine code, compiled with an empty cache, and the CPU time that took."""
     if workload is None or not is_installed() or not configurations(workload):
         return []
     import triton
@@ -133,10 +133,16 @@ def binaries(workload: Workload | None, arch: str) -> list[Binary]:
         with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             triton.knobs.cache.dir = folder
-            start = time.perf_counter()
+            start = _cpu_seconds()
             try:
                 kernel = triton.compile(source, target, {"num_warps": each.warps, "num_stages": each.stages})
             except Exception as error:
                 raise PeerError(one_line(error)) from error
-            found.append(Binary(kernel.asm["cubin"], time.perf_counter() - start))
+            found.append(Binary(kernel.asm["cubin"], _cpu_seconds() - start))
     return found
+
+
+def _cpu_seconds() -> float:
+    """Children included: Triton runs ptxas as a program."""
+    used = os.times()
+    return used.user + used.system + used.children_user + used.children_system

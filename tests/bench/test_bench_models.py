@@ -3,7 +3,7 @@ import pytest
 from bench.results import BARE, COMPILED, EAGER, MODELS, OURS, Job, Model
 from tests.bench.stand_ins import CpuDevice
 
-torch = pytest.importorskip("torch")
+torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
 from bench import models  # noqa: E402
 from bench.session import Session  # noqa: E402
@@ -12,17 +12,14 @@ from bench.timing import Effort  # noqa: E402
 QUICK = Effort(most_sets=2, least_calls=1)
 
 
-@pytest.fixture
-def transformers(monkeypatch):
-    """The library, with no downloads."""
-    if Job(MODELS[0], EAGER).missing_package():
-        pytest.skip("needs transformers")
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
     monkeypatch.setattr(models, "_download", lambda hub_name: None)
-    yield models.import_transformers()
+    yield
     models.load.cache_clear()
 
 
-def saved(transformers, kind, folder):
+def saved(kind, folder):
     """A very small model of the same architecture, in a folder that stands for its name on the hub."""
     torch.manual_seed(0)
     if kind == "resnet":
@@ -36,24 +33,24 @@ def saved(transformers, kind, folder):
 
 
 @pytest.mark.parametrize("kind", ["resnet", "distilbert"])
-def test_a_model_runs_in_eager_and_has_no_bare_operator(transformers, kind, tmp_path):
-    model, session = saved(transformers, kind, tmp_path), Session("sm_80", CpuDevice, QUICK)
-    result, _ = session(Job(model, EAGER))
-    assert (result.status, result.note) == ("ok", "pretrained weights")
+def test_a_model_runs_in_eager_and_has_no_bare_operator(kind, tmp_path):
+    model, session = saved(kind, tmp_path), Session("sm_80", CpuDevice, QUICK)
+    result, _ = Session("sm_80", lambda: CpuDevice(l2_bytes=2**20))(Job(model, EAGER))
+    assert (result.status, result.note, result.rotated_sets) == ("ok", "pretrained weights", 2)
     assert result.error > 0, "the expected logits come from float32"
     assert session(Job(model, BARE))[0].status == "none"
 
 
 @pytest.mark.parametrize("kind", ["resnet", pytest.param("distilbert", marks=pytest.mark.slow)])
-def test_a_model_runs_through_both_backends(transformers, kind, tmp_path):
-    model, session = saved(transformers, kind, tmp_path), Session("sm_80", CpuDevice, QUICK)
+def test_a_model_runs_through_both_backends(kind, tmp_path):
+    model, session = saved(kind, tmp_path), Session("sm_80", CpuDevice, QUICK)
     for contender in (OURS, COMPILED):
         result, _ = session(Job(model, contender))
         assert result.status == "ok", result.note
 
 
 @pytest.mark.parametrize(("model", "parameters"), [(MODELS[0], 25_557_032), (MODELS[1], 66_955_010)])
-def test_with_no_network_the_same_architecture_gets_random_weights(transformers, model, parameters, monkeypatch):
+def test_with_no_network_the_same_architecture_gets_random_weights(model, parameters, monkeypatch):
     def not_cached(*arguments, **options):
         raise OSError("not in the cache")
 

@@ -22,7 +22,7 @@ from lightsched.simulator.ops_memory import load
 from lightsched.simulator.syntax import Address
 from lightsched.simulator.tensor_map import MAP_BYTES, TensorMap, decode_tensor_map
 from lightsched.simulator.threads import Group, Team
-from lightsched.simulator.values import ITEM, S32, U8, U16, U32, U64, UNSIGNED, WARP, spread
+from lightsched.simulator.values import ITEM, S32, U8, U16, U32, U64, WARP, spread
 
 CHUNK = 16
 _DIMENSIONS = ("1d", "2d", "3d", "4d", "5d")
@@ -39,7 +39,6 @@ class _Region:
 
     addresses: np.ndarray
     inside: np.ndarray  # how many leading bytes of each chunk are within the tensor
-    item_size: int = CHUNK
     swizzle_bytes: int = CHUNK
     alignment: int = CHUNK  # that the shared address needs
 
@@ -79,7 +78,7 @@ def _box(tensor: TensorMap, corner: list[int], is_store: bool) -> _Region:
         offsets = (at * stride + offsets).reshape(-1)
         inside = (((at >= 0) & (at < size)) * inside).reshape(-1)
     addresses = offsets.view(U64) + np.uint64(tensor.address)
-    return _Region(addresses, inside, tensor.item_size, tensor.swizzle_bytes, 8 * tensor.swizzle_bytes)
+    return _Region(addresses, inside, tensor.swizzle_bytes, 8 * tensor.swizzle_bytes)
 
 
 _RegionMaker = Callable[[Team, list[int]], _Region]
@@ -130,19 +129,13 @@ def _fetch(team: Team, lane: int, region: _Region) -> np.ndarray:
 
 
 def _deliver(team: Team, lane: int, region: _Region, chunks: np.ndarray) -> None:
-    """Stores the parts of the chunks that are inside the tensor."""
+    """Stores the chunks that are inside the tensor."""
     _count(team, region, is_store=True)
-    whole, size = region.inside == CHUNK, region.item_size
-    pieces = [(region.addresses[whole], chunks[whole], CHUNK)]
-    if (cut := (region.inside > 0) & ~whole).any():
-        within = np.arange(0, CHUNK, size, dtype=U64)
-        kept = within < region.inside[cut, None].astype(U64)
-        pieces.append(
-            ((region.addresses[cut, None] + within)[kept], chunks[cut, None].view(UNSIGNED[size])[kept], size)
-        )
-    for addresses, items, size in pieces:
-        if len(addresses):
-            team.launch.globals.store(addresses, None, size, spread(team.numbers[lane], addresses.shape), items)
+    whole = region.inside == CHUNK
+    if ((region.inside > 0) & ~whole).any():
+        raise Fault("out-of-bounds", "a TMA store writes whole 16-byte chunks, and the tensor's rows end inside one")
+    if len(addresses := region.addresses[whole]):
+        team.launch.globals.store(addresses, None, CHUNK, spread(team.numbers[lane], addresses.shape), chunks[whole])
 
 
 def _for_each_thread(readers: list[Reader], copy: Callable[[Warpgroup, int, list[int]], None]) -> Step:

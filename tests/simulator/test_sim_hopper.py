@@ -148,10 +148,13 @@ def test_tma_boxes_of_every_rank_overhang_both_edges(rank):
     np.testing.assert_array_equal(out.array, np.pad(source, 16)[window])
 
 
-def test_tma_stops_inside_a_chunk():
-    source, out = np.arange(1, 7, dtype=np.float32), Out(11, np.float32)
-    run_cuda(copy_box_source(1, (0,), (0,), 64), 1, 1, Map(source, (16,)), Map(out, (16,)), arch="sm_90a")
-    np.testing.assert_array_equal(out.array, np.pad(source, (0, 5)))
+def test_a_tma_load_stops_inside_a_chunk_and_a_store_cannot():
+    source, out = np.arange(1, 7, dtype=np.float32), Out(12, np.float32)
+    code = copy_box_source(1, (0,), (0,), 64)
+    run_cuda(code, 1, 1, Map(source, (16,)), Map(out, (16,)), arch="sm_90a")
+    np.testing.assert_array_equal(out.array, np.pad(source, (0, 6)))
+    with pytest.raises(SimulatorError, match="whole 16-byte chunks"):
+        run_cuda(code, 1, 1, Map(source, (16,)), Map(Out(11, np.float32), (16,)), arch="sm_90a")
 
 
 @pytest.mark.parametrize(("load_at", "store_at", "kind"), [(1, 0, "misaligned"), (0, -4, "out-of-bounds")])

@@ -65,8 +65,8 @@ struct Outlet<Problem, false> {
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
         const float* c = sums + part * 32 + j * 4;
-        store_vec(strip.at(lane / 4, j * 8 + lane % 4 * 2), Vec<float, 2>{c[0], c[1]});
-        store_vec(strip.at(lane / 4 + 8, j * 8 + lane % 4 * 2), Vec<float, 2>{c[2], c[3]});
+        store_shared(strip.at(lane / 4, j * 8 + lane % 4 * 2), Vec<float, 2>{c[0], c[1]});
+        store_shared(strip.at(lane / 4 + 8, j * 8 + lane % 4 * 2), Vec<float, 2>{c[2], c[3]});
       }
       __syncwarp();
       strip.drain(problem, batch, split, row, column + part * 64);
@@ -183,7 +183,7 @@ struct Outlet<Problem, true> {
 #pragma unroll
       for (int i = 0; i < 2 * PAIRS; ++i) {
         u8* const place = staging + offset(lane / 4 + i % 2 * 8, i / 2 * 32 + lane % 4 * 8);
-        store_vec(reinterpret_cast<Output*>(place), results[i / 2][i % 2]);
+        store_shared(reinterpret_cast<Output*>(place), results[i / 2][i % 2]);
       }
     }
   }

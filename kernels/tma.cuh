@@ -39,7 +39,7 @@ LS_DEVICE void load_box(u32 destination, const Corner<RANK_>& box, Mbarrier barr
 // A STREAMING store is the first that L2 evicts. A box in a negative plane is not stored.
 template <bool STREAMING, int RANK_>
 LS_DEVICE void store_box(u32 source, const Corner<RANK_>& box) {
-  constexpr u64 policy = STREAMING ? 0x12f0000000000000 : 0x1000000000000000;  // as createpolicy encodes them
+  constexpr u64 policy = STREAMING ? 0x12f0000000000000 : 0x1000000000000000;  // the encodings that CUTLASS uses
   if constexpr (RANK_ == 2) LS_TMA_STORE("2d", "{%3, %4}");
   else if (box.at[2] >= 0) LS_TMA_STORE("3d", "{%3, %4, %5}");
 }

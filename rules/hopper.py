@@ -135,7 +135,7 @@ def _output_boxes(job: Job, results: Results) -> Boxes | None:
     boxes = find_boxes(store.buffer, store.offset, store.guard, job.product.columns, job.product.rows)
     if boxes is None or not boxes.within.allows(LINE_BYTES // size) or not boxes.lines.allows(OUTPUT_BOX_ROWS):
         return None
-    # The documentation does not say that a store is clipped any finer than to 16 bytes.
+    # A TMA store writes whole 16-byte chunks, even past the edge of its map.
     is_whole = linear(boxes.within.size).alignment * size % VECTOR_BYTES == 0
     return boxes if is_whole and linear(volume(job.product.columns)).alignment % 2 == 0 else None
 
@@ -144,8 +144,10 @@ def _epilogue_operations(job: Job) -> int:
     """Instructions for each result. Without TMA there are also the strip, the addresses and the stores."""
     a, b = job.layouts[0]
     results = fused_results(job.stores, job.total, a.feed.loader, b.feed.loader)
-    leaving = 0 if _output_boxes(job, results) else 1 + 12 * len(job.stores) // results.width
-    return count_operations(job.stores) + leaving
+    operations = count_operations(job.stores)
+    if _output_boxes(job, results) is None:
+        return operations + 1 + 12 * len(job.stores) // results.width
+    return operations // 2 if operations <= _LIGHT_OPERATIONS else operations  # plain ones are done in pairs
 
 
 def plan_wgmma(job: Job, candidate: WgmmaCandidate, target: Target, sizes: Mapping[str, int]) -> list[Launch]:

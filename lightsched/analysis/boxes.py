@@ -67,7 +67,7 @@ class Boxes:
             return self.within.size, self.lines.size
         span = (self.lines.size - 1) * self.lines.stride + self.within.size
         planes = (self.buffer.size - self.start - span) // binary("max", self.plane_stride, ONE) + 1
-        return self.within.size, self.lines.size, simplify(planes)
+        return self.within.size, self.lines.size, simplify(binary("max", planes, ZERO))
 
     @property
     def strides(self) -> tuple[Expr, ...]:

@@ -50,8 +50,8 @@ class Reduction:
                 return Decline(
                     f"the rows are too few and too long for one block each to go on to '{stage.name}'", stage
                 )
-            if _scatters(walk) and (stage := _first_scattering(group)) is not None:
-                return Decline(f"'{stage.name}' transposes the rows, which a launch of its own does better", stage)
+            if _scatters(walk) and (turn := _first_scattering(group)) is not None:
+                return Decline(f"'{turn.name}' transposes the rows, which a launch of its own does better", turn)
         elif bounds(volume(rows.columns))[1] <= _LONGEST_SERIAL_ROW and not _reads_whole_vectors(walk):
             return Decline(f"'{anchor.name}' folds so few values that one thread does it best")
         return Plan(plan_variants(rows, _walk, _tile, target, label="rows" if rows.column_stores else "reduce"))

@@ -145,7 +145,9 @@ def _add_reduction(
 
 
 def _with_stores(rows: Rows, group: Group, results: Mapping[Buffer, Expr]) -> Rows | Obstacle:
-    row_stores, column_stores, borders = [], [], []
+    row_stores: list[Store] = []
+    column_stores: list[Store] = []
+    borders = []
     for buffer in group.outputs:
         if buffer in results:
             offset = flatten(rows.axes, [each.extent for each in rows.axes])

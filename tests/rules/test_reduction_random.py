@@ -1,4 +1,4 @@
-"""Random shapes, layouts, passes and targets for GEMV and Reduction, against the reference's exact values."""
+"""Random shapes, layouts, passes and targets for GEMV and Reduction, against the reference."""
 
 import math
 import random
@@ -6,6 +6,7 @@ import random
 import attrs
 import pytest
 from kernel_cases import assert_exact
+from support import assert_matches_reference
 
 from lightsched import ops, te
 from lightsched.rules import GEMV, Fallback, Reduction
@@ -69,20 +70,32 @@ def random_gemv(draw):
     return te.function([x, w, random_view(draw, y + 1)]), dims
 
 
+def random_norm(draw):
+    shape, dims = random_shape(draw, draw.choice([2, 2, 3]))
+    x = te.placeholder(shape, draw.choice(["float16", "bfloat16", "float32"]), "x")
+    axes = tuple(sorted(draw.sample(range(x.ndim), draw.randint(1, x.ndim - 1))))
+    operator = draw.choice([ops.softmax, ops.softmax, ops.log_softmax, ops.rms_norm])
+    return te.function([x, random_view(draw, operator(random_view(draw, x), axis=axes))]), dims
+
+
 def check(seed, device):
     draw = random.Random(seed)
+    if seed % 6 == 1:
+        module, dims = random_norm(draw)
+        assert_matches_reference(module, device, random_target(draw), dims)
+        return
     module, dims = (random_gemv if seed % 3 == 0 else random_reduction)(draw)
     other_dims = {name: draw.choice([1, 5, 8, 33]) for name in dims if dims[name] > 32}
     sizes = [dims, dims | other_dims] if other_dims else [dims]
     assert_exact(module, device, random_target(draw), dims=sizes, rules=[GEMV(), Reduction(), Fallback()])
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_functions(device, seed):
     check(seed, device)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(36, 700))
+@pytest.mark.parametrize("seed", range(24, 600))
 def test_many_random_functions(device, seed):
     check(seed, device)

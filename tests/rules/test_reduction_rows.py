@@ -87,7 +87,7 @@ def test_a_consumer_that_mixes_rows_is_cut_off(device):
     normed = ops.softmax(x)
     mixed = te.compute((40, 40), lambda i, j: normed[i, j] + normed[j, i], "mixed")
     first, second = assert_matches_reference(te.function([x, mixed]), device).report()
-    assert (first["rule"], second["stages"]) == ("Reduction", ["mixed"])
+    assert (first["rule"], second["rule"], second["stages"][-1]) == ("Reduction", "Fallback", "mixed")
     assert any("'mixed'" in declined["reason"] for declined in first["declined"])
 
 

@@ -6,16 +6,18 @@ from collections.abc import Sequence
 
 import attrs
 
-from lightsched.analysis.linear import Linear
+from lightsched.analysis.linear import Linear, bounds
 from lightsched.analysis.operands import Matrix, Piece
 from lightsched.analysis.simplify import linear, margin, simplify
 from lightsched.analysis.vectors import contiguous_start, varies, varies_with_any, vector_access
 from lightsched.ir.dtypes import BOOL, INDEX
 from lightsched.ir.expr import ZERO, Expr, binary, const, with_args
-from lightsched.ir.traverse import postorder
+from lightsched.ir.traverse import loads_in, postorder
 from lightsched.kernels.body import Body
 from lightsched.kernels.problem import Problem, parameter
 from lightsched.kernels.syntax import STORED_TYPES, value_type
+
+_LARGEST_TABLE = 256  # entries; so few stay in L1
 
 
 @attrs.frozen
@@ -39,8 +41,9 @@ def add_loader(problem: Problem, name: str, loader: Loader, tile_depth: int, is_
         reads = []
     else:
         roots = [_regroup(piece.value, moving)]
-        reads = [_Read.of(fetch, piece) for fetch in _outermost_fetches(roots[0], moving)]
-    held = _invariants([*roots, *(read.start for read in reads)], moving, {read.fetch: read.uses for read in reads})
+        reads = [_Read.of(fetch, piece) for fetch in _outermost_fetches(roots, piece)]
+    nested = [each for read in reads for each in (read, *read.indices)]
+    held = _invariants([*roots, *(read.start for read in nested)], moving, {read.fetch: read.uses for read in nested})
     fields = {expr: f"{_field_stem(expr)}{i}" for i, expr in enumerate(held)}
     cursor_fields = "".join(f"{_stored_type(expr)} {field}; " for expr, field in fields.items())
     raw_fields = "".join(f"{read.ctype} data{i}; " for i, read in enumerate(reads))
@@ -65,6 +68,8 @@ def add_loader(problem: Problem, name: str, loader: Loader, tile_depth: int, is_
     parameters = f"const {name}::Cursor& at, int step"
     if loader.is_async:
         with problem.method(f"Source<{name}::Element> source({parameters})", names) as body:
+            if any(varies(index, piece.step) for index in loads_in(roots)):
+                body.line("if (step >= steps()) return {};  // the pipeline runs ahead of the last index")
             body.declare(roots)
             body.line(f"return {{{body.pointer(piece.value.value, roots[0])}, {body.value(roots[1])}}};")
         return
@@ -77,7 +82,7 @@ def add_loader(problem: Problem, name: str, loader: Loader, tile_depth: int, is_
     with problem.method(f"{result} transform({parameters}, const {name}::Raw& raw)", names) as body:
         for i, read in enumerate(reads):
             body.names[read.fetch] = f"raw.data{i}{read.subscript(piece.lane)}"
-        if roots[0].op == "fetch" and reads and reads[0].is_in_lane_order(piece.lane):
+        if reads and roots[0] is reads[0].fetch and reads[0].is_in_lane_order(piece.lane):
             body.line("return raw.data0;")
             return
         body.line(f"{result} piece;")
@@ -94,6 +99,7 @@ class _Read:
     start: Expr = ZERO
     count: int = 1
     position: Expr | None = None  # of each lane's element in the vector, if it is read as one
+    indices: tuple[_Read, ...] = ()  # vectors of data that say where each lane's element is
 
     @staticmethod
     def of(fetch: Expr, piece: Piece) -> _Read:
@@ -101,7 +107,9 @@ class _Read:
             return _Read(fetch)
         access = vector_access(fetch.value, fetch.args[0], fetch.args[1], piece.lane)
         if access is None:
-            return _Read(fetch, count=piece.lane.extent.value)
+            inner = (_Read.of(index, piece) for index in _outermost_fetches(fetch.args, piece))
+            vectors = tuple(read for read in inner if read.position is not None)
+            return _Read(fetch, count=piece.lane.extent.value, indices=vectors)
         return _Read(fetch, _regroup(access.start, (piece.step,)), access.count, access.position)
 
     @property
@@ -127,7 +135,12 @@ class _Read:
         elif self.count == 1:
             body.line(f"{target} = {body.stored(self.fetch)};")
         else:
-            with body.lanes(lane, [self.fetch]):
+            # Not body.lanes, whose vectors would start at sums that the cursor does not hold.
+            vectors = {index: body.fresh("indices") for index in self.indices}
+            for index, name in vectors.items():
+                index.emit(body, f"const auto {name}", lane)
+            with body.loop(lane, "lane", unroll=0):
+                body.names.update({index.fetch: name + index.subscript(lane) for index, name in vectors.items()})
                 body.line(f"{target}[lane] = {body.stored(self.fetch)};")
 
 
@@ -143,9 +156,20 @@ def _stored_type(expr: Expr) -> str:
     return STORED_TYPES[expr.dtype] if expr.op == "fetch" else value_type(expr)
 
 
-def _outermost_fetches(root: Expr, moving: Sequence[Expr]) -> list[Expr]:
-    parts = postorder([root], lambda expr: expr.op != "fetch" and expr.has_load)
-    return [expr for expr in parts if expr.op == "fetch" and varies_with_any(expr, moving)]
+def _outermost_fetches(roots: Sequence[Expr], piece: Piece) -> list[Expr]:
+    """The reads to start a step ahead. Of a look-up in a small table that is the code, not the entry."""
+
+    def is_read(expr: Expr) -> bool:
+        return expr.op == "fetch" and not is_look_up(expr, piece.lane)
+
+    parts = postorder(roots, lambda expr: expr.has_load and not is_read(expr))
+    return [expr for expr in parts if is_read(expr) and varies_with_any(expr, (piece.step, piece.lane))]
+
+
+def is_look_up(fetch: Expr, lane: Expr) -> bool:
+    """Whether each lane has a code of its own for an entry of a small table."""
+    has_codes = any(varies(code, lane) for code in loads_in(fetch.args[:1]))
+    return has_codes and bounds(fetch.value.size)[1] <= _LARGEST_TABLE
 
 
 def _invariants(roots: Sequence[Expr], moving: Sequence[Expr], uses: dict[Expr, tuple[Expr, ...]]) -> list[Expr]:

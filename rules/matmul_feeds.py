@@ -10,7 +10,7 @@ from lightsched.analysis.vectors import VECTOR_BYTES, contiguous_start, varies, 
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr
 from lightsched.ir.traverse import loads_in, postorder
-from lightsched.kernels.matmul_loaders import Loader
+from lightsched.kernels.matmul_loaders import Loader, is_look_up
 from lightsched.rules.matmul_math import Math
 from lightsched.schedule.sizes import can_estimate, estimate
 from lightsched.schedule.target import Target
@@ -105,6 +105,11 @@ def _staged_feed(loader: Loader, piece: Piece, stride: int) -> Feed:
     registers += loader.width > 8  # sixteen lanes need room to be put together
     addresses: list[Expr] = []
     for fetch in loads_in([piece.value]):
+        if is_look_up(fetch, piece.lane):
+            instructions += 4 * loader.width
+            cache_cycles += loader.width
+            registers += 4
+            continue
         size = dtypes.size_of(fetch.dtype)
         access = vector_access(fetch.value, fetch.args[0], fetch.args[1], piece.lane)
         count = access.count if access else loader.width if varies(fetch, piece.lane) else 1

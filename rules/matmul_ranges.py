@@ -17,10 +17,36 @@ from lightsched.schedule.target import Target
 
 _FILLING_RESULTS_PER_SM = 4 * 128 * 128  # from here on, more rows no longer change the best tile
 _MANY_ROWS = 4096
+_FEW_RESULTS_PER_SM = 64 * 64  # below this, only a split of the sum gives every SM a good tile
+_DEPTHS = ((2048, 1024), (32768, 8192), (None, 262144))  # each range's upper end, and the depth that it is planned for
+
+# When a kernel runs, the dims to plan it for, and whether its result stays small.
+Range = tuple[Expr, dict[str, int], bool]
 
 
-def size_ranges(product: Contraction, target: Target) -> Iterator[tuple[Expr, dict[str, int], bool]]:
-    """For each kernel to plan: when it runs, the dims to plan it for, and whether its result stays small."""
+def size_ranges(product: Contraction, target: Target) -> Iterator[Range]:
+    """Ranges of the row count. Those with few results are divided by the depth, if it is free to grow."""
+    results, depth = volume(product.batch + product.rows + product.columns), volume(product.depth)
+    names = sorted(symbol.value for symbol in symbols_of(depth) - symbols_of(results))
+    for when, sizes, is_bounded in _row_ranges(product, target):
+        is_few = is_bounded and estimate(results, sizes) < _FEW_RESULTS_PER_SM * target.sms
+        if not names or not is_few or when.op == "eq":  # GEMV splits at each call
+            yield when, sizes, is_bounded
+            continue
+        smallest, above = max(estimate(depth, sizes | dict.fromkeys(names, 1)), 1), TRUE
+        for limit, typical in _DEPTHS:
+            if limit is None or smallest <= limit:
+                below = TRUE if limit is None else at_most(depth, limit)
+                yield simplify(all_of([when, above, below])), sizes | _dims_for(typical, smallest, names), is_bounded
+                above = less(limit or 0, depth)
+
+
+def _dims_for(size: int, smallest: int, names: Sequence[str]) -> dict[str, int]:
+    """Equal dims that make about `size` of a product that is `smallest` when each is 1."""
+    return dict.fromkeys(names, max(round((size / smallest) ** (1 / len(names))), 1))
+
+
+def _row_ranges(product: Contraction, target: Target) -> Iterator[Range]:
     batch, rows, columns = map(volume, (product.batch, product.rows, product.columns))
     side, other = (rows, columns) if rows.op != "const" else (columns, rows)
     names = sorted(symbol.value for symbol in symbols_of(side))
@@ -38,9 +64,8 @@ def size_ranges(product: Contraction, target: Target) -> Iterator[tuple[Expr, di
     # Each range's upper end, and the size that it is planned for.
     for limit, typical in ((16, 16), (128, 128), (many // 4, many // 8), (None, many)):
         if limit is None or smallest <= limit:
-            size = max(round((typical / smallest) ** (1 / len(names))), 1)
             when = above if limit is None else all_of([above, at_most(side, limit)])
-            yield simplify(when), dict.fromkeys(names, size), is_bounded and limit is not None
+            yield simplify(when), _dims_for(typical, smallest, names), is_bounded and limit is not None
             above = less(limit or 0, side)
 
 

@@ -49,7 +49,7 @@ def vector_access(buffer: Buffer, offset: Expr, guard: Expr, lane: Expr) -> Vect
     if varies(guard, lane) or not varies(offset, lane):
         return None
     position, start = linear(offset).split(lambda atom, _: varies(atom, lane))
-    if any(symbols_of(atom) != {lane} for atom in position.terms):
+    if any(symbols_of(atom) != {lane} or atom.has_load for atom in position.terms):
         return None
     low, high = position.bounds
     count = 1 << (high - low).bit_length()

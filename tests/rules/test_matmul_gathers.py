@@ -1,0 +1,51 @@
+"""Operands that are indexed by data along the sum, and sums whose length is symbolic."""
+
+import numpy as np
+import pytest
+from kernel_cases import assert_exact, labels_of, notes_of
+
+import lightsched as ls
+from lightsched import te
+
+
+def product_with(parameters, weight, depth, dtype="float16"):
+    a, k = te.placeholder((5, depth), dtype, "a"), te.reduce_axis(depth)
+    out = te.compute((5, 40), lambda i, j: te.sum(a[i, k].astype("float32") * weight(k, j), k))
+    return te.function([a, *parameters, out])
+
+
+@pytest.mark.parametrize(("target", "entries"), [("sm_80", 16), ("sm_75", 300)])
+def test_weights_that_are_codes_for_a_table(target, entries, device):
+    codes, table = te.placeholder((40, 32), "uint8", "codes"), te.placeholder((entries,), "float16", "table")
+    module = product_with([codes, table], lambda k, j: table[(codes[j, k // 2] >> k % 2 * 4) & 15], 64)
+    assert labels_of(assert_exact(module, device, target)) == ["matmul"]
+
+
+def test_a_short_row_permuted_by_data(device):
+    w, order = te.placeholder((40, 8), "float16", "w"), te.placeholder((8,), "uint8", "order")
+    assert_exact(product_with([w, order], lambda k, j: w[j, order[k] % 8], 8), device)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_the_pipeline_reads_no_page_number_past_the_last(target, device):
+    pool, pages = te.placeholder((8, 16, 40), "float16", "pool"), te.placeholder((8,), "int32", "pages")
+    module = product_with([pool, pages], lambda k, j: pool[pages[k // 16], k % 16, j], 128)
+    schedule = assert_exact(module, device, target, inputs={"pages": np.arange(8, dtype=np.int32)[::-1]})
+    assert "registers" not in notes_of(schedule)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_a_long_symbolic_sum_with_few_results_fills_the_gpu(target):
+    length = te.var("length")
+    scores, values = te.placeholder((8, 4, length), "float16", "p"), te.placeholder((8, length, 128), "float16", "v")
+    schedule = ls.apply_default_schedule(te.function([scores, values, scores @ values]), target)
+    for size in (4096, 100_000):
+        (main,) = [launch for launch in schedule.report({"length": size}) if "matmul" in launch["name"]]
+        assert main["grid"][0] >= 100
+
+
+def test_each_range_of_a_symbolic_sum(device):
+    depth = te.var("depth")
+    a, b = te.placeholder((depth, 8), "float16", "a"), te.placeholder((depth, 8), "float16", "b")
+    module = te.function([a, b, ls.ops.matmul(a, b, transpose_a=True, out_dtype="float32")])
+    assert_exact(module, device, dims=[{"depth": size} for size in (0, 2048, 2049, 32769)])

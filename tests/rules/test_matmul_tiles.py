@@ -3,11 +3,12 @@
 import itertools
 
 import pytest
-from kernel_cases import assert_exact, notes_of, rules_of
+from kernel_cases import assert_exact, notes_of, rules_of, small_integers
 
 from lightsched import ops, te
 from lightsched.rules import Fallback, Matmul
 from lightsched.rules.matmul_cost import FMA_TILES, TENSOR_CORE_TILES
+from lightsched.tools.profile import profile
 
 LAYOUTS = list(itertools.product([False, True], repeat=2))
 
@@ -26,6 +27,8 @@ def check_tile(tile, module, device, target="sm_80", **options):
     schedule = assert_exact(module, device, target, rules=[Matmul(_tiles=(tile,)), Fallback()], **options)
     assert set(rules_of(schedule)) == {"Matmul"}
     assert f"tile {tile.rows} x {tile.columns} x" in notes_of(schedule)
+    for launch in profile(schedule, small_integers(module), blocks=1):
+        assert launch["main_loop_bank_conflicts"] == 0
     return notes_of(schedule)
 
 

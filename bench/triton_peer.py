@@ -20,7 +20,10 @@ _TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int8": "i8"
 
 # Rows, columns, depth, warps and stages.
 _LARGE_TILES = ((128, 256, 64, 8, 3), (128, 128, 64, 4, 3), (128, 128, 32, 4, 4))
-_FLOAT32_TILES = ((128, 128, 16, 8, 3), (64, 64, 32, 4, 3))
+_TILES_BY_TYPE = {
+    "float32": ((128, 128, 16, 8, 3), (64, 64, 32, 4, 3)),
+    "int8": ((128, 256, 128, 8, 3), (128, 128, 128, 8, 3)),
+}
 _SMALL_TILES = ((16, 64, 128, 4, 4), (16, 32, 256, 2, 3))
 _FEW_OUTPUTS = 2**18  # large tiles would leave most SMs idle
 
@@ -64,14 +67,13 @@ def _gemm(gemm: Gemm) -> list[Configuration]:
     sizes = {"M": gemm.m, "N": gemm.n, "K": gemm.k}
     sizes |= {"X_TRANSPOSED": gemm.layout[0] == "t", "W_TRANSPOSED": gemm.layout[1] == "t"}
     is_small = gemm.m * gemm.n < _FEW_OUTPUTS
-    tiles = _FLOAT32_TILES if gemm.dtype == "float32" else _SMALL_TILES if is_small else _LARGE_TILES
-    deeper = 2 if gemm.dtype == "int8" else 1
+    tiles = _TILES_BY_TYPE.get(gemm.dtype, _SMALL_TILES if is_small else _LARGE_TILES)
     return [
         Configuration(
             "gemm",
             (math.ceil(gemm.m / m) * math.ceil(gemm.n / n), math.prod(gemm.batch)),
             sizes,
-            {"BM": m, "BN": n, "BK": k * deeper},
+            {"BM": m, "BN": n, "BK": k},
             warps,
             stages,
         )

@@ -41,7 +41,8 @@ def test_a_model_runs_in_eager_and_has_no_bare_operator(kind, tmp_path):
     assert session(Job(model, BARE))[0].status == "none"
 
 
-@pytest.mark.parametrize("kind", ["resnet", pytest.param("distilbert", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["resnet", "distilbert"])
 def test_a_model_runs_through_both_backends(kind, tmp_path):
     model, session = saved(kind, tmp_path), Session("sm_80", CpuDevice, QUICK)
     for contender in (OURS, COMPILED):

@@ -38,7 +38,7 @@ _LEAST_PRODUCER_REGISTERS = 40
 _LOOP_REGISTERS = 32  # of a producer that copies, besides its cursors
 _EPILOGUE_REGISTERS = 64  # of a consumer, besides its sums
 _SHARED_BYTES_PER_CYCLE = 128
-_FILL_SHARE = 0.75  # of the writes to the ring that delay reads; fits reported rates of 128 x 128 and 128 x 256
+_FILL_SHARE = 0.75  # of the writes to the ring that delay reads; a guess
 _PORT_BYTES_PER_CYCLE = 64  # what TMA can draw into one SM
 _L2_REUSE = 1.5  # neighbouring SMs ask for the same boxes at the same time, and their requests merge
 _MEMORY_LATENCY = 700  # cycles
@@ -143,7 +143,7 @@ def _seconds(
     from_l2 = (rows / tile.cluster_columns + columns / tile.cluster_rows) * line_bytes / l2_rate
     arriving = max(from_l2, (rows + columns) * line_bytes / _PORT_BYTES_PER_CYCLE)
     copying = sum(count * max(2 * feed.instructions, 4 * feed.cache_cycles) for feed, count in copies)
-    step = _overlapped(max(math, shared) + _STEP_CYCLES, arriving, copying)
+    step = _overlapped(math + _STEP_CYCLES, shared, arriving, copying)
     main_loop = _ceil(_ceil(work.depth, TILE_DEPTH), splits) * max(step, _MEMORY_LATENCY / (stages - 2))
 
     # A consumer that takes turns has half the warps for its epilogue, but the other's main loop hides it.

@@ -10,6 +10,7 @@ from lightsched.analysis.linear import Linear, bounds
 from lightsched.analysis.operands import Matrix, Piece
 from lightsched.analysis.simplify import linear, margin, simplify
 from lightsched.analysis.vectors import contiguous_start, varies, varies_with_any, vector_access
+from lightsched.ir import dtypes
 from lightsched.ir.dtypes import BOOL, INDEX
 from lightsched.ir.expr import ZERO, Expr, binary, const, with_args
 from lightsched.ir.traverse import loads_in, postorder
@@ -46,7 +47,7 @@ def add_loader(problem: Problem, name: str, loader: Loader, tile_depth: int, is_
     held = _invariants([*roots, *(read.start for read in nested)], moving, {read.fetch: read.uses for read in nested})
     fields = {expr: f"{_field_stem(expr)}{i}" for i, expr in enumerate(held)}
     cursor_fields = "".join(f"{_stored_type(expr)} {field}; " for expr, field in fields.items())
-    raw_fields = "".join(f"{read.ctype} data{i}; " for i, read in enumerate(reads))
+    raw_fields = "".join(f"{read.words or read.ctype} data{i}; " for i, read in enumerate(reads))
     problem.members(
         f"struct {name} {{",
         f"  using Element = {STORED_TYPES[piece.value.dtype]};",
@@ -76,14 +77,17 @@ def add_loader(problem: Problem, name: str, loader: Loader, tile_depth: int, is_
     with problem.method(f"{name}::Raw fetch({parameters})", names) as body:
         body.line(f"{name}::Raw raw;")
         for i, read in enumerate(reads):
-            read.emit(body, f"raw.data{i}", piece.lane)
+            read.emit(body, f"raw.data{i}", piece.lane, read.words)
         body.line("return raw;")
     result = f"Vec<{name}::Element, {loader.width}>"
     with problem.method(f"{result} transform({parameters}, const {name}::Raw& raw)", names) as body:
-        for i, read in enumerate(reads):
-            body.names[read.fetch] = f"raw.data{i}{read.subscript(piece.lane)}"
+        data = [f"data{i}" if read.words else f"raw.data{i}" for i, read in enumerate(reads)]
+        for read, held_in in zip(reads, data, strict=True):
+            if read.words:
+                body.line(f"const auto {held_in} = bit_cast<{read.ctype}>(raw.{held_in});")
+            body.names[read.fetch] = held_in + read.subscript(piece.lane)
         if reads and roots[0] is reads[0].fetch and reads[0].is_in_lane_order(piece.lane):
-            body.line("return raw.data0;")
+            body.line(f"return {data[0]};")
             return
         body.line(f"{result} piece;")
         with body.lanes(piece.lane, roots):
@@ -121,6 +125,12 @@ class _Read:
         element = STORED_TYPES[self.fetch.dtype]
         return element if self.count == 1 else f"Vec<{element}, {self.count}>"
 
+    @property
+    def words(self) -> str | None:
+        """The type in which a vector of bytes waits. As it is, each byte would take a register."""
+        are_bytes = self.position is not None and dtypes.size_of(self.fetch.dtype) == 1
+        return f"Vec<u32, {self.count // 4}>" if are_bytes and self.count >= 4 else None
+
     def is_in_lane_order(self, lane: Expr) -> bool:
         return self.count == lane.extent.value and self.position in (None, lane)
 
@@ -129,9 +139,10 @@ class _Read:
             return "" if self.count == 1 else "[lane]"
         return f"[{Body(str, {lane: 'lane'}).text(self.position).code}]"
 
-    def emit(self, body: Body, target: str, lane: Expr) -> None:
+    def emit(self, body: Body, target: str, lane: Expr, words: str | None = None) -> None:
         if self.position is not None:
-            body.line(f"{target} = {body.load_vector(self.fetch.value, self.start, self.count, self.fetch.args[1])};")
+            vector = body.load_vector(self.fetch.value, self.start, self.count, self.fetch.args[1])
+            body.line(f"{target} = {f'bit_cast<{words}>({vector})' if words else vector};")
         elif self.count == 1:
             body.line(f"{target} = {body.stored(self.fetch)};")
         else:

@@ -95,9 +95,10 @@ def _async_feed(loader: Loader, piece: Piece, stride: int) -> Feed:
     instructions = 3 + len(checks) + 2 * _division_cost(_moving_work([offset, guard], piece, per_copy))
     size = dtypes.size_of(piece.value.dtype)
     spread = min(max(stride, 1), 32 // size) if loader.width == 1 else 1
-    return Feed(
-        loader, instructions, 1.5 + len(checks) / 2, max(loader.width * size / 4, 2 * spread), size * spread**0.5
-    )
+    # Both ends of a constant range test one held sum. A symbolic image's ends need one each, and 64-bit compares.
+    symbolic = [check for check in checks if varies(check, piece.outer) and any(s.op == "dim" for s in check.symbols)]
+    registers = 1.5 + len(checks) / 2 + len(symbolic)
+    return Feed(loader, instructions, registers, max(loader.width * size / 4, 2 * spread), size * spread**0.5)
 
 
 def _staged_feed(loader: Loader, piece: Piece, stride: int) -> Feed:

@@ -1,8 +1,9 @@
-"""Operands that are indexed by data along the sum, and sums whose length is symbolic."""
+"""Operands that are gathered along the sum or staged as bytes, and sums whose length is symbolic."""
 
 import numpy as np
 import pytest
 from kernel_cases import assert_exact, labels_of, notes_of
+from support import compile_schedule
 
 import lightsched as ls
 from lightsched import te
@@ -42,6 +43,14 @@ def test_a_long_symbolic_sum_with_few_results_fills_the_gpu(target):
     for size in (4096, 100_000):
         (main,) = [launch for launch in schedule.report({"length": size}) if "matmul" in launch["name"]]
         assert main["grid"][0] >= 100
+
+
+def test_bytes_that_pass_through_registers_do_not_spill():
+    x, w = te.placeholder((16, 56, 56, 128), "uint8", "x"), te.placeholder((128, 3, 3, 128), "int8", "w")
+    padded = ls.ops.pad(x, [(1, 1), (1, 1), (0, 0)], value=114)
+    schedule = ls.apply_default_schedule(te.function([x, w, ls.ops.conv2d(padded, w, layout="NHWC")]), "sm_80")
+    assert "A by registers" in notes_of(schedule)
+    assert not any(kernel.resources.spill_bytes for kernel in compile_schedule(schedule).values())
 
 
 def test_each_range_of_a_symbolic_sum(device):

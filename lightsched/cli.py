@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain("note", message)
             status = int(args.command(args))
-        sys.stdout.flush()
+        print(end="", flush=True)  # sys.stdout is None if the caller closed it
         return status
     except SimulatorError as fault:
         _complain("fault in a kernel", fault)
@@ -51,9 +51,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # `| head`. Python flushes once more at exit, which must not fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+    except OSError as error:  # of standard output: files that the user names raise an Error
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit
+        if isinstance(error, BrokenPipeError):  # `| head`
+            return 141
+        _complain("error", f"cannot write the output: {error}")
+        return 2
 
 
 def _complain(kind: str, message: object) -> None:

@@ -141,6 +141,14 @@ def test_the_module_runs_and_survives_a_closed_pipe(command):
         assert child.stderr.read() == b"" and child.wait() == 141
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_behind_standard_output_is_an_error(command):
+    line = [sys.executable, "-m", "lightsched", "emit", Path("sums.py").resolve()]
+    with open("/dev/full", "w") as full:
+        child = subprocess.run(line, cwd=Path(__file__).parents[2], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert child.returncode == 2 and child.stderr.startswith("lightsched: error: cannot write the output")
+
+
 def test_long_work_shows_progress(capsys):
     seen = ""
     with Progress(quiet_seconds=0.001) as progress:

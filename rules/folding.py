@@ -47,9 +47,17 @@ def decline_unless_parallel(
     if len(group.reductions) == 1 and not _has_larger_output(group, stage):
         if slides and not are_plain_rows and bounds(columns)[1] <= _LONGEST_WINDOW:
             return Decline(f"'{stage.name}' folds short windows, which one thread does best")
-        if reads >= 2 * elements and estimate(rows) >= BUSY_THREADS * target.sms:
+        if reads >= 2 * elements and estimate(rows) >= BUSY_THREADS * target.sms and not _strides(loads, stage):
             return Decline(f"'{stage.name}' has outputs enough for all threads, and they read the same elements")
     return None
+
+
+def _strides(loads: Sequence[Expr], stage: Stage) -> bool:
+    """Whether threads with neighbouring outputs would read long lines of their own, one sector each."""
+    assert stage.reduction is not None
+    lines = [each for each in stage.reduction.axes if estimate(each.extent) >= WARP]
+    neighbours = long_axes(stage.axes)[-1:]
+    return any(load.args[-1] in lines and varies_with_any(load, neighbours) for load in loads)
 
 
 def _has_larger_output(group: Group, stage: Stage) -> bool:

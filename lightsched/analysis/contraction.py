@@ -61,6 +61,8 @@ def match_contraction(stage: Stage, term: Expr) -> Contraction | str:
     depth = long_axes(reduction.axes)
     sortings = (_sort_axes(stage, a, b, depth) for a, b in _factorisations(term))
     candidates = [found for found in sortings if found and (found.rows or found.columns)]
+    if not candidates and term.op in ("if", "select") and term.args[1].op == "mul":
+        return f"'{stage.name}' has a condition around its product, not around one operand"
     if not candidates:
         return f"'{stage.name}' does not sum a product of two operands that differ in their axes"
     return max(candidates, key=lambda found: min(_nominal(found.rows), _nominal(found.columns)))

@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 
 import attrs
 
+from lightsched.analysis.addends import separate_addends
 from lightsched.analysis.addresses import at, inside
 from lightsched.analysis.contraction import is_contraction
 from lightsched.analysis.facts import NO_FACTS, Facts, path_facts
@@ -43,7 +44,8 @@ def normalise(function: Function) -> list[Stage]:
             needed.update(stage.reads)
             live.append(stage)
     computed = {buffer for stage in live for buffer in stage.outputs}
-    return [part for stage in reversed(live) for part in _separate_products(normalise_stage(stage, computed))]
+    stages = [part for stage in reversed(live) for part in _separate_products(normalise_stage(stage, computed))]
+    return [part for stage in stages for part in separate_addends(stage)]
 
 
 def _separate_products(stage: Stage) -> list[Stage]:

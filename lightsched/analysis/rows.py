@@ -155,7 +155,11 @@ def _with_stores(rows: Rows, group: Group, results: Mapping[Buffer, Expr]) -> Ro
             continue
         axes, value = group.definitions[buffer]
         if not any(load.value in results for load in loads_in([value])):
-            borders.append(Region(axes, (Store(buffer, flatten(axes, buffer.shape), lower(value)),)))
+            store, walked = Store(buffer, flatten(axes, buffer.shape), lower(value)), rows.axes + rows.columns
+            if [each.extent for each in long_axes(axes)] == [each.extent for each in walked] and rows.columns:
+                column_stores.append(store.at(dict(zip(long_axes(axes), walked, strict=True))))
+            else:
+                borders.append(Region(axes, (store,)))
             continue
         placed = _place(rows, axes, value, results)
         if isinstance(placed, str):

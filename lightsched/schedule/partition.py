@@ -14,7 +14,7 @@ import attrs
 
 from lightsched.analysis.contraction import is_contraction
 from lightsched.analysis.group import Definition, Group, cheapest_to_store, define, inline
-from lightsched.analysis.rows import shares_rows
+from lightsched.analysis.rows import Rows, find_rows, shares_rows
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Buffer, Expr
 from lightsched.ir.function import Stage
@@ -140,6 +140,23 @@ class _Partitioner:
             groups.append(Group(tuple(sorted(members, key=self.order.__getitem__)), tuple(outputs)))
         return [group for group in reversed(groups) if group.outputs]
 
+    def join_prologue(self, before: Group, norm: Group) -> Group | None:
+        """One group for a stored value and the norm over its rows, as for a residual sum and the RMS norm after it."""
+        if before.reductions or not norm.reductions or not self.sealed.isdisjoint(before.outputs):
+            return None
+        anchor = norm.reductions[0]
+        assert anchor.reduction is not None
+        term = norm.inline(anchor.values[0])
+        is_read = {load.value for load in loads_in([term])}.issuperset(before.outputs)
+        if not is_read or not anchor.reduction.combiner.associative or is_contraction(anchor, term):
+            return None
+        stages = sorted({*before.stages, *norm.stages}, key=self.order.__getitem__)
+        joined = Group(tuple(stages), before.outputs + norm.outputs)
+        if not isinstance(alone := find_rows(norm), Rows) or not alone.column_stores:
+            return None
+        rows = find_rows(joined)
+        return joined if isinstance(rows, Rows) and not rows.borders else None
+
     def _members(
         self, home: _Home, outputs: Sequence[Buffer], stored: set[Buffer] | None
     ) -> tuple[set[Stage], list[Buffer]]:
@@ -178,4 +195,10 @@ def partition(stages: Sequence[Stage], outputs: Sequence[Buffer]) -> list[Group]
     partitioner = _Partitioner(stages, outputs)
     for stage in stages:
         partitioner.add(stage)
-    return partitioner.groups()
+    groups: list[Group] = []
+    for group in partitioner.groups():
+        joined = partitioner.join_prologue(groups[-1], group) if groups else None
+        if joined:
+            groups.pop()
+        groups.append(joined or group)
+    return groups

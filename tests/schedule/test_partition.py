@@ -1,6 +1,7 @@
 """Which stages share a launch, and that long functions stay linear in size."""
 
 from kernel_cases import assert_exact, rules_of
+from support import assert_matches_reference
 
 import lightsched as ls
 from lightsched import ops, te
@@ -26,6 +27,28 @@ def test_a_producer_that_is_an_output_is_stored_and_then_read(device):
     x, w = te.placeholder((20, 24), "float16", "x"), te.placeholder((24, 16), "float16", "w")
     halved = x * 0.5
     assert rules_of(assert_exact(te.function([x, w, halved, halved @ w]), device)) == ["Fallback", "Matmul"]
+
+
+def test_a_residual_sum_that_is_an_output_shares_the_launch_of_its_norm(device):
+    x, residual = (te.placeholder((te.var("rows"), 200), "float16", name) for name in ("x", "residual"))
+    total = x + residual
+    module = te.function([x, residual, total, ops.rms_norm(total)])
+    assert rules_of(assert_matches_reference(module, device)) == ["Reduction"]
+
+
+def test_each_addend_of_a_complex_product_gets_tensor_cores(device):
+    a, b = (te.placeholder((20, 24), "float16", name) for name in "ab")
+    c, d = (te.placeholder((24, 16), "float16", name) for name in "cd")
+    k = te.reduce_axis(24)
+    real = te.compute((20, 16), lambda i, j: te.sum(a[i, k] * c[k, j] - b[i, k] * d[k, j], k, init=a[i, j]))
+    schedule = assert_exact(te.function([a, b, c, d, real]), device)
+    assert rules_of(schedule) == ["Matmul", "Matmul"] and "FMA" not in schedule.explain()
+
+
+def test_a_convolution_to_one_channel_reads_along_its_channels():
+    x, w = te.placeholder((16, 56, 56, 128), "float16", "x"), te.placeholder((1, 3, 3, 128), "float16", "w")
+    module = te.function([x, w, ops.conv2d(x, w, padding=1, layout="NHWC")])
+    assert rules_of(ls.apply_default_schedule(module, "sm_80")) == ["GEMV"]
 
 
 def test_each_of_chained_matmuls_gets_the_matmul_rule(device):

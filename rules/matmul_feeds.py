@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import attrs
 
+from lightsched.analysis.linear import bounds
 from lightsched.analysis.operands import Matrix, Piece, stride_along
 from lightsched.analysis.simplify import conjuncts
 from lightsched.analysis.vectors import VECTOR_BYTES, contiguous_start, varies, vector_access
@@ -97,7 +98,7 @@ def _async_feed(loader: Loader, piece: Piece, stride: int) -> Feed:
     spread = min(max(stride, 1), 32 // size) if loader.width == 1 else 1
     # Both ends of a constant range test one held sum. A symbolic image's ends need one each, and 64-bit compares.
     symbolic = [check for check in checks if varies(check, piece.outer) and any(s.op == "dim" for s in check.symbols)]
-    registers = 1.5 + len(checks) / 2 + len(symbolic)
+    registers = (1.5 if bounds(offset)[1] < 2**31 else 3) + len(checks) / 2 + len(symbolic)
     return Feed(loader, instructions, registers, max(loader.width * size / 4, 2 * spread), size * spread**0.5)
 
 

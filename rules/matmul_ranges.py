@@ -8,7 +8,7 @@ import attrs
 
 from lightsched.analysis.addresses import volume
 from lightsched.analysis.contraction import Contraction
-from lightsched.analysis.linear import factors
+from lightsched.analysis.linear import bounds, factors
 from lightsched.analysis.simplify import simplify
 from lightsched.ir.expr import ONE, TRUE, Expr, all_of, at_most, binary, less, symbols_of
 from lightsched.schedule.plan import Launch
@@ -46,12 +46,24 @@ def _dims_for(size: int, smallest: int, names: Sequence[str]) -> dict[str, int]:
     return dict.fromkeys(names, max(round((size / smallest) ** (1 / len(names))), 1))
 
 
+def _batch_ranges(batch: Expr, results: int, depth: Expr, target: Target) -> Iterator[Range]:
+    """A symbolic batch of small products may be too few for the GPU, and then a long sum is split."""
+    names = sorted(symbol.value for symbol in symbols_of(batch))
+    smallest = max(estimate(batch, dict.fromkeys(names, 1)), 1)
+    few = target.sms * _FEW_RESULTS_PER_SM // max(results, _FEW_RESULTS_PER_SM)
+    if not names or few < smallest or bounds(depth)[1] <= _DEPTHS[0][0]:
+        yield TRUE, {}, not names
+        return
+    yield simplify(at_most(batch, few)), _dims_for(few // 8, smallest, names), True
+    yield simplify(less(few, batch)), _dims_for(8 * few, smallest, names), False
+
+
 def _row_ranges(product: Contraction, target: Target) -> Iterator[Range]:
     batch, rows, columns = map(volume, (product.batch, product.rows, product.columns))
     side, other = (rows, columns) if rows.op != "const" else (columns, rows)
     names = sorted(symbol.value for symbol in symbols_of(side))
     if not names:
-        yield TRUE, {}, batch.op == "const"
+        yield from _batch_ranges(batch, estimate(rows * columns), volume(product.depth), target)
         return
     is_bounded = batch.op == other.op == "const"
     ones = dict.fromkeys(names, 1)

@@ -40,7 +40,8 @@ def separate_addends(stage: Stage) -> list[Stage]:
 
 def _addends(term: Expr) -> list[tuple[Expr, bool]]:
     """The terms of a sum, and whether each is subtracted. It stops once there are too many."""
-    found, pending = [], [(term, False)]
+    found: list[tuple[Expr, bool]] = []
+    pending = [(term, False)]
     while pending and len(found) <= _MOST_ADDENDS:
         part, is_negated = pending.pop()
         if part.op in ("add", "sub"):

@@ -19,7 +19,7 @@ from lightsched.analysis.linear import bounds
 from lightsched.analysis.simplify import simplify
 from lightsched.ir import dtypes
 from lightsched.ir.dtypes import FLOATS, INTEGERS
-from lightsched.ir.expr import TRUE, Expr, cast, const, is_rounded, node, symbols_of
+from lightsched.ir.expr import TRUE, Expr, binary, cast, const, is_rounded, node, symbols_of
 from lightsched.ir.function import Stage
 
 _MOST_FACTORS = 6
@@ -94,6 +94,8 @@ def _factors(term: Expr, most: int) -> list[Expr]:
         elif part.op == "neg" and part.args[0].op == "mul":
             left, right = part.args[0].args
             parts[position : position + 1] = [const(-1, part.dtype) * left, right]
+        elif part.op == "div" and part.dtype in FLOATS and part.args[0].op == "mul":
+            parts[position : position + 1] = [part.args[0], binary("div", const(1, part.dtype), part.args[1])]
         elif part.op == "cast" and part.args[0].op == "mul" and _keeps_value(part):
             parts[position : position + 1] = [cast(factor, part.dtype) for factor in part.args[0].args]
         else:

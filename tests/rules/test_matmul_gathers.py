@@ -35,6 +35,20 @@ def test_the_pipeline_reads_no_page_number_past_the_last(target, device):
     assert "registers" not in notes_of(schedule)
 
 
+def test_a_symbolic_batch_of_long_sums_is_split_while_it_is_small(device):
+    batch = te.var("batch")
+    a, b = te.placeholder((batch, 16, 2560), "float16", "a"), te.placeholder((batch, 2560, 16), "float16", "b")
+    schedule = assert_exact(te.function([a, b, a @ b]), device, dims=[{"batch": 0}, {"batch": 2}])
+    assert labels_of(schedule, {"batch": 2}) == ["matmul", "finish"]
+    assert labels_of(schedule, {"batch": 1000}) == ["matmul"]
+
+
+def test_a_divisor_in_every_term_keeps_the_tensor_cores(device):
+    a, k = te.placeholder((20, 32), "float16", "a"), te.reduce_axis(32)
+    gram = te.compute((20, 20), lambda i, j: te.sum(a[i, k].astype("float32") * a[j, k] / 32, k))
+    assert "tensor cores" in notes_of(assert_exact(te.function([a, gram]), device))
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
 def test_a_long_symbolic_sum_with_few_results_fills_the_gpu(target):
     length = te.var("length")

@@ -34,6 +34,9 @@ def pad(x: Tensor, widths: Any, value: Any = 0, mode: str = "constant", name: st
     if mode not in ("constant", "edge", "reflect"):
         raise Error(f'the mode must be "constant", "edge" or "reflect", not {describe(mode)}')
     pairs = [(0, 0)] * (x.ndim - len(pairs)) + pairs
+    for size, pair in zip(x.shape, pairs, strict=True) if mode == "reflect" else ():
+        if any(sizes.surely_at_most(size, width) and not same(width, 0) for width in pair):
+            raise Error(f"a reflection must be narrower than its dimension, but {pair} pads one of size {size}")
 
     def element(*index: Value) -> Value:
         inside, source = as_value(True), []

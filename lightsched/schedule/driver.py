@@ -34,6 +34,8 @@ def apply_default_schedule(
     may round their operands to tf32 and use tensor cores.
     """
     module, target = as_module(mod), as_target(target)
+    if tf32 not in (True, False):
+        raise Error(f"tf32= takes True or False, not {tf32!r}")
     if tf32:
         target = attrs.evolve(target, tf32=True)
     chain = DEFAULT_RULES if rules is None else _checked_chain(rules)

@@ -160,3 +160,10 @@ V, K = te.placeholder(4, name="v"), te.reduce_axis(4)
 def test_mistakes(build, cause):
     with pytest.raises(ls.Error, match=cause):
         build()
+
+
+def test_a_reflection_wider_than_the_data_is_refused():
+    x = te.placeholder((4,), name="x")
+    assert ls.ops.pad(x, [(3, 3)], mode="reflect").shape == (10,)
+    with pytest.raises(ls.Error, match="narrower than its dimension"):
+        ls.ops.pad(x, [(0, 4)], mode="reflect")

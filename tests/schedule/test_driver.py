@@ -163,3 +163,9 @@ def test_a_small_shared_memory_limit_is_kept():
     target = {"kind": "cuda", "arch": "sm_80", "max_shared_memory_per_block": 49152, "max_threads_per_block": 128}
     for launch in ls.apply_default_schedule(te.function([a, ops.softmax(a @ a)]), target).report():
         assert launch["shared_bytes"] <= 49152 and launch["block"][0] <= 128
+
+
+def test_text_does_not_switch_tf32_on():
+    x = te.placeholder((4,), name="x")
+    with pytest.raises(ls.Error, match="True or False"):
+        ls.apply_default_schedule(te.function([x, x + 1]), "sm_80", tf32="no")

@@ -36,8 +36,8 @@ def _traced(*arguments: Any) -> torch.Tensor:
     return result.new_empty_strided(result.shape, result.stride())
 
 
-_attention = torch.library.custom_op("lightsched::attention", _in_pytorch, mutates_args=(), schema=_SCHEMA)
-_attention.register_fake(_traced)
+attention = torch.library.custom_op("lightsched::attention", _in_pytorch, mutates_args=(), schema=_SCHEMA)
+attention.register_fake(_traced)
 
 
 def _whole_attention(
@@ -53,7 +53,7 @@ def _whole_attention(
     if dropout_p != 0 or (query.device.type != "meta" and torch.is_autocast_enabled(query.device.type)):
         options = {"scale": scale, "enable_gqa": enable_gqa}
         return scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
-    return _attention(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+    return attention(query, key, value, attn_mask, is_causal, scale, enable_gqa)
 
 
 def keep_attention_whole(module: torch.fx.GraphModule) -> None:

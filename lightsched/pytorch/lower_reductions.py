@@ -13,10 +13,10 @@ from lightsched.frontend.tensor import Tensor
 from lightsched.frontend.value import Value, convert
 from lightsched.ir.dtypes import compute_type
 from lightsched.pytorch.arrays import Array
-from lightsched.pytorch.fakes import Unsupported
+from lightsched.pytorch.fakes import Unsupported, typical
 from lightsched.pytorch.table import Call, aten, lowers
 
-# We have no scan, so each element of a cumulative sum adds up its own prefix.
+# We have no scan, so each element of a cumulative sum adds up its own prefix: right at any length, but quadratic.
 _LONGEST_CUMSUM = 1024
 
 
@@ -97,8 +97,8 @@ def _vector_norm(call: Call, x: Array, power: Any, dims: Any, keepdim: bool, **_
 def _cumsum(call: Call, x: Array, dim: int, **_: Any) -> Array | Tensor:
     if x.ndim == 0:
         return x
-    if not isinstance(x.shape[dim], int) or x.shape[dim] > _LONGEST_CUMSUM:
-        raise Unsupported(f"over a length that may exceed {_LONGEST_CUMSUM}")
+    if typical(call.traced(0).shape[dim]) > _LONGEST_CUMSUM:
+        raise Unsupported(f"over more than {_LONGEST_CUMSUM} elements")
     dim %= x.ndim
 
     def element(*index: Value) -> Any:

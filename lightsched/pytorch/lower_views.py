@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -86,6 +87,12 @@ def _unfold(call: Call, x: Array, dim: int, size: int, step: int) -> Tensor:
     return call.compute(lambda *i: x[replaced(i[:-1], dim, i[dim] * step + i[-1])])
 
 
+def _views_an_input(node: Any) -> bool:
+    while node.target is operator.getitem or getattr(node.target, "is_view", False):
+        node = node.args[0]
+    return bool(node.op == "placeholder")
+
+
 @lowers(aten.as_strided.default)
 def _as_strided(call: Call, x: Array, shape: list[Size], strides: list[Size], offset: Size) -> Array | Tensor:
     base, (view,) = call.traced(0), tensors_of(call.node)
@@ -93,7 +100,7 @@ def _as_strided(call: Call, x: Array, shape: list[Size], strides: list[Size], of
     last = first + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
     # An input's offset is not guarded, so only a view that starts from it is the same in every call.
     is_inside = statically_known_true(first >= 0) and statically_known_true(last < base.numel())
-    if not is_dense(base) or not is_inside or (offset is not None and x.is_input):
+    if not is_dense(base) or not is_inside or (offset is not None and _views_an_input(call.node)):
         raise Unsupported("of memory that its argument may not cover")
     order = memory_order(base)
     if same_shape(x.shape, call.shape) and is_dense(view) and memory_order(view) == order:
@@ -178,7 +185,7 @@ def _embedding(call: Call, weight: Array, indices: Array, *_: Any) -> Tensor:
 @lowers(aten.index_select.default)
 def _index_select(call: Call, x: Array, dim: int, indices: Array) -> Tensor:
     dim %= max(x.ndim, 1)
-    return call.compute(lambda *i: x[replaced(i, dim, indices[i[dim : dim + 1]])])
+    return call.compute(lambda *i: x[replaced(i, dim, indices[i[dim : dim + 1] or (0,)])])
 
 
 @lowers(aten.gather.default)

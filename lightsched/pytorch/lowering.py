@@ -1,4 +1,4 @@
-"""Lowering one node, and the decompositions that keep the table small."""
+"""Lowering one node."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.fx import Node
 from torch.fx.node import map_arg
 
@@ -16,33 +15,18 @@ from lightsched.errors import Error
 from lightsched.frontend.tensor import Tensor
 from lightsched.pytorch import lower_attention, lower_contractions, lower_pointwise, lower_reductions, lower_views
 from lightsched.pytorch.arrays import Array, copied, is_empty, laid_out, same_shape
+from lightsched.pytorch.decompositions import decompositions_except
 from lightsched.pytorch.fakes import Unsupported, dtype_name, fake_of, memory_order
 from lightsched.pytorch.names import stage_name
 from lightsched.pytorch.symbols import Symbols
-from lightsched.pytorch.table import LOWERINGS, Call, arguments_of, aten
+from lightsched.pytorch.table import LOWERINGS, Call, arguments_of
 
 _TABLES = (lower_attention, lower_contractions, lower_pointwise, lower_reductions, lower_views)  # filled on import
-
-# PyTorch has these too, outside its core set.
-_MORE_DECOMPOSITIONS = (
-    aten._batch_norm_no_update,
-    aten._native_batch_norm_legit,
-    aten._native_batch_norm_legit_functional,
-    aten.native_batch_norm,
-    aten.native_dropout,
-    aten.upsample_bicubic2d,
-    aten.upsample_bilinear2d,
-    aten.upsample_nearest1d,
-    aten.upsample_nearest2d,
-    aten.upsample_nearest3d,
-    aten.upsample_trilinear3d,
-)
 
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    table = {**core_aten_decompositions(), **get_decompositions(_MORE_DECOMPOSITIONS)}
-    return {operator: function for operator, function in table.items() if operator not in LOWERINGS}
+    return decompositions_except(LOWERINGS)
 
 
 def lower(node: Node, symbols: Symbols, value_of: Callable[[Node], Any]) -> Any:

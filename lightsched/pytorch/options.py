@@ -9,12 +9,12 @@ import attrs
 
 from lightsched.errors import Error
 from lightsched.runtime.executable import check_device
-from lightsched.schedule.target import Target, as_target
+from lightsched.schedule.target import as_target
 
 
 @attrs.frozen
 class Options:
-    target: Target = attrs.field(default="cuda", converter=as_target)
+    target: Any = attrs.field(default="cuda", converter=as_target)
     device: str = "auto"
     strict: bool = False
     tf32: bool = False

@@ -33,7 +33,7 @@ class Symbols:
     """The symbols of one graph that are dims for us, and where a call finds the value of each."""
 
     def __init__(self, graph: Graph) -> None:
-        extents = (size for node in graph.nodes for fake in tensors_of(node) for size in fake.shape)
+        extents: Iterable[Any] = (size for node in graph.nodes for fake in tensors_of(node) for size in fake.shape)
         # An integer that shapes nothing may be negative or huge, so it is passed as a scalar instead.
         self._in_shapes = {s for size in extents if isinstance(size, torch.SymInt) for s in size.node.expr.free_symbols}
         self._converted: dict[Any, Size] = {}

@@ -173,6 +173,17 @@ def test_sizes_that_depend_on_data(harness):
                 harness.assert_same(compiled(x), function(x))
 
 
+def test_host_scalars_stay_on_the_host_beside_another_device(harness):
+    def function(x, scale, offsets):
+        return (x * scale.exp() + offsets.to(x.device)).sum(-1)
+
+    inputs = torch.empty(4, 9, device="meta"), torch.tensor(2.0, device="cpu"), torch.ones(9, device="cpu")
+    (schedule,) = schedules(harness.compile(function), *inputs)
+    parameters = schedule.functions[0].function.parameters
+    assert [parameter.name for parameter in parameters if parameter.scalar] == ["exp"]
+    assert len(schedule.report()) == 1
+
+
 def test_autocast(harness):
     model, x = torch.nn.Linear(16, 16), torch.randn(1, 2, 5, 16)
     with torch.autocast(harness.place, torch.bfloat16):

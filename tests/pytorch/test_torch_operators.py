@@ -5,8 +5,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from lightsched.pytorch import lowering
+from lightsched.pytorch.options import Options
+from lightsched.pytorch.splitting import Split
 from lightsched.pytorch.table import LOWERINGS
 
 aten = torch.ops.aten
@@ -65,6 +68,16 @@ def test_arithmetic_and_promotion(harness):
             "compare": (x < half, x <= 0, whole > 0.5, whole >= whole.flip(0), half == 0.1, whole != 2),
             "bits": (whole & 6, whole | flags, whole ^ 5, ~whole, ~flags, whole << 2, whole >> 1),
             "logic": (torch.logical_and(x, whole), torch.logical_or(flags, whole), torch.logical_xor(flags, x)),
+            "overloads": (
+                (x != half, x <= half, x > half, whole & whole.flip(0), whole | 3, whole ^ whole.flip(1)),
+                (aten.div.Scalar_mode(whole, 4, rounding_mode="floor"), aten.true_divide.Tensor(x, half)),
+                (aten.remainder.Scalar_Tensor(5, x), torch.fmod(x, half), torch.copysign(x, -1)),
+                [
+                    shift(whole, by)
+                    for shift in (aten.bitwise_left_shift, aten.bitwise_right_shift)
+                    for by in (2, whole & 3)
+                ],
+            ),
             "casts": (x.half(), x.double(), (x * 9).int(), x.bool(), whole.to(torch.int8), half.bfloat16()),
             "masked": (x.masked_fill(flags, -INF), x.tril(1), torch.nan_to_num(x / whole, posinf=7, neginf=-7)),
         }
@@ -95,6 +108,8 @@ def test_factories(harness):
             torch.eye(3),
             torch.linspace(0, 1, 7),
             torch.empty(7).fill_(3),
+            torch.empty_strided((2, 3), (1, 2)).zero_() + x[:, :3],
+            torch.ops.prims.iota(4, start=3, step=2, dtype=torch.int32, device=x.device, requires_grad=False),
             torch.empty_like(x).copy_(x[0]),
             torch.tensor([1.0, 2, 3, 4, 5, 6, 7]) * x,
         )
@@ -112,6 +127,7 @@ def test_views(harness, layout):
             x[1, :, None, -1],
             x[:, 1:, -4:100:2, -100:-1],
             x[:1].squeeze(0).expand(2, -1, -1, -1),
+            aten.alias(x),
             x.diagonal(1, -1, 2),
             x.unfold(3, 3, 2),
             x.as_strided((4, 5), (11, 3)),
@@ -138,6 +154,8 @@ def test_joins_and_pads(harness):
             F.pad(x, (1, 2, -1, 3), value=1.5),
             F.pad(x, (2, 1), mode="reflect"),
             F.pad(x, (1, 0, 2, 3), mode="replicate"),
+            [F.pad(x[None], (1, 2) + (0, 1) * rank, mode="reflect") for rank in (1, 2)],
+            (F.pad(x, (2, 1), mode="replicate"), F.pad(x[None], (1, 0, 0, 1, 1, 1), mode="replicate")),
             F.pad(x, (1, 2), mode="circular"),
             F.pixel_shuffle(torch.cat([x, x]), 2),
             written,
@@ -166,8 +184,17 @@ def test_reductions(harness):
     def function(x, half):
         return {
             "sum": (x.sum(), x.sum((0, 2), keepdim=True), (x > 0).sum(1), half.sum(-1, dtype=torch.float32)),
-            "mean": (x.mean(), half.mean(-1), x[0, 0, 0].mean(0), x.prod(1)),
-            "extremes": (x.amax(-1), x.amin((0, 1)), x.max(), x.argmax(), x.argmin(1), *x.max(-1), *x.min(0, True)),
+            "mean": (x.mean(), half.mean(-1), x[0, 0, 0].mean(0), x.prod(1), x[0, 0].prod()),
+            "extremes": (
+                x.amax(-1),
+                x.amin((0, 1)),
+                x.max(),
+                x.min(),
+                x.argmax(),
+                x.argmin(1),
+                *x.max(-1),
+                *x.min(0, True),
+            ),
             "truth": ((x > 2).any(), (x > -1).all(-1), (x > 1).any((0, 1))),
             "spread": (x.var(-1), x.std(-1, correction=0), *torch.var_mean(x, -1), x.logsumexp(-1)),
             "norms": (x.norm(dim=-1), x.norm(1, -1), x.norm(INF, -1), x.norm(3, -1), F.normalize(x, dim=-1)),
@@ -204,7 +231,6 @@ def test_pooling(harness, dtype, layout):
             F.adaptive_avg_pool2d(x, 1),
             F.adaptive_avg_pool2d(x, (4, 3)),
             F.adaptive_max_pool2d(x, (2, 5)),
-            F.max_pool3d(x.contiguous()[None], 2),
             F.avg_pool1d(x[0].contiguous(), 3, 2),
         )
 
@@ -241,9 +267,15 @@ def test_convolutions(harness, dtype, layout):
     harness.check(function, x, weight, torch.randn(4, dtype=dtype), depthwise)
 
 
-def test_convolutions_of_other_ranks(harness):
+def test_integer_product(harness):
+    harness.check(torch._int_mm, *(torch.randint(-128, 128, shape, dtype=torch.int8) for shape in [(19, 24), (24, 8)]))
+
+
+def test_convolutions_and_pooling_of_other_ranks(harness):
     def function(x, weight):
-        return F.conv3d(x, weight, padding=1), F.conv1d(x.flatten(2), weight.flatten(2), stride=3)
+        pools = (F.max_pool3d, F.avg_pool3d, F.adaptive_max_pool3d, F.adaptive_avg_pool3d)
+        convolutions = [F.conv3d(x, weight, padding=1), F.conv1d(x.flatten(2), weight.flatten(2), stride=3)]
+        return convolutions + [pool(x, 2) for pool in pools]
 
     harness.check(function, torch.randn(1, 3, 4, 5, 3), torch.randn(5, 3, 2, 3, 1))
 
@@ -270,6 +302,50 @@ def test_multi_head_attention(harness):
     harness.check(lambda x, bias: layer(x, x, x, attn_mask=bias, need_weights=False)[0], x, bias)
 
 
+def test_the_fast_paths_of_transformer_modules(harness):
+    options = {"dim_feedforward": 12, "batch_first": True}
+    late = torch.nn.TransformerEncoderLayer(12, 2, **options).eval()
+    early = torch.nn.TransformerEncoderLayer(12, 2, activation="gelu", norm_first=True, **options).eval()
+
+    def function(x, padding, future):
+        plain, _ = late.self_attn(x, x, x, need_weights=False)
+        weighted = late.self_attn(x, x, x, key_padding_mask=padding)
+        return late(x, src_key_padding_mask=padding), early(x, src_mask=future), plain, weighted
+
+    padding, future = torch.arange(5) >= torch.tensor([[5], [3]]), torch.ones(5, 5, dtype=torch.bool).triu(1)
+    harness.check(function, torch.randn(2, 5, 12), padding, future)
+
+
+def test_the_attention_kernels_of_cuda_builds(harness):
+    """A CPU build can trace them but not run them, so the lowered graph is called directly."""
+
+    def function(q, k, v, bias):
+        return (
+            aten._scaled_dot_product_flash_attention(q, k, v, 0.0, True)[0],
+            aten._scaled_dot_product_efficient_attention(q, k, v, bias, False, scale=0.3)[0],
+            aten._scaled_dot_product_cudnn_attention(q, k, v, None, False, 0.0, True)[0],
+        )
+
+    q, k, v, bias = inputs = [torch.randn(1, 2, 8, 8, dtype=torch.float16) for _ in range(4)]
+    graph = make_fx(function, tracing_mode="fake")(*inputs)
+    split = Split(graph, [], Options("sm_80", harness.device))
+    assert not split.lacking
+    causal, biased = (
+        F.scaled_dot_product_attention(q, k, v, **o) for o in ({"is_causal": True}, {"attn_mask": bias, "scale": 0.3})
+    )
+    harness.assert_same([x.contiguous() for x in split.module(*inputs)], [causal, biased, causal])
+
+
+def test_the_broadcast_that_only_decompositions_use(harness):
+    def function(x):
+        return [-torch.ops.prims.broadcast_in_dim(x, (5, 2, 7), (0, 2))]
+
+    x = torch.randn(5, 7)
+    split = Split(make_fx(function, tracing_mode="fake")(x), [], Options("sm_80", harness.device))
+    assert not split.lacking
+    harness.assert_same(split.module(x), function(x))
+
+
 def test_empty_and_0d_tensors(harness):
     def function(empty, x, number):
         return (
@@ -284,6 +360,7 @@ def test_empty_and_0d_tensors(harness):
             number.exp(),
             number.softmax(0),
             number.argmax(),
+            number.index_select(0, x.argmax().view(1) * 0),
             number.view(1, 1) + 1,
         )
 

@@ -29,12 +29,20 @@ def plan_regions(regions: Sequence[Region], target: Target, **fields: Any) -> li
     launches: list[Launch] = []
     parts: list[Part] = []
     for region in regions:
-        if (tiled := find_transposition(region)) is not None:
-            note = f"transposes through shared memory; loads {tiled.load_width} and stores {tiled.store_width} wide"
-            launches.append(emit_transpose(tiled, **{"label": "transpose", "notes": (note,), **fields}))
+        if (launch := _plan_transpose(region, target, fields)) is not None:
+            launches.append(launch)
         else:
             parts += spread(region, target)
     return [*launches, plan_parts(parts, target, **fields)] if parts else launches
+
+
+def _plan_transpose(region: Region, target: Target, fields: dict[str, Any]) -> Launch | None:
+    """A tiled launch, if the region needs one and the target's blocks have the threads for it."""
+    if (tiled := find_transposition(region)) is None:
+        return None
+    note = f"transposes through shared memory; loads {tiled.load_width} and stores {tiled.store_width} wide"
+    launch = emit_transpose(tiled, **{"label": "transpose", "notes": (note,), **fields})
+    return launch if launch.threads <= target.threads_per_block else None
 
 
 def plan_parts(parts: Sequence[Part], target: Target, **fields: Any) -> Launch:

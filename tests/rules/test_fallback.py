@@ -142,3 +142,9 @@ def test_an_index_computed_through_floats(device):
     resized = te.compute((40, 48), lambda i, j: x[nearest(i), nearest(j)], "resized")
     for result in (resized, resized @ w):
         assert_matches_reference(te.function([x, w, result]), device)
+
+
+def test_a_transpose_needs_no_more_threads_than_the_target_allows(device):
+    x = te.placeholder((40, 48), "float16", "x")
+    target = {"kind": "cuda", "arch": "sm_80", "max_num_threads": 32}
+    assert labels_of(assert_exact(te.function([x, ops.transpose(x, (1, 0))]), device, target)) == ["elementwise"]

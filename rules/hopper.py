@@ -11,7 +11,7 @@ from lightsched.analysis.boxes import Boxes, find_boxes
 from lightsched.analysis.simplify import linear
 from lightsched.analysis.vectors import VECTOR_BYTES
 from lightsched.ir import dtypes
-from lightsched.kernels.hopper import (
+from lightsched.kernels.hopper import THREADS, (
     LINE_BYTES,
     OUTPUT_BOX_ROWS,
     TILE_DEPTH,
@@ -53,6 +53,8 @@ def rank_wgmma(
     """The best candidate for each tile, best first, or why there is none."""
     if job.math.name not in dtypes.HALVES:
         return f"it takes float16 and bfloat16, and this product is in {job.math.a_type}"
+    if target.threads_per_block < THREADS:
+        return f"it needs {THREADS} threads in a block, and the target allows {target.threads_per_block}"
     product = job.product
     rows, columns, depth = (estimate(volume(axes), sizes) for axes in (product.rows, product.columns, product.depth))
     if min(rows, columns) < _FEWEST_ROWS and not tiles:

@@ -281,3 +281,10 @@ def test_choice_walks_the_candidates_of_both_main_loops():
     schedules = (ls.apply_default_schedule(module, "h100", rules=[Matmul(choice=n), Fallback()]) for n in range(40))
     tiles = [notes_of(schedule).splitlines()[1] for schedule in schedules]
     assert len(set(tiles)) == 40 and tiles[0].startswith("wgmma") and any(tile.startswith("tile") for tile in tiles)
+
+
+def test_a_target_with_small_blocks_goes_back_to_mma_sync():
+    a = te.placeholder((2048, 2048), "float16", "a")
+    target = {"kind": "cuda", "arch": "sm_90a", "max_num_threads": 256}
+    (launch,) = ls.apply_default_schedule(te.function([a, a @ a]), target).report()
+    assert launch["rule"] == "Matmul" and launch["block"][0] <= 256

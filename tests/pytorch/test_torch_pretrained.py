@@ -21,19 +21,25 @@ def test_example_agrees_with_eager(harness, example, dtype):
     subprocess.run([sys.executable, EXAMPLES / example, "--dtype", dtype, "--device", harness.device], check=True)
 
 
+@pytest.mark.parametrize("batch", [1, 32])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_every_convolution_of_resnet50_is_fused_on_tensor_cores(harness, layout):
+def test_every_convolution_of_resnet50_is_fused_on_tensor_cores(harness, layout, batch):
     model = pytest.importorskip("transformers").AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    model = model.eval().to(harness.place, torch.float16, memory_format=layout)
-    x = torch.randn(1, 3, 224, 224).to(dtype=torch.float16, memory_format=layout)
+    model = model.eval().to("meta", torch.float16, memory_format=layout)  # only the shapes matter
+    x = torch.empty(batch, 3, 224, 224, dtype=torch.float16, device="meta", memory_format=layout)
     (schedule,) = schedules(harness.compile(model), x)
 
     def has(launch, word):
         return any(re.fullmatch(rf"(.*\.)?{word}(_\d+)?", stage) for stage in launch["stages"])
 
-    launches = schedule.report()
-    convolutions = [launch for launch in launches if has(launch, "convolution")]
-    assert len(convolutions) == 53
-    assert all(any("float16 tensor cores" in note for note in launch["notes"]) for launch in convolutions)
+    def says(launch, text):
+        return any(text in note for note in launch["notes"])
+
+    launches = [launch for launch in schedule.report() if has(launch, "convolution")]
+    products = [launch for launch in launches if says(launch, "float16 tensor cores")]
+    assert len(products) == 53
     for word, count in [("batch_norm", 53), ("relu", 49), ("add", 16)]:
-        assert sum(has(launch, word) for launch in convolutions) == count
+        assert sum(has(launch, word) for launch in launches) == count
+    # A layer with few tiles splits K. Its epilogue is then in the launch that adds up the partial sums.
+    splits = sum(says(launch, "K split") for launch in products)
+    assert len(launches) == 53 + splits

@@ -11,9 +11,10 @@ from lightsched.analysis.boxes import Boxes, find_boxes
 from lightsched.analysis.simplify import linear
 from lightsched.analysis.vectors import VECTOR_BYTES
 from lightsched.ir import dtypes
-from lightsched.kernels.hopper import THREADS, (
+from lightsched.kernels.hopper import (
     LINE_BYTES,
     OUTPUT_BOX_ROWS,
+    THREADS,
     TILE_DEPTH,
     HopperMatmul,
     Inlet,

@@ -19,7 +19,6 @@ inputs = {tensor.name: random.uniform(-1, 1, tensor.shape).astype(np.float16) fo
 exe = ls.build(schedule)
 got, expected = exe.run(inputs)["y"], ls.reference(mod, inputs)["y"]
 np.testing.assert_allclose(got, expected, rtol=2e-3, atol=8e-3)  # the order of a sum can tip a rounding to float16
+largest = abs(got - expected).max()
 place = "the GPU" if exe.device == "gpu" else "the PTX simulator"
-print(
-    f"\nOn {place}, all {got.size} values match the reference; the largest difference is {abs(got - expected).max():.2g}."
-)
+print(f"\nOn {place}, all {got.size} values match the reference; the largest difference is {largest:.2g}.")

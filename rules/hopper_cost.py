@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import attrs
 
 from lightsched.kernels.hopper import LINE_BYTES, TILE_DEPTH, WgmmaTile, consumer_registers
-from lightsched.rules.matmul_cost import LAUNCH_SECONDS, Workload
+from lightsched.rules.matmul_cost import Workload, with_split
 from lightsched.rules.matmul_feeds import Feed
 from lightsched.schedule.target import Target
 
@@ -159,8 +159,4 @@ def _seconds(
     results = work.batch * work.rows * work.columns
     memory = (work.input_bytes + results * work.output_bytes) / target.memory_bandwidth
     seconds = _overlapped(cycles / target.clock_hz, memory)
-    if splits > 1:
-        partials = splits * results * 4
-        rate = (target.l2_bandwidth if partials < target.l2_bytes / 2 else target.memory_bandwidth) / 2
-        seconds += LAUNCH_SECONDS + partials / rate + _ceil(splits, 16) * _MEMORY_LATENCY / target.clock_hz
-    return seconds
+    return with_split(seconds, splits, results * 4, target)

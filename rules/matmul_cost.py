@@ -34,6 +34,7 @@ TENSOR_CORE_TILES = (
     Tile(16, 128, 128, 16, 32),
     Tile(16, 128, 64, 16, 32),
     Tile(16, 64, 128, 16, 16),
+    Tile(32, 32, 256, 16, 16),
     Tile(32, 32, 64, 16, 16),
 )
 FMA_TILES = (
@@ -46,6 +47,7 @@ FMA_TILES = (
 )
 
 LAUNCH_SECONDS = 3e-6  # one more launch, with the drain and refill of the GPU around it
+_LEAST_SPLIT_GAIN = 10e-6
 _REGISTERS_PER_SM = 65536
 _MOST_REGISTERS = 255
 _SPARE_REGISTERS = 40  # beyond the estimate, before ptxas is held to an occupancy
@@ -120,6 +122,20 @@ def least_seconds(work: Workload, target: Target) -> float:
 
 def pack_seconds(bytes_moved: int, target: Target) -> float:
     return LAUNCH_SECONDS + bytes_moved / (0.8 * target.memory_bandwidth)
+
+
+def with_split(seconds: float, splits: int, result_bytes: int, target: Target) -> float:
+    """A product's estimate with the launch that adds up its partial sums, if it has one.
+
+    A split also costs the host a launch and a workspace, and takes the epilogue out of the product's
+    kernel. So it is charged the least gain that is worth that.
+    """
+    if splits == 1:
+        return seconds
+    partials = splits * result_bytes
+    rate = target.l2_bandwidth if partials < target.l2_bytes / 2 else target.memory_bandwidth / 2
+    seconds += LAUNCH_SECONDS + partials / rate + _ceil(splits, 16) * _MEMORY_LATENCY / target.clock_hz
+    return seconds + _LEAST_SPLIT_GAIN
 
 
 def band_height(tile: Tile, resident: int, target: Target) -> int:
@@ -246,8 +262,4 @@ def _seconds(
     result_count = work.batch * work.rows * work.columns
     memory = (work.input_bytes + result_count * work.output_bytes) / target.memory_bandwidth
     seconds = _overlapped(on_chip, memory)
-    if splits > 1:
-        partials = splits * result_count * sum_bytes
-        rate = target.l2_bandwidth if partials < target.l2_bytes / 2 else target.memory_bandwidth / 2
-        seconds += LAUNCH_SECONDS + partials / rate + _ceil(splits, 16) * _MEMORY_LATENCY / target.clock_hz
-    return seconds
+    return with_split(seconds, splits, result_count * sum_bytes, target)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from lightsched.analysis.addresses import Region, Store, at, flatten, long_axes, lower, unflatten, volume
+from lightsched.analysis.addresses import Region, Store, at, fetch, flatten, long_axes, lower, unflatten, volume
 from lightsched.analysis.contraction import Contraction
 from lightsched.analysis.facts import NO_FACTS
 from lightsched.analysis.group import Group
@@ -23,6 +23,8 @@ from lightsched.rules.matmul_feeds import Feed, choose_feed
 from lightsched.rules.matmul_math import Math
 from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import Target
+
+_SECTOR_BYTES = 32
 
 
 @attrs.frozen
@@ -61,7 +63,7 @@ def find_layouts(group: Group, product: Contraction, math: Math, target: Target)
 
 def _depth_orders(depth: tuple[Expr, ...], operands: Sequence[Expr], width: int) -> Iterator[_Depth]:
     """The sum as written, then with its longest axis last, or one along which an operand is contiguous."""
-    strides = [linear(fetch.args[0]).terms for fetch in loads_in(operands)]
+    strides = [linear(read.args[0]).terms for read in loads_in(operands)]
     longest = max(reversed(depth), key=lambda axis: estimate(axis.extent))
     contiguous = [a for a in depth if any(stride.get(a) == 1 for stride in strides) and estimate(a.extent) >= width]
     for last in dict.fromkeys([depth[-1], longest, *contiguous, *depth[:1]]):
@@ -119,16 +121,19 @@ class _Side:
         matrix = Matrix(value, self.product.batch, self.outer, depth.axes)
         return Supply(choose_feed(matrix, self.math, self.target), self.lowered, pack)
 
-    def _scratch(self, axes: Sequence[Expr]) -> Buffer:
+    def _scratch(self, shape: Sequence[Expr]) -> Buffer:
         name = f"packed {self.name} of {self.product.stage.outputs[0].name}"
-        return Buffer(name, tuple(axis.extent for axis in axes), self.dtype)
+        return Buffer(name, tuple(shape), self.dtype)
 
     def _dense_pack(self, value: Expr, depth: _Depth) -> Supply:
         """The whole matrix, K-major. For a convolution's input that repeats each element once per tap."""
-        axes = (*self.product.batch, *self.outer, *depth.axes)
-        buffer = self._scratch(axes)
-        region = Region(axes, (Store(buffer, flatten(axes, buffer.shape), value),))
-        return self._supply(lower(load(buffer, axes)), depth, region)
+        lines = (*self.product.batch, *self.outer)
+        # Lines start on a sector. The gap after one is neither written nor read.
+        pitch = _round_up(volume(depth.axes), _SECTOR_BYTES // self.math.element_bytes)
+        buffer = self._scratch([*(line.extent for line in lines), pitch])
+        offset = flatten([*lines, flatten(depth.axes, [axis.extent for axis in depth.axes])], buffer.shape)
+        region = Region((*lines, *depth.axes), (Store(buffer, offset, value),))
+        return self._supply(fetch(buffer, offset), depth, region)
 
     def _window_pack(self, depth: _Depth) -> Supply | None:
         """The tensor that a window slides over, with its channels moved last and padded to whole vectors."""
@@ -155,7 +160,7 @@ class _Side:
             return None
         source = load(window.value, [*others[:place], group_axis * channel.extent + padded, *others[place:]])
         value = self.math.element(self.group.inline(replace(transform, {_hole(window): source})), self.dtype)
-        buffer = self._scratch(axes)
+        buffer = self._scratch([axis.extent for axis in axes])
         store = Store(
             buffer, flatten(axes, buffer.shape), masked(as_copy(lower(value)), _below(padded, channel.extent))
         )

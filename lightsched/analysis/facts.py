@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import attrs
 
 from lightsched.analysis.linear import Linear, bounds, factors, monomial
-from lightsched.analysis.simplify import conjuncts, linear, margin, simplify
+from lightsched.analysis.simplify import conjuncts, linear, long_division, margin, simplify
 from lightsched.ir.expr import FALSE, TRUE, Expr, all_of, unary
 from lightsched.ir.traverse import postorder
 
@@ -103,13 +103,21 @@ def _strengthen(form: Linear, known: list[Linear]) -> Iterator[Linear]:
                 return
 
 
+def _has_positive_divisor(atom: Expr) -> bool:
+    """A size is positive if it divides the extent of an axis in use, since an empty loop evaluates nothing."""
+    least, divisor = bounds(atom.args[1])[0], linear(atom.args[1])
+    if least != 0 or not divisor.terms:
+        return least > 0
+    extents = (linear(symbol.extent) for symbol in atom.symbols if symbol.op == "axis")
+    return any(long_division(extent, divisor)[1] == Linear({}) for extent in extents)
+
+
 def _eliminate(rest: Linear, atom: Expr, weight: Linear, upper: bool) -> Iterator[Linear]:
     """Replace `atom` in `rest + weight * atom` by its upper or lower bound."""
     if atom.op == "axis" and upper:
         yield rest + (linear(atom.extent) - 1) * weight
         return
-    if atom.op in ("floordiv", "floormod") and bounds(atom.args[1])[0] >= 0:
-        # A symbolic divisor is taken to be positive: it is a size, and at 0 there is nothing to index.
+    if atom.op in ("floordiv", "floormod") and _has_positive_divisor(atom):
         number, divisor = map(linear, atom.args)
         if atom.op == "floormod" and upper:
             yield rest + (divisor - 1) * weight

@@ -230,10 +230,8 @@ def floor_mod(form: Linear, divisor: int) -> Linear:
     return _atom(node("floormod", INDEX, (rest.to_expr(), const(divisor))))
 
 
-def _divide_by_size(form: Linear, divisor: Linear) -> tuple[Linear, Linear]:
-    """Quotient and remainder by a symbolic divisor."""
-    from lightsched.analysis.facts import NO_FACTS
-
+def long_division(form: Linear, divisor: Linear) -> tuple[Linear, Linear]:
+    """q and r with `form = q * divisor + r`, where r lacks the multiples of the divisor's leading term."""
     lead, scale = max(divisor.terms.items(), key=lambda term: (len(list(factors(term[0]))), term[0].digest))
     needed = Counter(factors(lead))
     quotient = Linear({})
@@ -242,7 +240,14 @@ def _divide_by_size(form: Linear, divisor: Linear) -> tuple[Linear, Linear]:
         if coefficient % scale == 0 and needed <= present:
             others = list((present - needed).elements())
             quotient += Linear({monomial(others): coefficient // scale}) if others else coefficient // scale
-    rest = form - quotient * divisor
+    return quotient, form - quotient * divisor
+
+
+def _divide_by_size(form: Linear, divisor: Linear) -> tuple[Linear, Linear]:
+    """Quotient and remainder by a symbolic divisor."""
+    from lightsched.analysis.facts import NO_FACTS
+
+    quotient, rest = long_division(form, divisor)
     # (d*q + r) // d = q when 0 <= r < d
     if NO_FACTS.is_nonnegative(rest) and NO_FACTS.is_nonnegative(divisor - rest - 1):
         return quotient, rest
@@ -273,7 +278,7 @@ def _join_digits(form: Linear, remainder: Expr, weight: Linear) -> Linear | None
     if not quotient.terms or base.bounds[0] < 0:
         return None
     rest = form - _atom(remainder) * weight
-    # c * (x // c) + x % c = x. A symbolic c is 0 only where the user's own function divides by zero.
+    # c * (x // c) + x % c = x. Where a symbolic c is 0, the bounds check of the digit fails.
     upper = quotient * base * weight
     if _contains(rest, upper):
         return rest - upper + number * weight

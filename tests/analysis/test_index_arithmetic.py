@@ -174,5 +174,7 @@ def test_symbolic_sizes_are_proven_in_range():
     assert NO_FACTS.proves(less(rows // 3, N))
     assert NO_FACTS.proves(less(rows // N, 3))
     assert not NO_FACTS.proves(less(rows // 2, N))
+    assert NO_FACTS.proves(less(rows % N, N))
     step = axis("step", N + 1)
+    assert not NO_FACTS.proves(less(step % N, N))  # n may be 0
     assert NO_FACTS.assuming(at_most(0, step - N), holds=False).proves(less(step, N))

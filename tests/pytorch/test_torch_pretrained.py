@@ -37,9 +37,6 @@ def test_every_convolution_of_resnet50_is_fused_on_tensor_cores(harness, layout,
 
     launches = [launch for launch in schedule.report() if has(launch, "convolution")]
     products = [launch for launch in launches if says(launch, "float16 tensor cores")]
-    assert len(products) == 53
+    assert len(launches) == len(products) == 53
     for word, count in [("batch_norm", 53), ("relu", 49), ("add", 16)]:
         assert sum(has(launch, word) for launch in launches) == count
-    # A layer with few tiles splits K. Its epilogue is then in the launch that adds up the partial sums.
-    splits = sum(says(launch, "K split") for launch in products)
-    assert len(launches) == 53 + splits

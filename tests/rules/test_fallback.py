@@ -55,6 +55,12 @@ def test_a_split_and_a_concat_are_one_launch(device):
     assert labels_of(assert_exact(te.function([x, y, *outputs]), device)) == ["elementwise"]
 
 
+def test_an_empty_reshaped_piece_of_a_concat_is_not_read(device):
+    past, new = te.placeholder((8, te.var("n")), "float16", "past"), te.placeholder((40,), "float16", "new")
+    module = te.function([past, new, ops.concat([ops.reshape(past, (8 * te.var("n"),)), new])])
+    assert_exact(module, device, dims=[{"n": 0}, {"n": 3}])
+
+
 def test_an_index_out_of_range_reads_zero_even_from_an_inlined_stage(device):
     x, picks = te.placeholder((5, 8), "float32", "x"), te.placeholder((6,), "int32", "picks")
     module = te.function([x, picks, ops.take(x + 10, picks)])

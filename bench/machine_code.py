@@ -10,9 +10,9 @@ from bench import sass, triton_peer
 from bench.dlight import DLight, PeerError, compile_with_headers
 from bench.subjects import Subject
 from bench.tables import Table, figure, one_line, progress
+from lightsched.analysis.estimates import estimate
 from lightsched.runtime.build import program_of
 from lightsched.runtime.compiler import compile_kernels
-from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import as_target
 from lightsched.tools.inputs import choose_dims, random_inputs
 from lightsched.tools.profile import profile

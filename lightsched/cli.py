@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 import lightsched as ls
+from lightsched.analysis.estimates import NOMINAL_SIZE
 from lightsched.errors import Error
 from lightsched.ir.expr import MAX_DIM
 from lightsched.ir.function import Function, Module
 from lightsched.runtime.build import program_of
 from lightsched.runtime.executable import DEVICES, choose_device
 from lightsched.schedule.result import Schedule
-from lightsched.schedule.sizes import NOMINAL_SIZE
 from lightsched.simulator import SimulatorError
 from lightsched.tools import check, doctor, files, profile
 from lightsched.tools.inputs import bind_with_dims, choose_dims, random_inputs

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from lightsched.analysis.addresses import Store, at, fetch, flatten, long_axes, volume
+from lightsched.analysis.estimates import estimate
 from lightsched.analysis.group import Group
 from lightsched.analysis.linear import bounds
 from lightsched.analysis.rows import Rows
@@ -21,7 +22,6 @@ from lightsched.rules.regions import spread
 from lightsched.rules.teams import BUSY_THREADS, WARP, choose_teams
 from lightsched.rules.tiles import Walk, choose_walk, make_tile, vector_width
 from lightsched.schedule.plan import Decline, Launch
-from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import Target
 
 _LONGEST_WINDOW = 128

@@ -10,6 +10,7 @@ import attrs
 from lightsched.analysis.addresses import at, volume
 from lightsched.analysis.contraction import match_contraction
 from lightsched.analysis.epilogue import Obstacle
+from lightsched.analysis.estimates import estimate
 from lightsched.analysis.group import Group
 from lightsched.analysis.rows import Rows, find_rows
 from lightsched.analysis.simplify import simplify
@@ -22,7 +23,6 @@ from lightsched.rules.folding import decline_unless_parallel, plan_variants
 from lightsched.rules.teams import BUSY_THREADS
 from lightsched.rules.tiles import Walk, choose_walk, make_tile, vector_width
 from lightsched.schedule.plan import Decline, Plan
-from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import Target
 
 _MOST_CHUNK_BYTES = 160

@@ -8,6 +8,7 @@ import attrs
 
 from lightsched.analysis.addresses import volume
 from lightsched.analysis.boxes import Boxes, find_boxes
+from lightsched.analysis.estimates import estimate
 from lightsched.analysis.simplify import linear
 from lightsched.analysis.vectors import VECTOR_BYTES
 from lightsched.ir import dtypes
@@ -28,7 +29,6 @@ from lightsched.rules.matmul_launches import Candidate, describe_shape, surround
 from lightsched.rules.matmul_layouts import Supply
 from lightsched.rules.matmul_results import count_operations, fused_results
 from lightsched.schedule.plan import Launch
-from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import Target
 
 _FEWEST_ROWS = 17  # mma.sync has tiles of 16

@@ -9,6 +9,7 @@ import attrs
 from lightsched.analysis.addresses import volume
 from lightsched.analysis.contraction import Contraction, match_contraction
 from lightsched.analysis.epilogue import Obstacle, find_epilogue
+from lightsched.analysis.estimates import estimate
 from lightsched.analysis.group import Group
 from lightsched.errors import Error
 from lightsched.ir.expr import ZERO
@@ -21,7 +22,6 @@ from lightsched.rules.matmul_job import Job, packing_seconds, prepare_job, workl
 from lightsched.rules.matmul_launches import Candidate, plan_candidate
 from lightsched.rules.matmul_ranges import add_range, size_ranges
 from lightsched.schedule.plan import Decline, Launch, Plan
-from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import Target
 
 _TINY_MATRIX, _MANY_MATRICES = 64, 64  # so many products so small would leave every tile nearly empty

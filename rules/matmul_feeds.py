@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import attrs
 
+from lightsched.analysis.estimates import can_estimate, estimate
 from lightsched.analysis.linear import bounds
 from lightsched.analysis.operands import Matrix, Piece, stride_along
 from lightsched.analysis.simplify import conjuncts
@@ -13,7 +14,6 @@ from lightsched.ir.expr import Expr
 from lightsched.ir.traverse import loads_in, postorder
 from lightsched.kernels.matmul_loaders import Loader, is_look_up
 from lightsched.rules.matmul_math import Math
-from lightsched.schedule.sizes import can_estimate, estimate
 from lightsched.schedule.target import Target
 
 _PROBE_DEPTH_BYTES = 64  # any step would do: vector proofs rest on the piece's width alone

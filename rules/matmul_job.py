@@ -9,6 +9,7 @@ import attrs
 from lightsched.analysis.addresses import Region, Store, at, lower, volume
 from lightsched.analysis.contraction import Contraction, split_scale
 from lightsched.analysis.epilogue import Epilogue, finish
+from lightsched.analysis.estimates import estimate
 from lightsched.analysis.group import Group
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr, cast, const
@@ -22,7 +23,6 @@ from lightsched.rules.matmul_results import columns_are_contiguous
 from lightsched.rules.reduction import Reduction
 from lightsched.rules.zero_points import remove_zero_points
 from lightsched.schedule.plan import Launch, Plan
-from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import Target
 
 

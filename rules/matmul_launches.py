@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 
 from lightsched.analysis.addresses import volume
+from lightsched.analysis.estimates import estimate
 from lightsched.analysis.simplify import simplify
 from lightsched.ir.traverse import loads_in
 from lightsched.kernels.matmul import Results, TiledMatmul, emit_matmul
@@ -18,7 +19,6 @@ from lightsched.rules.matmul_layouts import Supply
 from lightsched.rules.matmul_results import fused_results, split_results
 from lightsched.rules.regions import plan_regions, spread
 from lightsched.schedule.plan import Launch
-from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import Target
 
 

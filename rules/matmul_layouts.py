@@ -11,6 +11,7 @@ import attrs
 
 from lightsched.analysis.addresses import Region, Store, at, fetch, flatten, long_axes, lower, unflatten, volume
 from lightsched.analysis.contraction import Contraction
+from lightsched.analysis.estimates import estimate
 from lightsched.analysis.facts import NO_FACTS
 from lightsched.analysis.group import Group
 from lightsched.analysis.normalise import box_axes
@@ -21,7 +22,6 @@ from lightsched.ir.expr import ONE, ZERO, Buffer, Expr, axis, ceil_div, const, i
 from lightsched.ir.traverse import loads_in, postorder, replace
 from lightsched.rules.matmul_feeds import Feed, choose_feed
 from lightsched.rules.matmul_math import Math
-from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import Target
 
 _SECTOR_BYTES = 32

@@ -8,11 +8,11 @@ import attrs
 
 from lightsched.analysis.addresses import volume
 from lightsched.analysis.contraction import Contraction
+from lightsched.analysis.estimates import estimate
 from lightsched.analysis.linear import bounds, factors
 from lightsched.analysis.simplify import simplify
 from lightsched.ir.expr import ONE, TRUE, Expr, all_of, at_most, binary, less, symbols_of
 from lightsched.schedule.plan import Launch
-from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import Target
 
 _FILLING_RESULTS_PER_SM = 4 * 128 * 128  # from here on, more rows no longer change the best tile

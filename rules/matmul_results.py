@@ -8,6 +8,7 @@ import attrs
 
 from lightsched.analysis.addresses import Region, Store, fetch, flatten, volume
 from lightsched.analysis.contraction import Contraction
+from lightsched.analysis.estimates import can_estimate, estimate
 from lightsched.analysis.operands import stride_along
 from lightsched.analysis.vectors import VECTOR_BYTES, contiguous_start, widths_dividing
 from lightsched.ir import dtypes
@@ -19,7 +20,6 @@ from lightsched.kernels.matmul import Results
 from lightsched.kernels.matmul_loaders import Loader
 from lightsched.rules.regions import plan_parts, spread
 from lightsched.schedule.plan import Launch
-from lightsched.schedule.sizes import can_estimate, estimate
 from lightsched.schedule.target import Target
 
 _UNROLLED_OPERATIONS = 1200  # of the epilogue, in one strip: more would only slow the compiler and fill its cache

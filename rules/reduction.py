@@ -8,6 +8,7 @@ import attrs
 
 from lightsched.analysis.addresses import volume
 from lightsched.analysis.epilogue import Obstacle
+from lightsched.analysis.estimates import estimate
 from lightsched.analysis.group import Group
 from lightsched.analysis.linear import bounds
 from lightsched.analysis.rows import Rows, find_rows
@@ -20,7 +21,6 @@ from lightsched.kernels.fold import Tile
 from lightsched.rules.folding import decline_unless_parallel, plain_tile, plan_variants
 from lightsched.rules.tiles import Walk, choose_walk, stride_along, vector_width
 from lightsched.schedule.plan import Decline, Plan
-from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import Target
 
 _LONGEST_SERIAL_ROW = 32

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightsched.analysis.addresses import Region, long_axes, unflatten, volume
+from lightsched.analysis.estimates import estimate
 from lightsched.analysis.simplify import simplify
 from lightsched.analysis.vectors import VECTOR_BYTES, contiguous_start, lane_axis, scattered_fetches, varies
 from lightsched.ir import dtypes
@@ -18,7 +19,6 @@ from lightsched.kernels.elementwise import Fold, Part, emit_elementwise
 from lightsched.kernels.transpose import emit_transpose
 from lightsched.rules.transposes import find_transposition, streams
 from lightsched.schedule.plan import Launch
-from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import Target
 
 _SCATTERED_WIDTH = 4  # in a fold, wider lanes would spread a warp's many scalar loads over too many sectors

@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
+from lightsched.analysis.estimates import estimate
 from lightsched.analysis.simplify import simplify
 from lightsched.ir import dtypes
 from lightsched.ir.expr import MATH, ONE, ZERO, Expr, all_of, at_most, binary, ceil_div, const, less, select
 from lightsched.ir.traverse import postorder
 from lightsched.kernels.fold import Teams, Tile, shared_bytes
-from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import Target
 
 WARP = 32

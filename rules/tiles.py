@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import attrs
 
 from lightsched.analysis.addresses import at, unflatten, volume
+from lightsched.analysis.estimates import NOMINAL_SIZE, estimate
 from lightsched.analysis.rows import Rows
 from lightsched.analysis.simplify import linear, simplify
 from lightsched.analysis.vectors import VECTOR_BYTES, varies, varies_with_any, vector_access
@@ -16,7 +17,6 @@ from lightsched.ir.expr import TRUE, ZERO, Expr, axis, binary, ceil_div, const, 
 from lightsched.ir.traverse import loads_in
 from lightsched.kernels.chunks import chunk_loads
 from lightsched.kernels.fold import Tile
-from lightsched.schedule.sizes import NOMINAL_SIZE, estimate
 
 _WIDTHS = (32, 16, 8, 4, 2, 1)  # 32 is one vector of 4-bit weights
 _PROBE = 32  # elements over which a stride is averaged: packed ones share addresses

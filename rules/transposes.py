@@ -5,6 +5,7 @@ from __future__ import annotations
 import attrs
 
 from lightsched.analysis.addresses import Region, at, long_axes, volume
+from lightsched.analysis.estimates import can_estimate, estimate
 from lightsched.analysis.invert import split_digits
 from lightsched.analysis.simplify import linear, simplify
 from lightsched.analysis.vectors import VECTOR_BYTES, contiguous_start, lane_axis, scattered_fetches, widths_dividing
@@ -12,7 +13,6 @@ from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, ZERO, Expr
 from lightsched.ir.traverse import loads_in
 from lightsched.kernels.transpose import Transposition
-from lightsched.schedule.sizes import can_estimate, estimate
 
 _SHORTEST_RUN = 16  # along v: below this a thread's own lanes do the transposition as well
 _LONGEST_INTERLEAVED = 16  # along u: a thread holds this many vectors

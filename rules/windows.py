@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 
 from lightsched.analysis.addresses import Region, at, long_axes, volume
+from lightsched.analysis.estimates import estimate
 from lightsched.analysis.operands import stride_along
 from lightsched.analysis.vectors import VECTOR_BYTES
 from lightsched.ir import dtypes
@@ -12,7 +13,6 @@ from lightsched.ir.expr import TRUE, Expr, axis, const
 from lightsched.ir.traverse import loads_in, postorder, substitute
 from lightsched.kernels.elementwise import Fold
 from lightsched.rules.transposes import streams
-from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import Target
 
 _MOST_TAPS = 9  # every tap of every window is written out, and may hold a vector in registers

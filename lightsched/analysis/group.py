@@ -7,12 +7,12 @@ from functools import cached_property
 
 import attrs
 
+from lightsched.analysis.estimates import estimate
 from lightsched.analysis.simplify import simplify
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Buffer, Expr, cast
 from lightsched.ir.function import Stage
 from lightsched.ir.traverse import rewrite, substitute
-from lightsched.schedule.sizes import estimate
 
 # A stage's axes, and its rounded value at them.
 Definition = tuple[tuple[Expr, ...], Expr]

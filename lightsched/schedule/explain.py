@@ -7,10 +7,10 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from lightsched.analysis.estimates import NOMINAL_SIZE, estimate
 from lightsched.ir.expr import TRUE, Buffer
 from lightsched.ir.function import Function
 from lightsched.schedule.scheduled import ScheduledFunction, ScheduledLaunch
-from lightsched.schedule.sizes import NOMINAL_SIZE, estimate
 from lightsched.schedule.target import Target
 
 _WIDTH = 100

@@ -8,12 +8,12 @@ from typing import Any
 
 import attrs
 
+from lightsched.analysis.estimates import estimate
 from lightsched.errors import Error
 from lightsched.ir.expr import MAX_DIM
 from lightsched.kernels.source import assemble
 from lightsched.schedule.explain import Explanation, as_dot, as_text
 from lightsched.schedule.scheduled import ScheduledFunction
-from lightsched.schedule.sizes import estimate
 from lightsched.schedule.target import Target
 
 

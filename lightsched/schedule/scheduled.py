@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import attrs
 
+from lightsched.analysis.estimates import estimate
 from lightsched.ir.function import Function
 from lightsched.schedule.plan import Launch
-from lightsched.schedule.sizes import estimate
 
 
 @attrs.frozen

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lightsched.analysis.estimates import NOMINAL_SIZE
 from lightsched.errors import Error
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Buffer
@@ -15,7 +16,6 @@ from lightsched.ir.function import Function
 from lightsched.ir.traverse import evaluate_size, loads_in, postorder
 from lightsched.runtime.host import HostArray
 from lightsched.runtime.signature import Signature, bind_inputs
-from lightsched.schedule.sizes import NOMINAL_SIZE
 
 # Larger arrays repeat with this period. It is prime, so a wrong stride cannot land on equal values.
 _PERIOD = 16_777_213

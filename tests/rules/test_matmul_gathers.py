@@ -37,7 +37,7 @@ def test_the_pipeline_reads_no_page_number_past_the_last(target, device):
 
 def test_a_symbolic_batch_of_long_sums_is_split_while_it_is_small(device):
     batch = te.var("batch")
-    a, b = te.placeholder((batch, 16, 2560), "float16", "a"), te.placeholder((batch, 2560, 16), "float16", "b")
+    a, b = te.placeholder((batch, 16, 32768), "float16", "a"), te.placeholder((batch, 32768, 16), "float16", "b")
     schedule = assert_exact(te.function([a, b, a @ b]), device, dims=[{"batch": 0}, {"batch": 2}])
     assert labels_of(schedule, {"batch": 2}) == ["matmul", "finish"]
     assert labels_of(schedule, {"batch": 1000}) == ["matmul"]

@@ -55,7 +55,6 @@ _HELPERS = {
     "clz": "leading_zeros",
     **{step: step for step in ("divisor_scale", "reciprocal", "corrected_quotient")},  # see fold.cuh
 }
-_EXACT_INTEGERS = {"float16": 2048, "bfloat16": 256}
 _INT_LIMIT = 2**31
 
 
@@ -199,7 +198,7 @@ def _cast(expr: Expr, operand: Text) -> Text:
         return Text(f"{operand.within(SUM)} != 0", COMPARISON)
     if expr.dtype in FLOATS:
         value = to_floating(source, operand, expr.dtype)
-        exact = source.dtype not in FLOATS and max(map(abs, bounds(source))) <= _EXACT_INTEGERS.get(expr.dtype, 0)
+        exact = source.dtype not in FLOATS and max(map(abs, bounds(source))) <= dtypes.EXACT_INTEGERS.get(expr.dtype, 0)
         return _call(f"round_to<{STORED_TYPES[expr.dtype]}>", [value]) if expr.dtype in HALVES and not exact else value
     if source.dtype in FLOATS:
         wide = ctype if ctype in ("u32", "i64", "u64") else "int"

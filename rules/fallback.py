@@ -13,7 +13,7 @@ from lightsched.analysis.group import Group
 from lightsched.ir.expr import Expr
 from lightsched.ir.function import Stage
 from lightsched.kernels.elementwise import Fold, Part
-from lightsched.rules.regions import plan_parts, plan_regions, spread
+from lightsched.rules.regions import plan_parts, plan_regions, spread, spread_all
 from lightsched.rules.windows import overlap_windows
 from lightsched.schedule.plan import Launch, Plan
 from lightsched.schedule.target import Target
@@ -54,7 +54,7 @@ def _plan_fold(group: Group, epilogue: Epilogue, target: Target, names: tuple[st
         fields["notes"] = (f"each thread folds {overlapped[1]} neighbouring windows, sharing their loads",)
     elif region.stores:
         parts = spread(region, target, fold)
-    parts += [part for border in epilogue.borders for part in spread(border, target)]
+    parts += spread_all(epilogue.borders, target)
     return [plan_parts(parts, target, **fields)] if parts else []
 
 

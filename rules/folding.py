@@ -18,14 +18,13 @@ from lightsched.ir.expr import ONE, ZERO, Buffer, Expr, all_of, binary, dim, les
 from lightsched.ir.function import Stage
 from lightsched.ir.traverse import loads_in, substitute
 from lightsched.kernels.fold import Teams, Tile, emit_fold, split_axis
-from lightsched.rules.regions import spread
+from lightsched.rules.regions import spread_all
 from lightsched.rules.teams import BUSY_THREADS, WARP, choose_teams
-from lightsched.rules.tiles import Walk, choose_walk, make_tile, vector_width
+from lightsched.rules.tiles import WIDEST, Walk, choose_walk, make_tile, vector_width
 from lightsched.schedule.plan import Decline, Launch
 from lightsched.schedule.target import Target
 
 _LONGEST_WINDOW = 128
-_WIDEST = 32
 
 
 def decline_unless_parallel(
@@ -73,7 +72,7 @@ def plan_variants(
     walk = walk_of(rows)
     size = (walk.rows.axes if walk.across else walk.rows.columns)[-1].extent if walk.source is not None else ONE
     if size.op == "dim":
-        width = vector_width(walk_of(rows.resized({size: size // _WIDEST * _WIDEST})))
+        width = vector_width(walk_of(rows.resized({size: size // WIDEST * WIDEST})))
         if width > vector_width(walk):
             aligned = walk_of(rows.resized({size: size // width * width}))
             variants = (aligned, "eq", f"partial, {width} wide"), (walk, "ne", "partial")
@@ -88,7 +87,7 @@ def plan_variants(
 def _plan(walk: Walk, tile: Tile, target: Target, scratch: str, fields: dict[str, Any]) -> list[Launch]:
     rows, chosen = walk.rows, choose_teams(tile, walk.run, target)
     teams, on_host = _with_stand_ins(chosen)
-    borders = [part for border in rows.borders for part in spread(border, target)]
+    borders = spread_all(rows.borders, target)
     if teams.splits is ONE:
         return [_resolved(emit_fold(tile, teams, (), borders, notes=_notes(tile, teams), **fields), on_host)]
 

@@ -23,7 +23,14 @@ from lightsched.kernels.hopper import (
     emit_hopper,
 )
 from lightsched.kernels.matmul import Results
-from lightsched.rules.hopper_cost import WGMMA_TILES, WgmmaChoice, band_height, cluster_count, wgmma_choices
+from lightsched.rules.hopper_cost import (
+    WGMMA_TILES,
+    WgmmaChoice,
+    band_height,
+    cluster_count,
+    cluster_tiles,
+    wgmma_choices,
+)
 from lightsched.rules.matmul_job import Job, packing_seconds, workload
 from lightsched.rules.matmul_launches import Candidate, describe_shape, surround
 from lightsched.rules.matmul_layouts import Supply
@@ -160,8 +167,7 @@ def plan_wgmma(job: Job, candidate: WgmmaCandidate, target: Target, sizes: Mappi
     batch, rows, columns = map(volume, (product.batch, product.rows, product.columns))
     tasks = None
     if batch.op == rows.op == columns.op == "const":
-        tasks = batch.value * choice.splits * -(-rows.value // (tile.rows * tile.cluster_rows))
-        tasks *= -(-columns.value // (tile.columns * tile.cluster_columns))
+        tasks = choice.splits * cluster_tiles(batch.value, rows.value, columns.value, tile)
     output_bytes = estimate(output.buffer.size, sizes) * dtypes.size_of(output.buffer.dtype) if output else 0
     plan = HopperMatmul(
         *candidate.inlets,

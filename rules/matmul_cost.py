@@ -53,12 +53,12 @@ _MOST_REGISTERS = 255
 _SPARE_REGISTERS = 40  # beyond the estimate, before ptxas is held to an occupancy
 _RESERVED_SHARED = 1024  # bytes that each resident block costs besides its own
 _SCHEDULERS = 4  # warp schedulers, each with its share of the tensor cores
-_SHARED_BYTES_PER_CYCLE = 128
+SHARED_BYTES_PER_CYCLE = 128
 _PORT_BYTES_PER_CYCLE = 40  # what one SM can draw from L2, however idle the others are
-_MEMORY_LATENCY = 700  # cycles
+MEMORY_LATENCY = 700  # cycles
 _BARRIER_CYCLES = 40
 _IMPERFECT_OVERLAP = 0.15  # of the work on the less busy units that is not hidden
-_FEWEST_STEPS_PER_SPLIT = 4
+FEWEST_STEPS_PER_SPLIT = 4
 
 
 @attrs.frozen
@@ -100,8 +100,8 @@ def choices(work: Workload, target: Target, tiles: tuple[Tile, ...] | None = Non
             continue
         if not tiles and (tile.rows >= 4 * max(work.rows, 32) or tile.columns >= 4 * max(work.columns, 32)):
             continue
-        tile_count = work.batch * _ceil(work.rows, tile.rows) * _ceil(work.columns, tile.columns)
-        steps = max(_ceil(work.depth * work.math.element_bytes, tile.depth_bytes), 1)
+        tile_count = work.batch * ceil_div(work.rows, tile.rows) * ceil_div(work.columns, tile.columns)
+        steps = max(ceil_div(work.depth * work.math.element_bytes, tile.depth_bytes), 1)
         step = _Step.of(work, tile, target)
         for stages in _stage_counts(work, tile, steps, target):
             shared = tile.shared_bytes(stages, sum_bytes)
@@ -117,7 +117,7 @@ def least_seconds(work: Workload, target: Target) -> float:
     """A floor under every choice's estimate."""
     results = work.batch * work.rows * work.columns
     memory = (work.input_bytes + results * work.output_bytes) / target.memory_bandwidth
-    return max(2 * results * work.depth / work.math.flops(target), memory, _MEMORY_LATENCY * 3 / target.clock_hz)
+    return max(2 * results * work.depth / work.math.flops(target), memory, MEMORY_LATENCY * 3 / target.clock_hz)
 
 
 def pack_seconds(bytes_moved: int, target: Target) -> float:
@@ -134,7 +134,7 @@ def with_split(seconds: float, splits: int, result_bytes: int, target: Target) -
         return seconds
     partials = splits * result_bytes
     rate = target.l2_bandwidth if partials < target.l2_bytes / 2 else target.memory_bandwidth / 2
-    seconds += LAUNCH_SECONDS + partials / rate + _ceil(splits, 16) * _MEMORY_LATENCY / target.clock_hz
+    seconds += LAUNCH_SECONDS + partials / rate + ceil_div(splits, 16) * MEMORY_LATENCY / target.clock_hz
     return seconds + _LEAST_SPLIT_GAIN
 
 
@@ -144,7 +144,7 @@ def band_height(tile: Tile, resident: int, target: Target) -> int:
     return 1 << round(max(in_flight * tile.columns // tile.rows, 1).bit_length() / 2 - 0.3)
 
 
-def _ceil(a: int, b: int) -> int:
+def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
@@ -182,7 +182,7 @@ def _split_counts(work: Workload, tile_count: int, steps: int, resident: int, ta
     if not work.can_split or tile_count >= 2 * target.sms:
         return [1]
     fills = (target.sms * blocks // tile_count for blocks in range(1, max(min(resident, 3), 2) + 1))
-    return sorted({1, *(max(min(splits, steps // _FEWEST_STEPS_PER_SPLIT), 1) for splits in fills)})
+    return sorted({1, *(max(min(splits, steps // FEWEST_STEPS_PER_SPLIT), 1) for splits in fills)})
 
 
 @attrs.frozen
@@ -204,24 +204,24 @@ class _Step:
         fragment_bytes = tile.warps * (tile.warp_rows + tile.warp_columns) * tile.depth_bytes
         if work.math.uses_tensor_cores:
             instructions = multiplies * size / (16 * 8 * 32) + fragment_bytes / 512 * (13 if size == 4 else 1)
-            shared = fragment_bytes / _SHARED_BYTES_PER_CYCLE
+            shared = fragment_bytes / SHARED_BYTES_PER_CYCLE
         else:
             loads = tile.warps * (tile.warp_rows / 4 + tile.warp_columns / 8) * tile.depth_bytes / 16
             instructions, shared = multiplies / 32 + loads, 2 * loads
         instructions += 20 * tile.warps
         global_bytes = exposed = 0.0
-        filled = work.depth / (_ceil(work.depth, depth) * depth)
+        filled = work.depth / (ceil_div(work.depth, depth) * depth)
         for feed, outer, extent in ((work.a, tile.rows, work.rows), (work.b, tile.columns, work.columns)):
             warp_copies = tile.warps * _copies(feed, outer, tile, size)
             instructions += warp_copies * feed.instructions
             shared += warp_copies * feed.cache_cycles
             global_bytes += min(outer, extent) * depth * filled * feed.global_bytes
             if not feed.loader.is_async:
-                exposed += warp_copies / tile.warps * feed.instructions + feed.is_scattered * _MEMORY_LATENCY / 2
+                exposed += warp_copies / tile.warps * feed.instructions + feed.is_scattered * MEMORY_LATENCY / 2
         return _Step(math, shared, instructions / _SCHEDULERS, exposed, global_bytes)
 
 
-def _overlapped(*costs: float) -> float:
+def overlapped(*costs: float) -> float:
     longest = max(costs)
     return longest + _IMPERFECT_OVERLAP * (sum(costs) - longest)
 
@@ -238,28 +238,26 @@ def _seconds(
     target: Target,
 ) -> float:
     blocks = max(tile_count * splits, 1)
-    turns = _ceil(blocks, target.sms)  # blocks on the busiest SM
+    turns = ceil_div(blocks, target.sms)  # blocks on the busiest SM
     together = min(resident, turns)
     bandwidth = min(target.l2_bandwidth / target.clock_hz / min(blocks, target.sms), _PORT_BYTES_PER_CYCLE)
 
     # A scheduler with one warp has nothing to run while that warp waits.
     warps = tile.warps * together / _SCHEDULERS
     stalls = 1 / warps if warps < 1 else 1 + 0.1 / warps**2
-    busy = _overlapped(step.math * stalls, step.shared, step.issue * stalls, step.global_bytes / bandwidth)
+    busy = overlapped(step.math * stalls, step.shared, step.issue * stalls, step.global_bytes / bandwidth)
     steps_in_flight = stages - 1 if work.a.loader.is_async and work.b.loader.is_async else 1
-    step_cycles = max(
-        busy + (_BARRIER_CYCLES + step.exposed) / together, _MEMORY_LATENCY / (steps_in_flight * together)
-    )
+    step_cycles = max(busy + (_BARRIER_CYCLES + step.exposed) / together, MEMORY_LATENCY / (steps_in_flight * together))
 
     sum_bytes = dtypes.size_of(work.math.sum_type)
     output_bytes = sum_bytes if splits > 1 else work.output_bytes
     results = min(tile.rows, work.rows) * min(tile.columns, work.columns)
-    leaving = tile.rows * tile.columns * 2 * sum_bytes / _SHARED_BYTES_PER_CYCLE + results * output_bytes / bandwidth
+    leaving = tile.rows * tile.columns * 2 * sum_bytes / SHARED_BYTES_PER_CYCLE + results * output_bytes / bandwidth
     # Other resident blocks keep multiplying while one fills its pipeline or stores.
-    ends = (3 * _MEMORY_LATENCY + leaving) / together + _IMPERFECT_OVERLAP * leaving
-    on_chip = turns * (_ceil(steps, splits) * step_cycles + ends) / target.clock_hz
+    ends = (3 * MEMORY_LATENCY + leaving) / together + _IMPERFECT_OVERLAP * leaving
+    on_chip = turns * (ceil_div(steps, splits) * step_cycles + ends) / target.clock_hz
 
     result_count = work.batch * work.rows * work.columns
     memory = (work.input_bytes + result_count * work.output_bytes) / target.memory_bandwidth
-    seconds = _overlapped(on_chip, memory)
+    seconds = overlapped(on_chip, memory)
     return with_split(seconds, splits, result_count * sum_bytes, target)

@@ -13,11 +13,11 @@ from lightsched.analysis.estimates import estimate
 from lightsched.analysis.simplify import simplify
 from lightsched.ir.traverse import loads_in
 from lightsched.kernels.matmul import Results, TiledMatmul, emit_matmul
-from lightsched.rules.matmul_cost import Choice, band_height
+from lightsched.rules.matmul_cost import Choice, band_height, ceil_div
 from lightsched.rules.matmul_job import Job
 from lightsched.rules.matmul_layouts import Supply
 from lightsched.rules.matmul_results import fused_results, split_results
-from lightsched.rules.regions import plan_regions, spread
+from lightsched.rules.regions import plan_regions, spread_all
 from lightsched.schedule.plan import Launch
 from lightsched.schedule.target import Target
 
@@ -58,9 +58,7 @@ def surround(
         stages = tuple(stage.name for stage in job.group.stages if stage not in consumers[1:])
         after = [attrs.evolve(adding, stages=tuple(stage.name for stage in consumers))]
     else:
-        results = attrs.evolve(
-            results, borders=tuple(part for border in job.borders for part in spread(border, target))
-        )
+        results = attrs.evolve(results, borders=tuple(spread_all(job.borders, target)))
     operations = simplify(volume(product.batch + product.rows + product.columns + product.depth) * 2)
     fields = {"label": "matmul", "stages": stages, "operations": operations, "math": job.math.name}
     return before, results, fields, after
@@ -80,7 +78,7 @@ def describe_shape(job: Job, a: Supply, tile_shape: Sequence[int], sizes: Mappin
     shape = [volume(axes) for axes in (product.rows, product.columns, product.depth)]
     laid_out = [*shape[:2], volume(a.feed.loader.matrix.depth)]
     padded = math.prod(
-        -(-estimate(size, sizes) // step) * step for size, step in zip(laid_out, tile_shape, strict=True)
+        ceil_div(estimate(size, sizes), step) * step for size, step in zip(laid_out, tile_shape, strict=True)
     )
     waste = 1 - math.prod(estimate(size, sizes) for size in shape) / max(padded, 1)
     batch = f"{volume(product.batch)} of " if product.batch else ""

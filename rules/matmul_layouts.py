@@ -17,14 +17,12 @@ from lightsched.analysis.group import Group
 from lightsched.analysis.normalise import box_axes
 from lightsched.analysis.operands import Matrix, as_copy, masked, peel_zero_fill
 from lightsched.analysis.simplify import linear, simplify
-from lightsched.analysis.vectors import VECTOR_BYTES, varies, varies_with_any
+from lightsched.analysis.vectors import SECTOR_BYTES, VECTOR_BYTES, varies, varies_with_any
 from lightsched.ir.expr import ONE, ZERO, Buffer, Expr, axis, ceil_div, const, if_then_else, less, load, slot
 from lightsched.ir.traverse import loads_in, postorder, replace
 from lightsched.rules.matmul_feeds import Feed, choose_feed
 from lightsched.rules.matmul_math import Math
 from lightsched.schedule.target import Target
-
-_SECTOR_BYTES = 32
 
 
 @attrs.frozen
@@ -129,7 +127,7 @@ class _Side:
         """The whole matrix, K-major. For a convolution's input that repeats each element once per tap."""
         lines = (*self.product.batch, *self.outer)
         # Lines start on a sector. The gap after one is neither written nor read.
-        pitch = _round_up(volume(depth.axes), _SECTOR_BYTES // self.math.element_bytes)
+        pitch = _round_up(volume(depth.axes), SECTOR_BYTES // self.math.element_bytes)
         buffer = self._scratch([*(line.extent for line in lines), pitch])
         offset = flatten([*lines, flatten(depth.axes, [axis.extent for axis in depth.axes])], buffer.shape)
         region = Region((*lines, *depth.axes), (Store(buffer, offset, value),))

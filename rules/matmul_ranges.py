@@ -15,7 +15,7 @@ from lightsched.ir.expr import ONE, TRUE, Expr, all_of, at_most, binary, less, s
 from lightsched.schedule.plan import Launch
 from lightsched.schedule.target import Target
 
-_FILLING_RESULTS_PER_SM = 4 * 128 * 128  # from here on, more rows no longer change the best tile
+_FILLING_RESULTS_PER_SM = 4 * 128 * 128  # beyond this, the best tile is the same for any number of rows
 _MANY_ROWS = 4096
 _FEW_RESULTS_PER_SM = 64 * 64  # below this, only a split of the sum gives every SM a good tile
 _DEPTHS = ((2048, 1024), (32768, 8192), (None, 262144))  # each range's upper end, and the depth that it is planned for

@@ -18,7 +18,7 @@ from lightsched.ir.traverse import postorder
 from lightsched.kernels.elementwise import Fold
 from lightsched.kernels.matmul import Results
 from lightsched.kernels.matmul_loaders import Loader
-from lightsched.rules.regions import plan_parts, spread
+from lightsched.rules.regions import plan_parts, spread, spread_all
 from lightsched.schedule.plan import Launch
 from lightsched.schedule.target import Target
 
@@ -90,6 +90,6 @@ def split_results(
     adding = Reduction((split,), Combiner.simple(["add"], [dtype]), (const(0, dtype),))
     fold = Fold(adding, (fetch(buffer, offset),), (whole.total,), (0 if splits <= 16 else 16,))
     parts = spread(Region(axes, whole.stores), target, fold)
-    parts += [part for border in borders for part in spread(border, target)]
+    parts += spread_all(borders, target)
     note = f"adds the {splits} partial sums in order, then runs the epilogue"
     return partials, plan_parts(parts, target, label="finish", notes=(note,))

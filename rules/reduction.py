@@ -12,14 +12,14 @@ from lightsched.analysis.estimates import estimate
 from lightsched.analysis.group import Group
 from lightsched.analysis.linear import bounds
 from lightsched.analysis.rows import Rows, find_rows
-from lightsched.analysis.vectors import VECTOR_BYTES, varies_with_any
+from lightsched.analysis.vectors import SECTOR_BYTES, VECTOR_BYTES, varies_with_any
 from lightsched.ir import dtypes
 from lightsched.ir.expr import TRUE
 from lightsched.ir.function import Stage
 from lightsched.ir.traverse import loads_in
 from lightsched.kernels.fold import Tile
 from lightsched.rules.folding import decline_unless_parallel, plain_tile, plan_variants
-from lightsched.rules.tiles import Walk, choose_walk, stride_along, vector_width
+from lightsched.rules.tiles import Walk, choose_walk, mean_stride, vector_width
 from lightsched.schedule.plan import Decline, Plan
 from lightsched.schedule.target import Target
 
@@ -27,7 +27,6 @@ _LONGEST_SERIAL_ROW = 32
 _LOOSE_BOUND = 2**15  # an extent this long, and longer than any buffer that it indexes, only bounds a `where`
 _LONGEST_FOR_ONE_BLOCK = 2**18  # elements; beyond this, a few launches over all SMs beat one launch over a few
 _LARGE_OUTPUT = 2**17  # elements; below this a launch costs more than scattered stores
-_SECTOR_BYTES = 32
 
 
 @attrs.frozen
@@ -94,7 +93,7 @@ def _starves(walk: Walk, target: Target) -> bool:
     rows, columns = volume(walk.rows.axes), volume(walk.rows.columns)
     if rows.op != "const":
         return False
-    together = min(walk.run, _SECTOR_BYTES // dtypes.size_of(walk.source.dtype)) if walk.source is not None else 1
+    together = min(walk.run, SECTOR_BYTES // dtypes.size_of(walk.source.dtype)) if walk.source is not None else 1
     # A symbolic length may be anything. Only a whole tensor's statistics are expected to be very long.
     length = estimate(columns) if walk.rows.axes else bounds(columns)[1]
     return 4 * rows.value < together * target.sms and together * length > _LONGEST_FOR_ONE_BLOCK
@@ -104,7 +103,7 @@ def _scatters(walk: Walk) -> bool:
     """Whether neighbouring threads would store each element of a large output to a sector of its own."""
     along = (walk.rows.axes if walk.across else walk.rows.columns)[-1:]
     large = [store for store in walk.rows.column_stores if estimate(store.buffer.size) >= _LARGE_OUTPUT]
-    return any(_SECTOR_BYTES <= stride_along(store.offset, each) < math.inf for store in large for each in along)
+    return any(SECTOR_BYTES <= mean_stride(store.offset, each) < math.inf for store in large for each in along)
 
 
 def _first_scattering(group: Group) -> Stage | None:

@@ -5,7 +5,7 @@ Fallback schedules whole groups with these; the other rules use them for borders
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from lightsched.analysis.addresses import Region, long_axes, unflatten, volume
@@ -51,6 +51,10 @@ def plan_parts(parts: Sequence[Part], target: Target, **fields: Any) -> Launch:
     width = parts[0].lane.extent.value
     note = f"each thread {'folds' if parts[0].fold else 'computes'} {width} element{'s' * (width > 1)}"
     return emit_elementwise(parts, threads, **{"label": "elementwise", "notes": (note,), **fields})
+
+
+def spread_all(regions: Iterable[Region], target: Target) -> list[Part]:
+    return [part for region in regions for part in spread(region, target)]
 
 
 def spread(region: Region, target: Target, fold: Fold | None = None) -> list[Part]:

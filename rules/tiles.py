@@ -10,15 +10,15 @@ import attrs
 from lightsched.analysis.addresses import at, unflatten, volume
 from lightsched.analysis.estimates import NOMINAL_SIZE, estimate
 from lightsched.analysis.rows import Rows
-from lightsched.analysis.simplify import linear, simplify
-from lightsched.analysis.vectors import VECTOR_BYTES, varies, varies_with_any, vector_access
+from lightsched.analysis.simplify import simplify
+from lightsched.analysis.vectors import VECTOR_BYTES, lane_axis, varies, varies_with_any, vector_access, widths_dividing
 from lightsched.ir import dtypes
 from lightsched.ir.expr import TRUE, ZERO, Expr, axis, binary, ceil_div, const, less, symbols_of
 from lightsched.ir.traverse import loads_in
 from lightsched.kernels.chunks import chunk_loads
 from lightsched.kernels.fold import Tile
 
-_WIDTHS = (32, 16, 8, 4, 2, 1)  # 32 is one vector of 4-bit weights
+WIDEST = 32  # one vector of 4-bit weights
 _PROBE = 32  # elements over which a stride is averaged: packed ones share addresses
 
 
@@ -42,7 +42,7 @@ def choose_walk(rows: Rows, operands: Sequence[Expr]) -> Walk:
     if not streamed:
         return Walk(rows, None, across=False)
     source = max(streamed, key=lambda fetch: (varies_with_any(fetch, rows.axes), buffer_bytes(fetch)))
-    stride = {each: stride_along(source.args[0], each) for each in rows.axes + rows.columns}
+    stride = {each: mean_stride(source.args[0], each) for each in rows.axes + rows.columns}
     columns = sorted(rows.columns, key=lambda each: -stride[each])
     near = sorted((each for each in rows.axes if stride[each] < stride[columns[-1]]), key=lambda each: -stride[each])
     if not near or stride[near[-1]] > 2:
@@ -53,7 +53,7 @@ def choose_walk(rows: Rows, operands: Sequence[Expr]) -> Walk:
     return Walk(ordered, source, bool(near), estimate(volume(near)))
 
 
-def stride_along(offset: Expr, along: Expr) -> float:
+def mean_stride(offset: Expr, along: Expr) -> float:
     """Elements between neighbours along an axis; infinite if that depends on data, or if the axis is not used."""
     if any(varies(index, along) for index in loads_in([offset])):
         return math.inf
@@ -71,10 +71,10 @@ def vector_width(walk: Walk, beside: Sequence[str] = ()) -> int:
     if walk.source is None:
         return 1
     total, size = volume(axes), dtypes.size_of(walk.source.dtype)
-    for width in _WIDTHS[:-1]:
-        if linear(total).alignment % width or any(width * dtypes.size_of(dtype) > VECTOR_BYTES for dtype in beside):
+    for width in widths_dividing(total, WIDEST):
+        if any(width * dtypes.size_of(dtype) > VECTOR_BYTES for dtype in beside):
             continue
-        lane = axis("lane", width)
+        lane = lane_axis(width)
         point = unflatten(axis("vector", simplify(total // width)) * width + lane, axes)
         access = vector_access(walk.source.value, *(at(part, point) for part in walk.source.args), lane)  # type: ignore[call-arg]
         if access is not None and access.count * size <= VECTOR_BYTES:

@@ -23,7 +23,6 @@ from lightsched.ir.expr import TRUE, Expr, binary, cast, const, is_rounded, node
 from lightsched.ir.function import Stage
 
 _MOST_FACTORS = 6
-_EXACT_INTEGERS = {"float16": 2**11, "bfloat16": 2**8}
 
 
 @attrs.frozen
@@ -142,7 +141,7 @@ def narrow(operand: Expr, dtype: str) -> Expr | None:
     """The operand as a value of `dtype`, if that loses nothing."""
     if operand.dtype not in FLOATS:
         low, high = bounds(operand)
-        limit = _EXACT_INTEGERS.get(dtype, 0)
+        limit = dtypes.EXACT_INTEGERS.get(dtype, 0)
         least, greatest = dtypes.integer_range(dtype) if dtype in INTEGERS else (-limit, limit)
         if not least <= low <= high <= greatest:
             return None

@@ -15,6 +15,7 @@ from lightsched.ir.expr import Buffer, Expr, axis, symbols_of
 from lightsched.ir.traverse import loads_in
 
 VECTOR_BYTES = 16  # the widest access, and the alignment of every buffer
+SECTOR_BYTES = 32  # the least that moves between the caches
 
 
 def lane_axis(width: int) -> Expr:

@@ -18,6 +18,7 @@ SIGNED = ("int8", "int16", "int32", "int64")
 UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
 INTEGERS = SIGNED + UNSIGNED
 STORABLE = (BOOL, *INTEGERS, *FLOATS)
+EXACT_INTEGERS = {"float16": 2**11, "bfloat16": 2**8}  # each holds every integer up to this magnitude
 
 _NUMPY: dict[str, np.dtype[Any]] = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in STORABLE}
 _NUMPY[INDEX] = np.dtype(np.int64)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from lightsched.analysis.vectors import SECTOR_BYTES
 from lightsched.ir.traverse import evaluate_size
 from lightsched.runtime.build import program_of
 from lightsched.runtime.call import CallPlan, Step
@@ -25,7 +26,6 @@ from lightsched.tools.inputs import bind_with_dims
 
 _SAMPLE_WORK = 6e7  # see `sampling` for the unit
 _SAMPLE_BLOCKS = range(2, 65)
-_SECTOR_BYTES = 32
 
 # Tensor-core rates, as multiples of the rate for float16.
 _TENSOR_RATES = {"float16": 1.0, "bfloat16": 1.0, "int8": 2.0, "tf32": 0.5}
@@ -110,7 +110,7 @@ def _record(
     # Each buffer crosses the memory bus once at best. A gather or a slice touches less than all of its input.
     written = sum(plan.nbytes[b] for b in step.launch.buffers if b in step.launch.writes)
     readable = sum(plan.nbytes[b] for b in step.launch.buffers) - written
-    moved = written + min(readable, round(total.load_sectors * _SECTOR_BYTES * scale))
+    moved = written + min(readable, round(total.load_sectors * SECTOR_BYTES * scale))
     times = {"memory": moved / target.memory_bandwidth, "compute": operations / rate}
     bound = max(times, key=times.__getitem__)
     return {

@@ -61,7 +61,9 @@ class Body:
     @contextmanager
     def loop(self, axis: Expr, name: str, unroll: int | None = None, stop: Expr | None = None) -> Iterator[None]:
         """A loop over `axis`. `unroll` is a factor, or 0 to unroll it whole."""
-        limit = self.value(axis.extent if stop is None else stop)
+        stop = axis.extent if stop is None else stop
+        self.declare([stop])
+        limit = self.text(stop).within(SUM)
         if unroll is not None:
             self.line(f"#pragma unroll {unroll or ''}".rstrip())
         with self.scope(f"for ({value_type(axis.extent)} {name} = 0; {name} < {limit}; ++{name})"):

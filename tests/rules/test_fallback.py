@@ -154,3 +154,14 @@ def test_a_transpose_needs_no_more_threads_than_the_target_allows(device):
     x = te.placeholder((40, 48), "float16", "x")
     target = {"kind": "cuda", "arch": "sm_80", "max_num_threads": 32}
     assert labels_of(assert_exact(te.function([x, ops.transpose(x, (1, 0))]), device, target)) == ["elementwise"]
+
+
+def test_a_loop_whose_length_is_a_choice(device):
+    x, is_on = te.placeholder((6, 8), name="x"), te.placeholder((6,), "bool", "is_on")
+
+    def total(i):
+        k = te.reduce_axis(te.if_then_else(is_on[i], 8, 0))
+        return te.sum(x[i, k], k)
+
+    module = te.function([x, is_on, te.compute((6,), total)])
+    assert_exact(module, device, inputs={"is_on": np.arange(6) % 2 == 0}, rules=[ls.rules.Fallback()])

@@ -28,6 +28,11 @@ def function(parameters: Sequence[Any] | Mapping[str, Any], name: str = "main") 
 
     A list gives the parameters in order, under their own names. A dict also renames them.
     """
+    return verified([assemble(parameters, name)])
+
+
+def assemble(parameters: Sequence[Any] | Mapping[str, Any], name: str) -> Function:
+    """The function, not yet verified."""
     named = _name_parameters(parameters)
     buffers: dict[Key, Buffer] = {}
     signature = []
@@ -48,7 +53,7 @@ def function(parameters: Sequence[Any] | Mapping[str, Any], name: str = "main") 
             if (definition, position) not in buffers:
                 buffers[definition, position] = Buffer(buffer_names.claim(definition.name), shape, dtype)
         stages.append(_stage(definition, stage_names.claim(definition.name), buffers))
-    return verified([Function(check_name(name), tuple(signature), tuple(stages))])
+    return Function(check_name(name), tuple(signature), tuple(stages))
 
 
 def _key(buffer: TensorBuffer) -> Key:

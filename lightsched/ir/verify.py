@@ -48,14 +48,14 @@ def verified(functions: Iterable[Function]) -> Module:
     return module
 
 
-def verify(function: Function) -> None:
+def verify(function: Function, checks_bounds: bool = True) -> None:
     try:
-        _verify(function)
+        _verify(function, checks_bounds)
     except Error as error:
         raise Error(error.cause, error.location or function.location) from None
 
 
-def _verify(function: Function) -> None:
+def _verify(function: Function, checks_bounds: bool) -> None:
     if len(function.stages) > limits.MAX_STAGES:
         raise Error(f"{function.name} has {len(function.stages)} stages; the limit is {limits.MAX_STAGES}")
     if not function.outputs:
@@ -70,7 +70,7 @@ def _verify(function: Function) -> None:
     scalars = {parameter.scalar for parameter in function.parameters if parameter.scalar}
     for stage in function.stages:
         try:
-            _verify_stage(stage, defined, scalars)
+            _verify_stage(stage, defined, scalars, checks_bounds)
         except Error as error:
             raise Error(f"in {stage.name!r}: {error.cause}", stage.location) from None
         defined.update(stage.outputs)
@@ -132,7 +132,7 @@ def depths(order: Sequence[Expr]) -> dict[Expr, int]:
     return depth
 
 
-def _verify_stage(stage: Stage, defined: set[Buffer], scalars: set[Expr]) -> None:
+def _verify_stage(stage: Stage, defined: set[Buffer], scalars: set[Expr], checks_bounds: bool) -> None:
     reduction = stage.reduction
     axes = stage.axes + (reduction.axes if reduction else ())
     for buffer in stage.outputs:
@@ -153,7 +153,8 @@ def _verify_stage(stage: Stage, defined: set[Buffer], scalars: set[Expr]) -> Non
         _verify_reduction(stage, reduction, scalars)
     elif len(stage.outputs) != 1 or _types(stage.values) != _types(stage.outputs):
         raise Error("the value does not have the type of the output")
-    _check_bounds(stage, axes)
+    if checks_bounds:
+        _check_bounds(stage, axes)
 
 
 def _types(things: Iterable[Expr | Buffer]) -> list[str]:

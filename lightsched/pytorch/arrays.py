@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from lightsched import ops, te
 from lightsched.frontend import sizes
-from lightsched.frontend.sizes import Shape, same
+from lightsched.frontend.sizes import Shape, Size, same
 from lightsched.frontend.tensor import Tensor, TensorBuffer
 from lightsched.frontend.value import Value, convert
 
@@ -101,6 +101,19 @@ def laid_out(array: Array, order: Sequence[int]) -> Array:
 def copied(array: Array, shape: Shape, dtype: str, order: Sequence[int], name: str) -> Array:
     """A new stage that broadcasts `array` to `shape` and converts it to `dtype`."""
     return laid_out(Array.row_major(te.compute(shape, lambda *i: convert(array.broadcast(i), dtype), name)), order)
+
+
+def resized(array: Array, known: Mapping[int, Size]) -> Array:
+    """The array with other expressions for some sizes, where PyTorch has guarded that the two are equal.
+
+    It does not substitute a guard such as `4 * (height // 2) == 80`, which a flatten before a linear layer makes.
+    """
+    shape = list(array.shape)
+    for dimension, size in known.items():
+        shape[dimension] = size
+    if same_shape(tuple(shape), array.shape):
+        return array
+    return copied(array, tuple(shape), array.dtype, array.order, f"{array.tensor.name}_resized")
 
 
 def reshaped(array: Array, shape: Shape, name: str) -> Array:

@@ -10,7 +10,7 @@ from lightsched.frontend.sizes import same
 from lightsched.frontend.tensor import Tensor
 from lightsched.frontend.value import Value, convert
 from lightsched.ir.dtypes import compute_type
-from lightsched.pytorch.arrays import Array, laid_out, reshaped, same_shape
+from lightsched.pytorch.arrays import Array, laid_out, reshaped, resized, same_shape
 from lightsched.pytorch.fakes import Unsupported
 from lightsched.pytorch.lower_pointwise import scaled
 from lightsched.pytorch.table import Call, aten, lowers
@@ -38,6 +38,9 @@ def _product(a: Array, b: Array, dtype: str, name: str) -> Tensor:
         is_transposed = x.ndim >= 2 and x.order == (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
         return x.tensor if is_transposed else x.logical, is_transposed
 
+    inner = max(b.ndim - 2, 0)
+    depth = a.shape[-1] if isinstance(a.shape[-1], int) else b.shape[inner]
+    a, b = resized(a, {-1: depth}), resized(b, {**dict(enumerate(a.shape[:inner])), inner: depth})
     (left, transpose_a), (right, transpose_b) = stored(a), stored(b)
     return ops.matmul(left, right, transpose_a, transpose_b, dtype, name)
 
@@ -76,6 +79,7 @@ def _per_dimension(values: Sequence[Any]) -> Any:
 @lowers(aten.convolution.default)
 def _convolution(call: Call, x: Array, weight: Array, bias: Array | None, *options: Any) -> Array | Tensor:
     stride, padding, dilation, transposed, output_padding, groups = options
+    x = resized(x, {1: weight.shape[0] if transposed else weight.shape[1] * groups})
     keywords = {
         "stride": _per_dimension(stride),
         "padding": _per_dimension(padding),

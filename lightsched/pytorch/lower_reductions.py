@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightsched import ops, te
@@ -12,7 +12,7 @@ from lightsched.frontend.ops_reductions import Rows
 from lightsched.frontend.tensor import Tensor
 from lightsched.frontend.value import Value, convert
 from lightsched.ir.dtypes import compute_type
-from lightsched.pytorch.arrays import Array
+from lightsched.pytorch.arrays import Array, resized
 from lightsched.pytorch.fakes import Unsupported, typical
 from lightsched.pytorch.table import Call, aten, lowers
 
@@ -114,15 +114,21 @@ def _softmax(call: Call, x: Array, dim: int, half_to_float: bool) -> Tensor:
     return operator(_as_result_type(call, x), _axes(x, dim), call.name)
 
 
+def _sized_for(x: Array, axes: Sequence[int], parameter: Array | None) -> Array:
+    return x if parameter is None else resized(x, dict(zip(axes, parameter.shape, strict=True)))
+
+
 @lowers(aten.native_layer_norm.default)
 def _layer_norm(call: Call, x: Array, shape: list[Any], weight: Array | None, bias: Array | None, eps: Any) -> Any:
     axes = range(x.ndim - len(shape), x.ndim)
+    x = _sized_for(x, axes, weight or bias)
     return ops.layer_norm(x.logical, _optional(weight), _optional(bias), axes, eps, call.name), None, None
 
 
 @lowers(aten.native_group_norm.default)
 def _group_norm(call: Call, x: Array, weight: Array | None, bias: Array | None, *options: Any) -> Any:
     *_, groups, eps = options
+    x = _sized_for(x, [1], weight or bias)
     # On the tensor as it is stored, because the operator's last stage is only a view.
     stored = x if x.position(0) == 0 else Array.row_major(x.logical)
     result = ops.group_norm(
@@ -135,6 +141,7 @@ def _group_norm(call: Call, x: Array, weight: Array | None, bias: Array | None, 
 def _batch_norm(
     call: Call, x: Array, weight: Array | None, bias: Array | None, mean: Array, variance: Array, _: Any, eps: Any
 ) -> Any:
+    x = _sized_for(x, [1], mean)
     statistics = mean.logical, variance.logical
     result = ops.batch_norm(x.tensor, *statistics, _optional(weight), _optional(bias), x.position(1), eps, call.name)
     return Array(result, x.order), None, None

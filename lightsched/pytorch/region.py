@@ -12,10 +12,12 @@ from torch.fx import Node
 
 from lightsched import te
 from lightsched.frontend import sizes
+from lightsched.frontend.assembly import assemble
 from lightsched.frontend.names import Names
 from lightsched.frontend.tensor import Tensor
 from lightsched.ir.expr import symbols_of
 from lightsched.ir.function import Function, Module
+from lightsched.ir.verify import verify
 from lightsched.pytorch.arrays import Array, copied
 from lightsched.pytorch.compiled import CompiledRegion, Result
 from lightsched.pytorch.fakes import SYMBOLIC, Unsupported, dtype_name, fake_of, is_dense, is_host_scalar, memory_order
@@ -87,7 +89,10 @@ class Region:
             stored[self._stored(node, stored)] = node
         parameters = {name: each.parameter for name, each in self._inputs.items()}
         parameters |= {self._names.claim(tensor.name): tensor for tensor in stored}
-        function = _without_unused_inputs(te.function(parameters, name).function())
+        function = assemble(parameters, name)
+        # PyTorch's guards may allow only a few sizes, such as those with `n // 2 == 5`, which our search would miss.
+        verify(function, checks_bounds=not function.dims)
+        function = _without_unused_inputs(function)
         inputs: Mapping[str, _Input] = {p.name: self._inputs[p.name] for p in function.parameters if not p.output}
         orders = {name: each.order for name, each in inputs.items()}
         results = [self._result(tensor, fake_of(node)) for tensor, node in stored.items()]

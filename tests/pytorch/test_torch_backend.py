@@ -162,6 +162,25 @@ def test_derived_sizes_and_symbolic_numbers_need_no_recompilation(harness):
             harness.check(function, torch.randn(shape), weight, shift, compiled=compiled)
 
 
+GUARDED_SIZES = {
+    "flatten and linear": (lambda x, w: F.linear(F.max_pool2d(x, 2).flatten(1), w), (2, 3, 10, 12), (7, 90)),
+    "halves of one tensor": (lambda x, w: x[:, ::2] @ x[:, 1::2].T + w, (5, 8), (1,)),
+    "batch": (lambda x, w: torch.bmm(x[::2], w), (5, 6, 7), (3, 7, 4)),
+    "channels": (lambda x, w: F.conv1d(x[:, ::2], w), (2, 5, 7), (4, 3, 2)),
+    "layer norm": (lambda x, w: F.layer_norm(x[:, ::2], (3,), w), (4, 5), (3,)),
+    "group norm": (lambda x, w: F.group_norm(x[:, ::2], 2, w, w), (2, 7, 5), (4,)),
+    "batch norm": (lambda x, w: F.batch_norm(x[:, ::2], w, w * w), (2, 5, 7), (3,)),
+    "few sizes fit": (lambda x, w: x[: (x.shape[0] // 2 - 1) // 2] * w, (11, 4), (2, 4)),
+}
+
+
+@pytest.mark.parametrize("name", GUARDED_SIZES)
+def test_sizes_that_only_a_guard_makes_equal(harness, name):
+    function, data, weight = GUARDED_SIZES[name]
+    compiled = harness.compile(function, dynamic=True)
+    harness.check(function, torch.randn(data), torch.nn.Parameter(torch.randn(weight)), compiled=compiled)
+
+
 def test_sizes_that_depend_on_data(harness):
     def function(x):
         return (x[x > 0] * 2).sum() + x.argmax().item()

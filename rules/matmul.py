@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import attrs
 
 from lightsched.analysis.addresses import volume
-from lightsched.analysis.contraction import Contraction, match_contraction
+from lightsched.analysis.contraction import Contraction
 from lightsched.analysis.epilogue import Obstacle, find_epilogue
 from lightsched.analysis.estimates import estimate
 from lightsched.analysis.group import Group
@@ -15,6 +15,7 @@ from lightsched.errors import Error
 from lightsched.ir.expr import ZERO
 from lightsched.kernels.hopper import WgmmaTile
 from lightsched.kernels.matmul import Tile
+from lightsched.rules.conditions import apply_conditions, match_conditioned
 from lightsched.rules.gemv import plan_gemv
 from lightsched.rules.hopper import WgmmaCandidate, add_wgmma, plan_wgmma, rank_wgmma
 from lightsched.rules.matmul_cost import choices, least_seconds
@@ -46,16 +47,17 @@ class Matmul:
         if not group.reductions:
             return Decline("there is no reduction")
         anchor = group.reductions[0]
-        product = match_contraction(anchor, group.inline(anchor.values[0]))
-        if isinstance(product, str):
-            return Decline(product)
-        if (reason := _unsuitable(product)) is not None:
+        found = match_conditioned(anchor, group.inline(anchor.values[0]))
+        if isinstance(found, str):
+            return Decline(found)
+        if (reason := _unsuitable(found.product)) is not None:
             return Decline(reason)
         epilogue = find_epilogue(group, anchor)
         if isinstance(epilogue, Obstacle):
             return Decline(epilogue.reason, epilogue.stage)
 
-        job, preparations = prepare_job(group, product, epilogue, target)
+        epilogue, mending = apply_conditions(group, anchor, found, epilogue, target)
+        job, preparations = prepare_job(group, found.product, epilogue, target)
         launches = list(preparations)
         for when, sizes, is_bounded in size_ranges(job.product, target):
             vector_plan = plan_gemv(group, target, sizes=sizes) if when.op == "eq" else None
@@ -64,7 +66,7 @@ class Matmul:
             elif not (planned := self._plan(job, target, sizes, is_bounded)):
                 return Decline(f"no tile for '{anchor.name}' fits the registers and shared memory of {target.name}")
             launches = add_range(launches, planned, when)
-        return Plan(launches)
+        return Plan(launches + mending)
 
     def _plan(self, job: Job, target: Target, sizes: Mapping[str, int], can_split: bool) -> list[Launch]:
         """The launches of the chosen candidate, among those of both main loops."""

@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from lightsched.analysis.addresses import Region, Store, at, lower, volume
+from lightsched.analysis.addresses import Region, Store, lower, volume
 from lightsched.analysis.contraction import Contraction, split_scale
 from lightsched.analysis.epilogue import Epilogue, finish
 from lightsched.analysis.estimates import estimate
 from lightsched.analysis.group import Group
+from lightsched.analysis.operands import store_if
 from lightsched.ir import dtypes
-from lightsched.ir.expr import Expr, cast, const
+from lightsched.ir.expr import TRUE, Expr, all_of, cast, const
 from lightsched.ir.traverse import loads_in
 from lightsched.kernels.matmul import total_slot
 from lightsched.rules.fallback import Fallback
@@ -20,6 +21,7 @@ from lightsched.rules.matmul_cost import Workload, pack_seconds
 from lightsched.rules.matmul_layouts import Supply, find_layouts
 from lightsched.rules.matmul_math import Math, choose_math
 from lightsched.rules.matmul_results import columns_are_contiguous
+from lightsched.rules.phases import split_phases
 from lightsched.rules.reduction import Reduction
 from lightsched.rules.zero_points import remove_zero_points
 from lightsched.schedule.plan import Launch, Plan
@@ -40,20 +42,18 @@ class Job:
 
 
 def prepare_job(group: Group, product: Contraction, epilogue: Epilogue, target: Target) -> tuple[Job, list[Launch]]:
-    """Settle what does not depend on the tile. The launches compute the sums that zero points need."""
+    """Settle what does not depend on the tile. The launches compute what its rewrites need beforehand."""
     anchor = product.stage
     assert anchor.reduction is not None
     dtype = anchor.outputs[0].dtype
-    addends = [at(lower(group.inline(anchor.reduction.initial[0])), product.point)]
+    addends = [lower(group.inline(anchor.reduction.initial[0]))]
     launches: list[Launch] = []
-    if (unshifted := remove_zero_points(product)) is not None:
-        product = unshifted.product
-        addends.append(unshifted.correction)
-        for sums in unshifted.sums:
-            plan = Reduction()(sums, target)
-            plan = plan if isinstance(plan, Plan) else Fallback()(sums, target)
-            note = "sums an operand along K, to correct for the other's zero point"
-            launches += [attrs.evolve(launch, stages=(), notes=(note,)) for launch in plan.launches]
+    is_stored = TRUE
+    for restate in (split_phases, remove_zero_points):
+        if (rewrite := restate(product)) is not None:
+            product, is_stored = rewrite.product, all_of([is_stored, rewrite.is_stored])
+            addends += rewrite.addends
+            launches += [launch for sums in rewrite.sums for launch in _plan_sums(sums, rewrite.note, target)]
 
     product, scales = _without_scales(product, target)
     total = total_slot(choose_math(product.a, product.b, target).sum_type)
@@ -64,12 +64,18 @@ def prepare_job(group: Group, product: Contraction, epilogue: Epilogue, target: 
     for addend in addends:
         if addend is not const(0, dtype):
             result = result + cast(addend, result.dtype)
-    stores = tuple(store.at(product.point) for store in finish(epilogue, [cast(result, dtype)]))
+    stores = tuple(store_if(store.at(product.point), is_stored) for store in finish(epilogue, [cast(result, dtype)]))
     if not columns_are_contiguous(product, stores):
         product = product.transposed()
     chosen = choose_math(product.a, product.b, target)
     layouts = find_layouts(group, product, chosen, target)
     return Job(group, product, chosen, total, stores, epilogue.borders, layouts), launches
+
+
+def _plan_sums(sums: Group, note: str, target: Target) -> list[Launch]:
+    plan = Reduction()(sums, target)
+    plan = plan if isinstance(plan, Plan) else Fallback()(sums, target)
+    return [attrs.evolve(launch, stages=(), notes=(note,)) for launch in plan.launches]
 
 
 def _without_scales(product: Contraction, target: Target) -> tuple[Contraction, list[Expr]]:

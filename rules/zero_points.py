@@ -20,16 +20,10 @@ from lightsched.ir import dtypes
 from lightsched.ir.expr import Buffer, Expr, cast, const, if_then_else, load, unary
 from lightsched.ir.function import Combiner, Reduction, Stage
 from lightsched.rules.matmul_math import BYTE_TYPES
+from lightsched.rules.matmul_rewrite import Rewrite
 
 
-@attrs.frozen
-class Unshifted:
-    product: Contraction  # of the raw operands
-    correction: Expr  # lowered; to add to each of its sums
-    sums: tuple[Group, ...]  # that the correction reads
-
-
-def remove_zero_points(product: Contraction) -> Unshifted | None:
+def remove_zero_points(product: Contraction) -> Rewrite | None:
     dtype = product.a.dtype
     if dtype not in dtypes.INTEGERS or dtypes.size_of(dtype) > 4:
         return None
@@ -46,7 +40,8 @@ def remove_zero_points(product: Contraction) -> Unshifted | None:
             adding = Reduction(product.depth, Combiner.simple(["add"], [dtype]), (zero,))
             sums.append(Group((normalise_stage(Stage(buffer.name, (buffer,), axes, (raw,), adding)),), (buffer,)))
             correction = correction + offset * load(buffer, axes)
-    return Unshifted(attrs.evolve(product, a=a[0], b=b[0]), lower(correction), tuple(sums))
+    note = "sums an operand along K, to correct for the other's zero point"
+    return Rewrite(attrs.evolve(product, a=a[0], b=b[0]), [lower(correction)], sums, note)
 
 
 def _as_byte_plus_offset(operand: Expr, depth: tuple[Expr, ...]) -> tuple[Expr, Expr] | None:

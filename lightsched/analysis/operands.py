@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from lightsched.analysis.addresses import at, fetch, unflatten, volume
+from lightsched.analysis.addresses import Store, at, fetch, unflatten, volume
 from lightsched.analysis.facts import NO_FACTS
 from lightsched.analysis.simplify import conjuncts, linear, simplify
 from lightsched.analysis.vectors import lane_axis
@@ -24,6 +24,14 @@ def masked(value: Expr, condition: Expr) -> Expr:
 
     guarded = rewrite(value, guard, lambda expr: expr.has_load)
     return simplify(guarded if value.op == "fetch" else if_then_else(condition, guarded, const(0, value.dtype)))
+
+
+def store_if(store: Store, condition: Expr) -> Store:
+    """A store that neither writes nor reads where `condition` is false."""
+    if condition is TRUE:
+        return store
+    value = masked(store.value, condition) if store.value.has_load else store.value
+    return attrs.evolve(store, value=value, guard=simplify(all_of([store.guard, condition])))
 
 
 def peel_zero_fill(value: Expr) -> tuple[Expr, Expr]:

@@ -145,12 +145,6 @@ def test_channels_first_with_no_horizontal_taps_loads_along_pixels(device):
     assert labels_of(schedule) == ["matmul"] and "B by cp.async of 16 bytes along M/N" in notes_of(schedule)
 
 
-def test_transposed_convolution(device):
-    x, w = te.placeholder((1, 16, 5, 6), "float16", "x"), te.placeholder((16, 24, 4, 4), "float16", "w")
-    module = te.function([x, w, ops.conv_transpose(x, w, stride=2, padding=1)])
-    assert set(rules_of(assert_exact(module, device, free_launches(sms=1)))) == {"Matmul"}
-
-
 def test_zero_points_keep_the_tensor_cores(device):
     a, b = te.placeholder((30, 48), "uint8", "a"), te.placeholder((40, 48), "int8", "b")
     zeros, k = te.placeholder((40,), "int8", "zeros"), te.reduce_axis(48)

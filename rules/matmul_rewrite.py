@@ -1,0 +1,20 @@
+"""A contraction restated in a form that suits tensor cores, with what it takes to get the same results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from lightsched.analysis.contraction import Contraction
+from lightsched.analysis.group import Group
+from lightsched.ir.expr import TRUE, Expr
+
+
+@attrs.frozen
+class Rewrite:
+    product: Contraction
+    addends: Sequence[Expr] = ()  # lowered; to add to each of its sums
+    sums: Sequence[Group] = ()  # reductions that the addends read, in launches of their own
+    note: str = ""  # what those launches are for
+    is_stored: Expr = TRUE  # false for results that the stage does not have

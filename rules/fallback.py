@@ -13,6 +13,7 @@ from lightsched.analysis.group import Group
 from lightsched.ir.expr import Expr
 from lightsched.ir.function import Stage
 from lightsched.kernels.elementwise import Fold, Part
+from lightsched.rules.filters import pack_filters
 from lightsched.rules.regions import plan_parts, plan_regions, spread, spread_all
 from lightsched.rules.windows import overlap_windows
 from lightsched.schedule.plan import Launch, Plan
@@ -46,7 +47,8 @@ class Fallback:
 
 def _plan_fold(group: Group, epilogue: Epilogue, target: Target, names: tuple[str, ...] | None) -> list[Launch]:
     anchor = group.reductions[0]
-    region, fold = Region(anchor.axes, epilogue.stores), serial_fold(group, anchor, epilogue)
+    region = Region(anchor.axes, epilogue.stores)
+    fold, packs = pack_filters(region, serial_fold(group, anchor, epilogue), target)
     parts: list[Part] = []
     fields: dict[str, Any] = {"label": "window", "stages": names}
     if region.stores and (overlapped := overlap_windows(region, fold, target)) is not None:
@@ -55,7 +57,7 @@ def _plan_fold(group: Group, epilogue: Epilogue, target: Target, names: tuple[st
     elif region.stores:
         parts = spread(region, target, fold)
     parts += spread_all(epilogue.borders, target)
-    return [plan_parts(parts, target, **fields)] if parts else []
+    return [*packs, plan_parts(parts, target, **fields)] if parts else []
 
 
 def _regions(group: Group) -> list[Region]:

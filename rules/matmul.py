@@ -26,6 +26,7 @@ from lightsched.schedule.plan import Decline, Launch, Plan
 from lightsched.schedule.target import Target
 
 _TINY_MATRIX, _MANY_MATRICES = 64, 64  # so many products so small would leave every tile nearly empty
+_NARROW_SIDE, _TINY_FILTER, _MANY_GROUPS = 4, 64, 8  # as would a depthwise convolution with a channel multiplier
 
 
 def _check_choice(_rule: object, _field: object, choice: object) -> None:
@@ -107,4 +108,7 @@ def _unsuitable(product: Contraction) -> str | None:
         return f"'{name}' is empty"
     if estimate(rows * columns) <= _TINY_MATRIX and estimate(batch) >= _MANY_MATRICES:
         return f"'{name}' is many products of {rows} x {columns}, too small to fill a tile"
+    side = min(estimate(rows), estimate(columns))
+    if side <= _NARROW_SIDE and side * estimate(depth) <= _TINY_FILTER and estimate(batch) >= _MANY_GROUPS:
+        return f"'{name}' is many products of {rows} x {columns} x {depth}, too narrow and short to fill a tile"
     return None

@@ -4,12 +4,13 @@ import re
 
 import numpy as np
 import pytest
-from kernel_cases import assert_exact, free_launches, labels_of, notes_of, rules_of
+from kernel_cases import assert_exact, free_launches, labels_of, notes_of, rules_of, small_integers
 from support import assert_matches_reference, machine_code
 
 import lightsched as ls
 from lightsched import ops, te
 from lightsched.rules import Fallback
+from lightsched.tools.profile import profile
 
 
 def access_bits(schedule, opcode):
@@ -165,3 +166,30 @@ def test_a_loop_whose_length_is_a_choice(device):
 
     module = te.function([x, is_on, te.compute((6,), total)])
     assert_exact(module, device, inputs={"is_on": np.arange(6) % 2 == 0}, rules=[ls.rules.Fallback()])
+
+
+def depthwise(multiplier=1, kernel_layout="OHWI", size=24, taps=3):
+    x = te.placeholder((2, size, size, 16), "float16", "x")
+    extents = {"O": 16 * multiplier, "H": taps, "W": taps, "I": 1}
+    w = te.placeholder([extents[letter] for letter in kernel_layout], "float16", "w")
+    y = ops.conv2d(x, w, padding=taps // 2, groups=16, layout="NHWC", kernel_layout=kernel_layout)
+    return te.function([x, w, ops.relu(y)])
+
+
+@pytest.mark.parametrize(("multiplier", "taps"), [(1, 3), (1, 7), (2, 3)])
+def test_depthwise_weights_are_packed_with_their_channels_last(device, multiplier, taps):
+    module = depthwise(multiplier, taps=taps)
+    schedule = assert_exact(module, device, free_launches(sms=1))
+    assert labels_of(schedule) == ["pack", "window"]
+    assert profile(schedule, small_integers(module))[-1]["sector_efficiency"] > 0.9
+
+
+def test_depthwise_weights_are_left_alone_if_they_lie_well_or_the_work_is_small():
+    for module in (depthwise(kernel_layout="HWOI"), depthwise(size=4)):
+        assert labels_of(ls.apply_default_schedule(module, free_launches(sms=1))) == ["window"]
+
+
+def test_two_filters_from_one_buffer_get_a_pack_each(device):
+    x, w, r = te.placeholder((400, 16), name="x"), te.placeholder((16, 6), name="w"), te.reduce_axis(3)
+    y = te.compute((398, 16), lambda i, c: te.sum(x[i + r, c] * w[c, r] - w[c, r + 3], r))
+    assert labels_of(assert_exact(te.function([x, w, y]), device, free_launches(sms=1))) == ["pack", "pack", "window"]

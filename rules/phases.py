@@ -142,7 +142,7 @@ def _with_skipped_nans(rewrite: Rewrite, product: Contraction, strides: Sequence
     own = flatten([each.tap % each.stride for each in strides], shape)
     axes, name = product.batch + product.columns, product.stage.outputs[0].name
     nones = (const(math.prod(each.stride for each in strides), "int32"), const(-1, "int32"))
-    is_finite = less(unary("abs", product.b), const(math.inf, product.b.dtype))
+    is_finite = binary("lt", unary("abs", product.b), const(math.inf, product.b.dtype))
     values = tuple(select(is_finite, none, cast(own, "int32")) for none in nones)
     buffers = tuple(
         Buffer(f"{end} spoiling phase of {name}", tuple(each.extent for each in axes), "int32")
@@ -153,6 +153,6 @@ def _with_skipped_nans(rewrite: Rewrite, product: Contraction, strides: Sequence
 
     phase = cast(flatten([each.residue for each in strides], shape), "int32")
     first, last = (load(buffer, axes) for buffer in buffers)
-    is_spoiled = binary("or", less(first, phase), less(phase, last))
+    is_spoiled = binary("or", binary("lt", first, phase), binary("lt", phase, last))
     addend = select(is_spoiled, const(math.nan, "float32"), const(0, "float32"))
     return attrs.evolve(rewrite, addends=[lower(addend)], sums=[search], note=_NOTE)

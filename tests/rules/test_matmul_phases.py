@@ -60,6 +60,7 @@ def test_infinities_spread_as_in_the_sum_that_was_written(device, taps, spoiled)
     module = transposed((1, 4, 5, 8), (8, taps, taps, 8), stride=2, padding=1, layout="NHWC")
     inputs = small_integers(module)
     inputs[spoiled][0, 1, 2, 3] = np.inf
+    inputs[spoiled][0, 0, 0, 7] = np.nan
     inputs[spoiled][0, 2, 0, 5] = inputs[spoiled][0, 0, 1, 5] = -np.inf
     expected = ls.reference(module, inputs)["y"]
     assert np.isnan(expected).any() and np.isfinite(expected).any()

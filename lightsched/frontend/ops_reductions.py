@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from numbers import Real
 from typing import Any
 
+from lightsched.errors import Error
 from lightsched.frontend import maths, reducers, sizes
 from lightsched.frontend.ops_pointwise import float_type, widened
 from lightsched.frontend.tensor import Tensor, check_tensor, compute
-from lightsched.frontend.value import Value, as_dtype, convert
+from lightsched.frontend.value import Value, as_dtype, convert, describe
 from lightsched.ir import dtypes
 
 Index = tuple[Any, ...]
@@ -117,6 +119,8 @@ def variance(
     x: Tensor, axis: Any = None, keepdims: bool = False, correction: int = 0, name: str = "variance"
 ) -> Tensor:
     """The sum of squared deviations over the count less `correction`."""
+    if not isinstance(correction, Real | Value):
+        raise Error(f"correction must be a number, not {describe(correction)}")
     rows = Rows(x, axis)
     squares, count = moments(rows, x.__getitem__, name)[1], maths.maximum(rows.length - correction, 0)
     return rows.per_row(lambda row: convert(squares[row] / count, float_type(x.dtype)), name, keepdims)

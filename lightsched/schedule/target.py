@@ -48,6 +48,11 @@ class Target:
     fma_flops: float = attrs.field(validator=_positive)  # float32
     tf32: bool = False  # whether float32 contractions may round their operands to tf32
 
+    def __new__(cls, *names: Any, **_: Any) -> Target:
+        if names:  # TVM's Target takes a name, so people try it
+            raise Error(f"ls.Target takes limits and rates by keyword; pass {names[0]!r} itself as the target")
+        return object.__new__(cls)
+
     @property
     def capability(self) -> int:
         return int(self.arch[3:].rstrip("a"))

@@ -167,3 +167,8 @@ def test_a_reflection_wider_than_the_data_is_refused():
     assert ls.ops.pad(x, [(3, 3)], mode="reflect").shape == (10,)
     with pytest.raises(ls.Error, match="narrower than its dimension"):
         ls.ops.pad(x, [(0, 4)], mode="reflect")
+
+
+def test_a_correction_that_is_no_number_is_refused():
+    with pytest.raises(ls.Error, match="correction must be a number"):
+        ls.ops.variance(te.placeholder((4,)), correction="a")

@@ -93,3 +93,8 @@ def test_schedules_keep_to_a_dicts_limits(arch, device):
     mod = ls.parse(scripts.module(scripts.matmul(256, 256, 256), scripts.ROW_SUMS, scripts.elementwise()))
     for launch in assert_matches_reference(mod, device, target).report():
         assert launch["shared_bytes"] <= 32768 and launch["block"][0] <= 128
+
+
+def test_a_name_given_to_the_target_class_is_refused():
+    with pytest.raises(ls.Error, match="pass 'a100' itself"):
+        ls.Target("a100")

@@ -11,8 +11,10 @@ from lightsched.analysis.contraction import Contraction
 from lightsched.analysis.epilogue import Obstacle, find_epilogue
 from lightsched.analysis.estimates import estimate
 from lightsched.analysis.group import Group
+from lightsched.analysis.vectors import varies_with_any
 from lightsched.errors import Error
 from lightsched.ir.expr import ZERO
+from lightsched.ir.traverse import loads_in
 from lightsched.kernels.hopper import WgmmaTile
 from lightsched.kernels.matmul import Tile
 from lightsched.rules.conditions import apply_conditions, match_conditioned
@@ -109,6 +111,15 @@ def _unsuitable(product: Contraction) -> str | None:
     if estimate(rows * columns) <= _TINY_MATRIX and estimate(batch) >= _MANY_MATRICES:
         return f"'{name}' is many products of {rows} x {columns}, too small to fill a tile"
     side = min(estimate(rows), estimate(columns))
-    if side <= _NARROW_SIDE and side * estimate(depth) <= _TINY_FILTER and estimate(batch) >= _MANY_GROUPS:
-        return f"'{name}' is many products of {rows} x {columns} x {depth}, too narrow and short to fill a tile"
+    is_narrow = side <= _NARROW_SIDE and side * estimate(depth) <= _TINY_FILTER and estimate(batch) >= _MANY_GROUPS
+    if is_narrow and _slides(product):
+        return f"'{name}' is many convolutions of {rows} x {columns} x {depth}, too narrow and short to fill a tile"
     return None
+
+
+def _slides(product: Contraction) -> bool:
+    """Whether an operand is a window, which a tile would load once for each tap."""
+    indices = (index for read in loads_in([product.a, product.b]) for index in read.args)
+    return any(
+        varies_with_any(i, product.depth) and varies_with_any(i, product.rows + product.columns) for i in indices
+    )

@@ -189,3 +189,8 @@ def test_every_size_symbolic(target, device):
         dict(zip("mnk", sizes, strict=True)) for sizes in [(1, 1, 1), (5, 3, 0), (0, 4, 4), (20, 33, 70), (130, 9, 8)]
     ]
     assert_exact(product(te.var("m"), te.var("n"), te.var("k")), device, target, dims=dims)
+
+
+def test_a_batch_of_short_products_with_two_rows_keeps_its_tensor_cores(device):
+    a, b = te.placeholder((8, 2, 16), "float16", "a"), te.placeholder((8, 16, 64), "float16", "b")
+    assert "float16 tensor cores" in notes_of(assert_exact(te.function([a, b, a @ b]), device))

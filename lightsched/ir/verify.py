@@ -70,7 +70,9 @@ def _verify(function: Function, checks_bounds: bool) -> None:
     scalars = {parameter.scalar for parameter in function.parameters if parameter.scalar}
     for stage in function.stages:
         try:
-            _verify_stage(stage, defined, scalars, checks_bounds)
+            _verify_stage(stage, defined, scalars)
+            if checks_bounds:
+                _check_bounds(stage)
         except Error as error:
             raise Error(f"in {stage.name!r}: {error.cause}", stage.location) from None
         defined.update(stage.outputs)
@@ -132,7 +134,7 @@ def depths(order: Sequence[Expr]) -> dict[Expr, int]:
     return depth
 
 
-def _verify_stage(stage: Stage, defined: set[Buffer], scalars: set[Expr], checks_bounds: bool) -> None:
+def _verify_stage(stage: Stage, defined: set[Buffer], scalars: set[Expr]) -> None:
     reduction = stage.reduction
     axes = stage.axes + (reduction.axes if reduction else ())
     for buffer in stage.outputs:
@@ -153,8 +155,6 @@ def _verify_stage(stage: Stage, defined: set[Buffer], scalars: set[Expr], checks
         _verify_reduction(stage, reduction, scalars)
     elif len(stage.outputs) != 1 or _types(stage.values) != _types(stage.outputs):
         raise Error("the value does not have the type of the output")
-    if checks_bounds:
-        _check_bounds(stage, axes)
 
 
 def _types(things: Iterable[Expr | Buffer]) -> list[str]:
@@ -211,14 +211,15 @@ def _check_node(expr: Expr) -> None:
         raise Error(f"{op} cannot take {', '.join(_types(args))}")
 
 
-def _check_bounds(stage: Stage, axes: tuple[Expr, ...]) -> None:
+def _check_bounds(stage: Stage) -> None:
     reduction = stage.reduction
     if reduction is None:
-        overrun = find_overrun(axes, stage.values)
+        overrun = find_overrun(stage.axes, stage.values)
     else:
         roots = [if_then_else(reduction.where, value, const(0, value.dtype)) for value in stage.values]
         if any(expr.op == "if" for expr in postorder(reduction.combiner.results)):
             roots = []  # the combiner decides which values are read
+        axes = stage.axes + reduction.axes
         overrun = find_overrun(axes, [*roots, reduction.where]) or find_overrun(stage.axes, reduction.initial)
     if overrun is not None:
         selects = any(expr.op == "select" and expr.has_load for expr in postorder(stage.expressions))

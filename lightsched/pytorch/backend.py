@@ -8,11 +8,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from lightsched.errors import Error
 from lightsched.pytorch import freezing, lower_attention, resizing
+from lightsched.pytorch.aliasing import AliasCheck, SharedMemory
 from lightsched.pytorch.compiled import KERNELS, CompiledRegion
 from lightsched.pytorch.inspection import VISITS, Visit, describe_lacking
 from lightsched.pytorch.lowering import decompositions
@@ -50,7 +52,7 @@ def compile_graph(
             decompositions=decompositions(),
             keep_inference_input_mutations=True,
         )
-        return backend(module, example_inputs)
+        return _allowing_shared_memory(backend(module, example_inputs), module, checked)
     except Error as error:
         return _raising(error)
 
@@ -65,6 +67,29 @@ def _replace_calls(module: GraphModule) -> None:
             if type(node.meta.get("example_value")) is FakeTensor:
                 node.target = replacement
     module.recompile()
+
+
+def _allowing_shared_memory(compiled: Callable[..., Any], module: GraphModule, options: Options) -> Callable[..., Any]:
+    """Only Dynamo's graph still has the writes in their order among the reads."""
+
+    def run(*args: Any) -> Any:
+        try:
+            return compiled(*args)
+        except SharedMemory as shared:
+            cause = str(shared)
+        advice = "pass a clone() of one"
+        if options.strict:
+            raise Error(f"{cause}, and strict forbids running it in PyTorch; {advice}")
+        warnings.warn(f"{cause}, so lightsched leaves it to PyTorch; {advice}", RuntimeWarning, stacklevel=2)
+        return module.forward(*args)
+
+    return run
+
+
+def _changed_positions() -> list[int]:
+    """The arguments that the ATen graph being compiled writes to."""
+    metadata: Any = TracingContext.get().fw_metadata
+    return [i for i, argument in enumerate(metadata.input_info) if argument.mutates_data]
 
 
 def _raising(error: Error) -> Callable[..., NoReturn]:
@@ -110,7 +135,9 @@ class _Graph:
     def __init__(self, graph: GraphModule, names: Sequence[str], weights: set[int], options: Options) -> None:
         self._graph, self._options = graph, options
         self._split = Split(graph, names, options)
-        self._changed = freezing.changed_positions() if options.freeze else []
+        self._changed = _changed_positions()
+        own_names = [*map(self._split.name_of, graph.graph.find_nodes(op="placeholder"))]
+        self._check_aliases = AliasCheck(graph.graph, self._changed, own_names)
         if options.freeze:
             self._freeze(weights)
         self._remark = None
@@ -121,6 +148,8 @@ class _Graph:
             self._remark = f"lightsched lacks these operators, so they run in PyTorch: {lacking}"
 
     def __call__(self, args: list[Any]) -> Any:
+        if self._changed:
+            self._check_aliases(args)
         if (visits := VISITS.get()) is not None:
             reader = _DimReader(self._graph, self._split.symbols)
             results = reader.run(*args)
@@ -128,7 +157,7 @@ class _Graph:
             return results
         if self._run is None:
             self._run = self._choose_runner()
-        if self._changed:
+        if self._changed and self._options.freeze:
             freezing.note_state(args[position] for position in self._changed)
         return self._run(*args)
 

@@ -20,7 +20,7 @@ from lightsched.pytorch.arrays import Array
 from lightsched.pytorch.fakes import dtype_name, fake_of, tensors_of
 from lightsched.pytorch.table import Call, aten, lowers
 
-_NARROW_FLOATS = (torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
+NARROW_FLOATS = (torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 _MOVES = (
     *(aten.cat.default, aten.clone.default, aten.copy.default, aten.flip.default, aten.repeat.default),
     *(aten.embedding.default, aten.gather.default, aten.index.Tensor, aten.index_select.default),
@@ -57,7 +57,7 @@ def move_packed_halves_as_integers(graph: Graph) -> None:
     twins: dict[Node, Node] = {}
 
     def is_narrow(node: Node) -> bool:
-        return any(fake.dtype in _NARROW_FLOATS for fake in tensors_of(node))
+        return any(fake.dtype in NARROW_FLOATS for fake in tensors_of(node))
 
     def moved(node: Node) -> list[Node]:
         """The arguments whose elements the node's are."""

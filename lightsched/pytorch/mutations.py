@@ -17,8 +17,20 @@ def is_mutation(node: Node) -> bool:
 def is_for_kernels(mutation: Node) -> bool:
     """Whether a function of ours may take the input as its output too."""
     target, value = mutation.args[:2]
-    is_input = isinstance(target, Node) and target.op == "placeholder" and isinstance(value, Node)
+    base = target.args[0] if isinstance(target, Node) and target.target is aten.view.dtype else target
+    is_input = isinstance(base, Node) and base.op == "placeholder" and isinstance(value, Node)
     return is_input and not is_host_scalar(fake_of(target)) and fake_of(value).device == fake_of(target).device
+
+
+def memory_of(node: Node) -> Node:
+    """The node that owns this one's memory, which is itself unless it is a view or a mutation."""
+    while _is_view(node) or is_mutation(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def is_changed(node: Node) -> bool:
+    return any(is_mutation(user) and user.args[0] is node for user in node.users)
 
 
 def move_mutations_early(graph: Graph) -> None:
@@ -46,6 +58,10 @@ def _readers(source: Node) -> set[Node]:
     while pending:
         for user in pending.pop().users.keys() - found:
             found.add(user)
-            if user.target is operator.getitem or getattr(user.target, "is_view", False):
+            if _is_view(user):
                 pending.append(user)
     return found
+
+
+def _is_view(node: Node) -> bool:
+    return node.target is operator.getitem or getattr(node.target, "is_view", False)

@@ -19,10 +19,11 @@ from lightsched.pytorch.bit_casts import move_packed_halves_as_integers
 from lightsched.pytorch.compiled import CompiledRegion
 from lightsched.pytorch.complex_pairs import split_complex_numbers
 from lightsched.pytorch.fakes import SYMBOLIC, Unsupported, fake_of, is_host_scalar, tensors_of
-from lightsched.pytorch.mutations import is_for_kernels, is_mutation, move_mutations_early
+from lightsched.pytorch.mutations import is_changed, is_for_kernels, is_mutation, memory_of, move_mutations_early
 from lightsched.pytorch.names import stage_name
 from lightsched.pytorch.options import Options
 from lightsched.pytorch.region import Region
+from lightsched.pytorch.retyping import retype_updated_inputs
 from lightsched.pytorch.symbols import Symbols
 from lightsched.pytorch.table import aten
 from lightsched.runtime.sizes import Size, evaluate, from_expr, names_in
@@ -34,6 +35,7 @@ class Split:
     """`module` runs the graph, `regions` are its lightsched functions, and `lacking` says what we could not lower."""
 
     def __init__(self, source: GraphModule, input_names: Sequence[str], options: Options) -> None:
+        retype_updated_inputs(source.graph)
         move_packed_halves_as_integers(source.graph)
         split_complex_numbers(source.graph)
         move_mutations_early(source.graph)
@@ -57,9 +59,9 @@ class Split:
         self.module = self._assemble(source)
 
     def _new_region(self) -> Region:
-        return Region(self.symbols, self._views, self._name_of)
+        return Region(self.symbols, self._views, self.name_of)
 
-    def _name_of(self, node: Node) -> str:
+    def name_of(self, node: Node) -> str:
         position = getattr(node.meta.get("desc"), "idx", None) if node.op == "placeholder" else None
         return stage_name(node) if position is None else self._input_names[position]
 
@@ -105,7 +107,8 @@ class Split:
         if results[0].is_complex() and getattr(node.target, "is_view", False):
             return True
         if node.target in (aten.view.dtype, aten.view_as_real.default) and node.args[0] in self._held:
-            return True  # it costs nothing there, and our loads get the new type
+            # It costs nothing there, and our loads get the new type. But a function must know what it overwrites.
+            return node.target is not aten.view.dtype or not is_changed(node.all_input_nodes[0])
         if node.target is aten._to_copy.default and results[0].device != fake_of(node.args[0]).device:
             return node.args[0] not in self._made_on_host or results[0].device != self.device
         if self.device.type == "cpu" or any(fake.device.type != "cpu" for fake in results):
@@ -192,7 +195,9 @@ class Split:
                     copies[node] = graph.node_copy(node, copy)
             return copies[node]
 
-        def bring(node: Node) -> Node:
+        def bring(node: Node, overwritten: set[Node]) -> Node:
+            if node not in overwritten and memory_of(node) in map(memory_of, overwritten):
+                return graph.call_method("clone", (copy(node),))  # a view that PyTorch made of what changes
             is_away = any(fake.device != self.device and not is_host_scalar(fake) for fake in tensors_of(node))
             return graph.call_method("to", (copy(node), self.device)) if is_away else copy(node)
 
@@ -202,7 +207,9 @@ class Split:
             elif step in self._finished:
                 compiled, inputs, outputs = self._finished[step]
                 source.add_module(f"lightsched_{position}", compiled)
-                results = graph.call_module(f"lightsched_{position}", ([*map(bring, inputs)], dims(compiled.dims)))
+                overwritten = {node.all_input_nodes[0] for node in outputs if is_mutation(node)}
+                arguments = [bring(node, overwritten) for node in inputs]
+                results = graph.call_module(f"lightsched_{position}", (arguments, dims(compiled.dims)))
                 for number, node in enumerate(outputs):
                     copies[node] = graph.call_function(operator.getitem, (results, number))
         return GraphModule(source, graph)

@@ -46,7 +46,7 @@ def check_outputs(inputs: Mapping[str, View], outputs: Mapping[str, View]) -> No
     for position, (name, output) in enumerate(outputs.items(), len(inputs)):
         for near in np.flatnonzero((starts[:position] < ends[position]) & (starts[position] < ends[:position])):
             (other_name, other), role = arrays[near], "input" if near < len(inputs) else "output"
-            if not (other_name == name and is_same(output, other)) and _share(output, other):
+            if not (other_name == name and is_same(output, other)) and share(output, other):
                 raise Error(f"the output {name!r} overlaps the {role} {other_name!r}; give it memory of its own")
 
 
@@ -55,7 +55,7 @@ def is_same(a: View, b: View) -> bool:
     return a.ctypes.data == b.ctypes.data and all(size == 1 or one == other for size, one, other in steps)
 
 
-def _share(a: View, b: View) -> bool:
+def share(a: View, b: View) -> bool:
     try:
         return bool(np.shares_memory(a, b, max_work=100_000))  # type: ignore[arg-type]
     except (np.exceptions.TooHardError, OverflowError):

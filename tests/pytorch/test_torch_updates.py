@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import lightsched as ls
 from lightsched.pytorch import schedules
 from lightsched.runtime import compiler
 
@@ -59,6 +60,91 @@ def test_a_mutation_stays_in_place_beside_an_operator_that_pytorch_runs(harness)
     with pytest.warns(RuntimeWarning, match="logcumsumexp"):
         launches = check_mutating(harness, step, *inputs, strict=False)
     assert sum(launch["written_bytes"] for launch in launches) < 1024
+
+
+FP8 = torch.float8_e4m3fn
+
+
+def bytes_as_fp8(cache, at, rows):
+    cache.view(FP8)[1, at] = rows.to(FP8)
+    return cache.view(FP8)[1, :4, :2].float().nan_to_num()
+
+
+def fp8_as_bytes(cache, at, rows):
+    old = cache[0, 2].float().nan_to_num()
+    cache[1].view(torch.uint8).index_copy_(0, at, rows.to(FP8).view(torch.uint8))
+    cache[0, 2] = rows[0].to(FP8)
+    return old
+
+
+def bytes_as_floats(cache, at, rows):
+    cache[1].view(torch.float32)[at] = rows[:, :4]
+    return cache[1, 2] + 1
+
+
+def bytes_as_flat_halves(cache, at, rows):
+    cache.view(-1, 32).view(torch.float16)[at] = rows.half()
+
+
+def floats_as_bytes(cache, at, rows):
+    cache.view(torch.uint8)[0, 3:5, 1:17] += rows.abs().to(torch.uint8)
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("step", "dtype"),
+    [
+        (bytes_as_fp8, torch.uint8),
+        (fp8_as_bytes, FP8),
+        (bytes_as_floats, torch.uint8),
+        (bytes_as_flat_halves, torch.uint8),
+        (floats_as_bytes, torch.bfloat16),
+    ],
+)
+def test_a_write_through_a_view_of_another_type_touches_only_its_bytes(harness, step, dtype, dynamic):
+    memory = torch.randint(256, (2, 256, 16 * dtype.itemsize), dtype=torch.uint8)  # with NaNs of every kind
+    ours, theirs, others = memory.clone(), memory.clone(), (torch.tensor([7, 2]), torch.randn(2, 16))
+    cache, compiled = ours.view(dtype).detach(), harness.compile(step)
+    if dynamic:
+        torch._dynamo.mark_dynamic(cache, 1)
+    harness.assert_same((compiled(cache, *others), ours), (step(theirs.view(dtype), *others), theirs))
+    if not dynamic:
+        launches = [launch for schedule in schedules(compiled, cache, *others) for launch in schedule.report()]
+        assert sum(launch["written_bytes"] for launch in launches) < 512
+
+
+@pytest.mark.filterwarnings("ignore:lightsched lacks")
+def test_an_input_may_be_changed_and_read_through_any_view(harness):
+    def step(a, b, c, d, e):
+        bits = a.view(torch.int32).flip(0)
+        a.mul_(2)
+        b.view(torch.int16).bitwise_xor_(1)
+        d.copy_(d.view(torch.int32).flip(1) >> 20)
+        e.as_strided((3,), (5,), 1).add_(1)
+        c[2:].add_(c.as_strided((2, 4), (4, 1), 1) * 2)
+        return bits, a.view(torch.int32) + 1, e * 2
+
+    check_mutating(harness, step, *(torch.randn(4, 4) for _ in range(5)), strict=False)
+
+
+def test_inputs_may_first_share_memory_on_a_later_call(harness):
+    def step(a, b):
+        a.copy_(b.flip(0) + 1)
+        return b * 2
+
+    def call(function, start):
+        memory = torch.arange(40.0)
+        return function(memory[:20], memory[start : start + 20]), memory
+
+    lenient, strict = harness.compile(step, strict=False), harness.compile(lambda a, b: step(a, b))
+    for compiled in lenient, strict:
+        compiled(torch.randn(20), torch.randn(20))
+        harness.assert_same(call(compiled, 20), call(step, 20))  # one storage, and no element in common
+    with pytest.warns(RuntimeWarning, match="changes 'a', which shares memory with 'b'"):
+        for start in 5, 0:
+            harness.assert_same(call(lenient, start), call(step, start))
+    with pytest.raises(ls.Error, match="strict forbids"):
+        call(strict, 5)
 
 
 def test_scatters(harness):

@@ -1,7 +1,8 @@
 """A built module as a folder. People keep these, so every version must go on loading; docs/saving.md has the format.
 
 Each file but the index has its checksum in its name, so a save puts its files beside the old ones, and then replaces
-the index. That one rename is the moment at which the folder changes from the old model to the new.
+the index. That one rename is the moment at which the folder changes from the old model to the new. Only files that
+an index lists are ever deleted: the staging folder keeps the one that is not in use until they are gone.
 """
 
 from __future__ import annotations
@@ -36,6 +37,7 @@ VERSION = 1
 _DIGITS = 16  # of a SHA-256: enough against damage, which is all that a checksum beside its data can catch
 _DATA_FILE = re.compile(rf"\w+\.(?P<checksum>[0-9a-f]{{{_DIGITS}}})\.(?:cu|safetensors)", re.ASCII)
 _STAGING = ".lightsched-saving-"
+_OLD_INDEX = "replaced.json"
 
 
 def save(folder: Any, program: Program, constants: Mapping[str, HostArray]) -> None:
@@ -43,22 +45,41 @@ def save(folder: Any, program: Program, constants: Mapping[str, HostArray]) -> N
     try:
         path.mkdir(parents=True, exist_ok=True)
         with _locked(path, to_write=True):
-            for left in path.glob(f"{_STAGING}*"):  # by a save that was killed, and perhaps all the room there is
-                shutil.rmtree(left, ignore_errors=True)
-            with tempfile.TemporaryDirectory(prefix=_STAGING, dir=path, ignore_cleanup_errors=True) as staging:
-                names = _write(Path(staging), program, constants)
-                for name in names:
-                    os.replace(Path(staging, name), path / name)
+            _clear_away(path)  # after a save that was killed, and took perhaps all the room there is
+            try:
+                staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=path))
+                with contextlib.suppress(FileNotFoundError):
+                    shutil.copyfile(path / INDEX, staging / _OLD_INDEX)
+                for name in _write(staging, program, constants):
+                    os.replace(staging / name, path / name)
                 _sync(path)
-                os.replace(Path(staging, INDEX), path / INDEX)
+                os.replace(staging / INDEX, path / INDEX)
                 _sync(path)
-            for old in path.iterdir():
-                if _DATA_FILE.fullmatch(old.name) and old.name not in names:
-                    with contextlib.suppress(OSError):  # the new model is whole without this
-                        old.unlink()
+            finally:
+                _clear_away(path)
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         cause = "it is a file, not a folder" if isinstance(error, FileExistsError) else _cause(error)
         raise Error(f"cannot save to {path}: {cause}") from None
+
+
+def _clear_away(folder: Path) -> None:
+    """Remove what saves were staged in, and the files that only the indices in there list."""
+    for staging in list(folder.glob(f"{_STAGING}*")):
+        with contextlib.suppress(Error):  # with an index that cannot be read, any file may be needed
+            needed = _listed(folder / INDEX)
+            for index in INDEX, _OLD_INDEX:
+                with contextlib.suppress(Error, OSError):  # the model is whole without this
+                    for name in _listed(staging / index) - needed:
+                        (folder / name).unlink(missing_ok=True)
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _listed(path: Path) -> set[str]:
+    """The data files of an index, if there is one. Anyone can write an index, so no other name counts."""
+    index = _read_index(path) if os.path.lexists(path) else {}
+    kernels = index.get("kernels")
+    names = [index.get("constants"), *(kernels.values() if isinstance(kernels, dict) else ())]
+    return {name for name in names if isinstance(name, str) and _DATA_FILE.fullmatch(name)}
 
 
 def _write(folder: Path, program: Program, constants: Mapping[str, HostArray]) -> list[str]:

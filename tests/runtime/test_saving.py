@@ -99,6 +99,34 @@ def test_saving_again_gives_the_same_files_and_keeps_the_users_own(folder):
     assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
 
 
+def test_files_that_are_only_named_like_ours_are_kept(tmp_path):
+    mine = {f"{name}.9f86d081884c7d65.{kind}": b"mine" for name in ("a", "constants") for kind in ("cu", "safetensors")}
+    for name, content in mine.items():
+        (tmp_path / name).write_bytes(content)
+    for seed in 0, 1:
+        dense(seed).save(tmp_path)
+        assert mine.items() <= contents(tmp_path).items()
+    assert len(list(tmp_path.glob("*.safetensors"))) == 3
+
+
+def test_an_index_cannot_have_other_files_deleted(folder):
+    mine = [folder.parent / "a.9f86d081884c7d65.cu", folder / "notes.cu"]
+    for path in mine:
+        path.write_text("mine")
+    kernels = dict(zip("abcde", [str(mine[0]), f"../{mine[0].name}", "notes.cu", saving.INDEX, [3]], strict=True))
+    index = {"format": saving.FORMAT, "version": 1, "kernels": kernels}
+    (folder / saving.INDEX).write_text(json.dumps(index | {"checksum": saving._checksum_of_index(index)}))
+    dense(1).save(folder)
+    assert holds(folder, 1) and all(path.exists() for path in mine)
+
+
+def test_a_save_over_a_damaged_index_deletes_nothing(folder):
+    before = contents(folder)
+    (folder / saving.INDEX).write_text("{")
+    dense(1).save(folder)
+    assert holds(folder, 1) and before.keys() < contents(folder).keys()
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_save_that_is_killed_at_any_step_leaves_one_model_whole(folder):

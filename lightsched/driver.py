@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import sys
 from typing import Any
 
 import attrs
@@ -61,6 +63,13 @@ def bindings() -> Any:
     except RuntimeError:
         return "no NVIDIA driver is installed"
     return cuda
+
+
+@functools.cache
+@forking.held_off()
+def library() -> ctypes.CDLL:
+    """The driver itself, for a call whose memory must be ours. Only for use once `bindings` has found it."""
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 def version() -> int:

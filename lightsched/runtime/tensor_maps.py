@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from ctypes import c_int, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 import attrs
@@ -14,6 +16,8 @@ from lightsched.ir import dtypes
 from lightsched.plan import Im2col
 
 MAP_BYTES = 128
+_MAP_ALIGNMENT = 128  # cuda.h asks for 64 in words, and since CUDA 13 for 128 in its type
+_NO_INTERLEAVE, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 0, 2, 0
 
 # CUtensorMapDataType and CUtensorMapSwizzle as numbers, which the simulator takes too.
 # TMA only moves bits, so a type that it lacks goes as the unsigned one of its size.
@@ -82,29 +86,37 @@ class TensorMap:
 
 def encode_with_driver(tensor_map: TensorMap, buffer_address: int) -> bytes:
     """Needs a current context."""
-    cuda, rank = driver.bindings(), len(tensor_map.sizes)
-    box: list[Any] = [[*map(cuda.cuuint32_t, tensor_map.box)]]
-    encode, steps = cuda.cuTensorMapEncodeTiled, [1] * rank
+    cuda, rank = driver.library(), len(tensor_map.sizes)
+    box: list[Any] = [_array(c_uint32, tensor_map.box)]
+    encode, steps = "cuTensorMapEncodeTiled", [1] * rank
     if walk := tensor_map.im2col:
-        encode, steps = cuda.cuTensorMapEncodeIm2col, [1, *walk.steps, 1]
-        box = [list(walk.lower), list(walk.upper), *tensor_map.box]
-    status, encoded = encode(
-        cuda.CUtensorMapDataType(tensor_map.dtype_code),
-        rank,
-        buffer_address + tensor_map.offset,
-        [*map(cuda.cuuint64_t, tensor_map.sizes)],
-        [*map(cuda.cuuint64_t, tensor_map.strides or (0,))],  # for rank 1, an empty list would go as a null pointer
+        encode, steps = "cuTensorMapEncodeIm2col", [1, *walk.steps, 1]
+        box = [_array(c_int, walk.lower), _array(c_int, walk.upper), *map(c_uint32, tensor_map.box)]
+    # cuda-bindings would encode into an object of its own, which is not aligned as the driver requires.
+    room = np.zeros(MAP_BYTES + _MAP_ALIGNMENT, np.uint8)
+    words = room[-room.ctypes.data % _MAP_ALIGNMENT :][:MAP_BYTES].view(np.uint64)
+    status = getattr(cuda, encode)(
+        c_void_p(words.ctypes.data),
+        c_int(tensor_map.dtype_code),
+        c_uint32(rank),
+        c_void_p(buffer_address + tensor_map.offset),
+        _array(c_uint64, tensor_map.sizes),
+        _array(c_uint64, tensor_map.strides or (0,)),  # rank 1 has none, but the pointer must be valid
         *box,
-        [*map(cuda.cuuint32_t, steps)],
-        cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cuda.CUtensorMapSwizzle(tensor_map.swizzle_code),
-        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # which means zeros
+        _array(c_uint32, steps),
+        c_int(_NO_INTERLEAVE),
+        c_int(tensor_map.swizzle_code),
+        c_int(_L2_PROMOTION_128B),
+        c_int(_FILL_WITH_ZEROS),
     )
     if status:
-        raise Error(f"the driver refused {tensor_map} ({status.name}); the target 'sm_90' uses no tensor maps")
-    words = np.array([*map(int, encoded.opaque)], np.uint64)
+        name = driver.bindings().CUresult(status).name
+        raise Error(f"the driver refused {tensor_map} ({name}); the target 'sm_90' uses no tensor maps")
     # Drivers up to CUDA 13.1 set a bit that they should not for small tensors. CUTLASS and Triton clear it too.
     if tensor_map.span < 128 * 1024 and driver.version() <= 13010:
         words[1] &= ~np.uint64(1 << 21)
     return words.tobytes()
+
+
+def _array(element: Any, values: Sequence[int]) -> Any:
+    return (element * len(values))(*values)

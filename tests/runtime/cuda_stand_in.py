@@ -13,6 +13,7 @@ import re
 import sys
 import threading
 import types
+from ctypes import Array, c_int, c_uint32, c_uint64, c_void_p, memmove
 from pathlib import Path
 
 import ml_dtypes
@@ -78,6 +79,7 @@ class Machine:
         library = _Driver(self)
         monkeypatch.setattr(loading, "compile_kernels", compile_and_remember)
         monkeypatch.setattr(driver, "bindings", lambda: library)
+        monkeypatch.setattr(driver, "library", lambda: _DriverLibrary(self))
         monkeypatch.setitem(sys.modules, "cupy", self.cupy)
         context = loading.Context(self.cupy)
         monkeypatch.setattr(loading, "context", lambda: context)
@@ -432,32 +434,44 @@ class _Driver:
         value = self._machine.gpus[int(device)].get(_ATTRIBUTES[attribute.value])
         return _STATUS.CUDA_ERROR_INVALID_VALUE if value is None else _STATUS.CUDA_SUCCESS, value
 
-    def cuTensorMapEncodeTiled(self, dtype, rank, address, sizes, strides, box, steps, *options):
-        assert {*map(type, box + steps)} == {real_driver.cuuint32_t} and [*map(int, steps)] == [1] * rank
-        return self._encode(dtype, rank, address, sizes, strides, box, None, *options)
 
-    def cuTensorMapEncodeIm2col(
-        self, dtype, rank, address, sizes, strides, lower, upper, channels, pixels, steps, *options
-    ):
-        assert {*map(type, steps)} == {real_driver.cuuint32_t} and {*map(type, lower + upper)} == {int}
-        assert len(steps) == rank and int(steps[0]) == int(steps[-1]) == 1
-        walk = lower, upper, [*map(int, steps[1:-1])]
-        return self._encode(dtype, rank, address, sizes, strides, [channels, pixels], walk, *options)
+class _DriverLibrary:
+    """libcuda through ctypes: each argument must have the C type that `cuda.h` gives it."""
 
-    def _encode(self, dtype, rank, address, sizes, strides, box, walk, interleave, swizzle, l2, fill):
+    def __init__(self, machine):
+        self._machine = machine
+
+    def cuTensorMapEncodeTiled(self, *arguments):
+        *head, box, steps, interleave, swizzle, l2, fill = _from_c(arguments, [c_uint32], [c_uint32])
+        assert steps == [1] * len(box)
+        return self._encode(*head, box, None, interleave, swizzle, l2, fill)
+
+    def cuTensorMapEncodeIm2col(self, *arguments):
+        values = _from_c(arguments, [c_int], [c_int], c_uint32, c_uint32, [c_uint32])
+        lower, upper, channels, pixels, steps = values[6:11]
+        assert len(steps) == values[2] and steps[0] == steps[-1] == 1
+        return self._encode(*values[:6], [channels, pixels], (lower, upper, steps[1:-1]), *values[11:])
+
+    def _encode(self, out, dtype, rank, address, sizes, strides, box, walk, interleave, swizzle, l2, fill):
         """Gives opaque bytes with the older drivers' bad bit. A launch takes them only as they should be by then."""
         machine = self._machine
         if not machine.thread.has_context:
-            return _STATUS.CUDA_ERROR_INVALID_CONTEXT, None
-        assert {*map(type, sizes + strides)} == {real_driver.cuuint64_t} and strides
-        sizes, strides, box = ([*map(int, values)] for values in (sizes, strides, box))
-        assert (interleave.value, fill.value) == (0, 0) and 0 <= l2.value <= 3
-        real = simulator.encode_tensor_map(dtype.value, address, sizes, strides[: rank - 1], box, swizzle.value, walk)
+            return _STATUS.CUDA_ERROR_INVALID_CONTEXT.value
+        assert out % 64 == 0 and len(sizes) == rank and strides
+        assert (interleave, fill) == (0, 0) and 0 <= l2 <= 3
+        real = simulator.encode_tensor_map(dtype, address, sizes, strides[: rank - 1], box, swizzle, walk)
         opaque = bytearray(next(machine.handles).to_bytes(8, "little") + b"\xff" * 120)
-        encoded = types.SimpleNamespace(opaque=[*map(real_driver.cuuint64_t, np.frombuffer(opaque, "u8").tolist())])
+        memmove(out, bytes(opaque), len(opaque))
         is_small = max([sizes[0] * 2, *(sizes[i + 1] * strides[i] for i in range(rank - 1))]) < 128 * 1024
         if machine.driver_version <= 13010 and is_small:
             opaque[_BIT_21[0]] &= ~_BIT_21[1]
         machine.maps[bytes(opaque)] = real
         machine.encoded_maps.append(address)
-        return _STATUS.CUDA_SUCCESS, encoded
+        return 0
+
+
+def _from_c(arguments, *middle):
+    """An encoder's arguments as numbers and lists. `middle` has the types in which the two encoders differ."""
+    wanted = [c_void_p, c_int, c_uint32, c_void_p, [c_uint64], [c_uint64], *middle, *[c_int] * 4]
+    assert [[each._type_] if isinstance(each, Array) else type(each) for each in arguments] == wanted
+    return [list(each) if isinstance(each, Array) else each.value for each in arguments]

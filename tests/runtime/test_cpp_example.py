@@ -83,14 +83,14 @@ class Driver:
 
     @takes(c_void_p, c_int, c_uint, c_uint64, LONGS, LONGS, UINTS, UINTS, c_int, c_int)
     def cuTensorMapEncodeTiled(self, out, dtype, rank, address, sizes, strides, box, steps, interleave, swizzle):
-        assert steps[:rank] == [1] * rank and not interleave
+        assert steps[:rank] == [1] * rank and not interleave and out % 64 == 0
         encoded = simulator.encode_tensor_map(dtype, address, sizes[:rank], strides[: rank - 1], box[:rank], swizzle)
         ctypes.memmove(out, encoded, len(encoded))
 
     @takes(c_void_p, c_int, c_uint, c_uint64, LONGS, LONGS, INTS, INTS, c_uint, c_uint, UINTS, c_int, c_int)
     def cuTensorMapEncodeIm2col(self, out, dtype, rank, address, sizes, strides, lower, upper, *rest):
         *box, steps, interleave, swizzle = rest
-        assert steps[0] == steps[rank - 1] == 1 and not interleave
+        assert steps[0] == steps[rank - 1] == 1 and not interleave and out % 64 == 0
         walk = lower[: rank - 2], upper[: rank - 2], steps[1 : rank - 1]
         encoded = simulator.encode_tensor_map(dtype, address, sizes[:rank], strides[: rank - 1], box, swizzle, walk)
         ctypes.memmove(out, encoded, len(encoded))

@@ -231,6 +231,8 @@ class Executable:
 
 def _writable_view(signature: Signature, parameter: Parameter, array: Any) -> host.HostArray:
     is_number = isinstance(array, np.generic | int | float)
+    if host.is_torch(array):
+        host.refuse_negated(parameter.name, array)  # its NumPy array would be a copy
     view = signature.host_array(parameter, array)
     if is_number or not view.flags.writeable or (view.size and view.flags.owndata and view is not array):
         raise Error(f"the output {parameter.name!r} must be an array that can be written in place")

@@ -41,6 +41,11 @@ def place_of(name: str, value: Any) -> int | None:
     return int(ordinal) if kind in DLPACK_CUDA else None
 
 
+def refuse_negated(name: str, tensor: Any) -> None:
+    if tensor.is_neg():
+        raise Error(f"{name!r} is a lazily negated view; call resolve_neg() on it first")
+
+
 def as_numpy(name: str, value: Any) -> HostArray:
     """A view of a host array, with its strides."""
     if place_of(name, value) is not None:

@@ -16,6 +16,7 @@ import attrs
 
 from lightsched.errors import Error
 from lightsched.ir import dtypes
+from lightsched.runtime import host
 
 
 @attrs.frozen
@@ -103,8 +104,7 @@ class TorchLibrary:
 
     @staticmethod
     def layout(name: str, tensor: Any) -> Layout:
-        if tensor.is_neg():
-            raise Error(f"{name!r} is a lazily negated view; call resolve_neg() on it first")
+        host.refuse_negated(name, tensor)
         itemsize = tensor.element_size()
         strides = tuple(stride * itemsize for stride in tensor.stride())
         return Layout(tuple(tensor.shape), strides, itemsize, str(tensor.dtype).removeprefix("torch."))

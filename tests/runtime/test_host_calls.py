@@ -75,6 +75,15 @@ def test_strided_host_views(device):
     assert not whole[:, 1::2].any()
 
 
+def test_a_lazily_negated_tensor_is_read_but_refused_as_an_output(device):
+    torch = pytest.importorskip("torch")
+    x = torch.arange(35, dtype=torch.bfloat16)
+    exe, negated = programs.copy_bfloat16(device), torch._neg_view(x.clone())
+    assert torch.equal(exe(negated), -x)
+    with pytest.raises(Error, match="lazily negated"):
+        exe(x, out=negated)
+
+
 def test_torch_tensors_come_back_as_tensors(device):
     torch = pytest.importorskip("torch")
     x = torch.linspace(-3, 3, 70).to(torch.bfloat16).requires_grad_()[::2]

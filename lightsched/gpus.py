@@ -42,6 +42,7 @@ _ARCHITECTURES = {
 }
 
 # Datasheet figures: capability, SMs, L2 in MiB, GHz, GB/s, dense float16 TFLOPS, memory in GiB.
+# The models count cycles, so both rates are at one clock: an H100 reports 1.98 GHz, and its 989 TFLOPS are for 1.83.
 _GPUS: dict[str, tuple[int, int, int, float, float, float, int]] = {
     "t4": (75, 40, 4, 1.59, 320, 65, 16),
     "a100": (80, 108, 40, 1.41, 2039, 312, 80),
@@ -55,9 +56,9 @@ _GPUS: dict[str, tuple[int, int, int, float, float, float, int]] = {
     "l4": (89, 58, 48, 2.04, 300, 121, 24),
     "l40s": (89, 142, 96, 2.52, 864, 362, 48),
     "rtx4090": (89, 128, 72, 2.52, 1008, 165, 24),
-    "h100": (90, 132, 50, 1.83, 3350, 989, 80),
+    "h100": (90, 132, 50, 1.98, 3350, 1070, 80),
     "h100-pcie": (90, 114, 50, 1.62, 2000, 756, 80),
-    "h200": (90, 132, 50, 1.83, 4800, 989, 141),
+    "h200": (90, 132, 60, 1.98, 4800, 1070, 141),
     "b200": (100, 148, 126, 1.86, 8000, 2250, 180),
     "rtx5090": (120, 170, 96, 2.41, 1792, 210, 32),
 }

@@ -90,6 +90,14 @@ def test_cuda_is_the_current_gpu_or_else_an_a100(monkeypatch):
     assert (as_target("cuda").arch, as_target("cuda").shared_per_block) == ("sm_130", 65536)
 
 
+def test_an_h200_by_name_has_the_rates_of_one_that_is_present(monkeypatch):
+    Machine([H100 | {"clock_khz": 1980000, "l2_bytes": 60 << 20}]).install(monkeypatch)
+    present, named = as_target("cuda"), as_target("h200")
+    for figure in "l2_bytes", "clock_hz", "tensor_flops", "fma_flops":
+        assert getattr(named, figure) == pytest.approx(getattr(present, figure))
+    assert named.tensor_flops / named.sms / named.clock_hz == pytest.approx(4096, rel=1e-3)
+
+
 def test_each_attribute_of_a_gpu_is_asked_for_by_its_own_name(monkeypatch):
     numbers = {field.name: number for number, field in enumerate(attrs.fields(driver.Gpu))} | {"name": "A GPU"}
     Machine([numbers | {"clock_khz": None}]).install(monkeypatch)

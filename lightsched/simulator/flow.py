@@ -133,6 +133,18 @@ def assign_slots(blocks: list[BasicBlock], first_slot: int) -> dict[Register, in
     return slots
 
 
+def mark_unused_results(instructions: list[Instruction]) -> None:
+    """The compiler may load three neighbours as a vector of four, of which the last can lie past a buffer's end.
+
+    A vector is aligned to its size, so it lies in one page with its first element and cannot fault. If nothing reads
+    its last registers, it is as good as the shorter load.
+    """
+    read = {register for instruction in instructions for register in instruction.reads}
+    for instruction in instructions:
+        if instruction.opcode.startswith("ld.global") and type(results := instruction.operands[0]) is tuple:
+            instruction.unused_results = next((n for n, each in enumerate(reversed(results)) if each in read), 0)
+
+
 def stored_parameters(instructions: list[Instruction]) -> set[int] | None:
     """The offsets of the parameters that the address of a global store may come from, or None for any.
 

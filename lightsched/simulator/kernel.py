@@ -29,6 +29,7 @@ class Kernel:
         self.cluster = _extents(linked.directives, "reqnctapercluster") or (1, 1, 1)
         self.resident_blocks = (_extents(linked.directives, "minnctapersm") or (1,))[0]
 
+        flow.mark_unused_results(linked.instructions)
         self.blocks, self.loops = flow.build_blocks(linked.instructions)
         self.slots = flow.assign_slots(self.blocks, HIDDEN_SLOTS)
         self.stored_parameters = flow.stored_parameters(linked.instructions)

@@ -29,8 +29,8 @@ _HINTS = (
 )
 
 
-def load(team: Team, space: str, address: Value, mask: Mask, size: int) -> Value:
-    """One item of `size` bytes for each lane."""
+def load(team: Team, space: str, address: Value, mask: Mask, size: int, used: Value = None) -> Value:
+    """One item of `size` bytes for each lane. In global memory, only the first `used` need exist."""
     if space == "shared":
         index = team.shared.index(address, mask, size, "load")
         team.order.read(index, mask, size)
@@ -40,7 +40,7 @@ def load(team: Team, space: str, address: Value, mask: Mask, size: int) -> Value
     if space == "global":
         if team.tally:
             team.tally.global_access(team, address, mask, size, is_store=False)
-        return team.launch.globals.load(address, mask, size, team.numbers)
+        return team.launch.globals.load(address, mask, size, team.numbers, used)
     if space == "local":
         return team.local.load(address, mask, size)
     if space == "param":
@@ -112,9 +112,11 @@ def _load(op: Op) -> Step:
     width = max(part.size for part in parts if part is not None)
     extended = UNSIGNED[width] if width > dtype.itemsize else None
     dtype = op.bits_dtype if extended is None else dtype
+    unused = op.instruction.unused_results
+    used = np.int64(size - unused * dtype.itemsize) if unused else None
 
     def step(group: Group) -> None:
-        items = load(group.team, space, read_address(group), group.mask, size)
+        items = load(group.team, space, read_address(group), group.mask, size, used)
         if len(slots) == 1:
             values = items.view(dtype)
             group.registers[slots[0]] = values if extended is None else values.astype(extended)

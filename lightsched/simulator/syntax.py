@@ -87,6 +87,7 @@ class Instruction:
     place: tuple[tuple[int, int], ...]  # (file, line), then those of the calls that it was inlined into
     reads: list[Register]
     writes: list[Register]
+    unused_results: int = 0  # of a vector load: how many of its last registers no instruction reads
 
 
 _OCTAL = re.compile(r"-?0\d+")

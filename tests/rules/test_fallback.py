@@ -209,3 +209,12 @@ def test_a_zero_that_is_no_pad_keeps_its_condition(device):
     module = te.function({"x": x, "y": te.compute((6,), lambda i: te.if_then_else(i % 3 == 0, x[i], 0))})
     got = ls.compile_and_run(module, {"x": np.arange(1, 7, dtype="int32")}, device=device)
     assert got["y"].tolist() == [1, 0, 0, 4, 0, 0]
+
+
+def test_differences_of_points_whose_three_loads_the_compiler_widens_to_four(device):
+    x = te.placeholder((te.var("n"), 3), "float32", "x")
+    steps = te.compute((x.shape[0] - 1, 3), lambda i, j: x[i + 1, j] - x[i, j], "steps")
+    exe = ls.build(te.function([x, steps]), "sm_80", device)
+    for count in range(10, 14):
+        points = np.arange(3 * count, dtype=np.float32).reshape(count, 3) ** 2
+        np.testing.assert_array_equal(exe(points), np.diff(points, axis=0))

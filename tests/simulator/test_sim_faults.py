@@ -186,3 +186,25 @@ def test_a_register_never_written_may_be_read():
     out = Out(1, np.int32)
     run_ptx(ptx, 1, 1, out)
     assert out.array[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("offset", "result", "fault"),
+    [(16, "c", None), (16, "d", "out-of-bounds"), (32, "a", "out-of-bounds"), (20, "a", "misaligned")],
+)
+def test_a_vector_may_end_past_its_buffer_only_if_aligned_and_unused_there(offset, result, fault):
+    ptx = f""".version 8.0\n.target sm_80\n.address_size 64
+.visible .entry k(.param .u64 x, .param .u64 out) {{
+    .reg .b32 a, b, c, d; .reg .b64 p, q;
+    ld.param.u64 p, [x]; ld.param.u64 q, [out];
+    ld.global.nc.v4.b32 {{a, b, c, d}}, [p+{offset}];
+    st.global.b32 [q], {result};
+    ret;
+}}"""
+    out = Out((1,), np.int32)
+    if fault is None:
+        run_ptx(ptx, 1, 1, X[:7], out)
+        assert out.array[0] == 6
+    else:
+        with pytest.raises(SimulatorError, match=fault):
+            run_ptx(ptx, 1, 1, X[:7], out)

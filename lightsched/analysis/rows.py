@@ -151,8 +151,8 @@ def _add_reduction(
         passes[-1] = Pass(last.stage, last.monoid.beside(monoid), last.terms + terms, last.totals + totals)
     else:
         passes.append(Pass(stage, monoid, terms, totals))
-    initial = monoid.element([prepare(value) for value in reduction.initial])
-    results.update(zip(stage.outputs, monoid.combine(initial, totals), strict=False))
+    initial = [prepare(value) for value in reduction.initial]
+    results.update(zip(stage.outputs, monoid.finish(initial, totals), strict=True))
 
 
 def _with_stores(rows: Rows, group: Group, results: Mapping[Buffer, Expr]) -> Rows | Obstacle:

@@ -82,8 +82,8 @@ def plan_scan(group: Group, prefix: Prefix, target: Target) -> Plan | Decline:
 
     monoid = Monoid.of(reduction.combiner)
     terms = monoid.element(list(map(prepared, stage.values)), all_of([exists, prepared(prefix.where)]))
-    initial = monoid.element([lower(group.inline(value)) for value in reduction.initial])
-    totals = zip(monoid.combine(initial, members("total", monoid)), stage.outputs, strict=False)
+    initial = [lower(group.inline(value)) for value in reduction.initial]
+    totals = zip(monoid.finish(initial, members("total", monoid)), stage.outputs, strict=True)
     stores = tuple(store.at(point) for store in finish(epilogue, [cast(total, b.dtype) for total, b in totals]))
 
     threads = min(_THREADS, 1 << target.threads_per_block.bit_length() - 1)

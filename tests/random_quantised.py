@@ -157,5 +157,27 @@ def check_dynamic(seed, device):
     return gemm_of(schedule, dims)
 
 
+def check_wide(seed, device):
+    """A float32 product of fp8 values, whose sums need up to 24 bits. Scales may change with each block of K."""
+    draw, numbers, inputs = random.Random(seed), np.random.default_rng(seed), Inputs()
+    arch, has_scales = ["sm_89", "sm_90a", "sm_120"][seed % 2 + (seed % 10 == 9)], seed % 4 > 1
+    m, n, k = draw.randint(17, 150), draw.randint(40, 150), 128 * draw.randint(1, 3)
+
+    def operand(name, rows):
+        values = numbers.integers(-3, 4, (rows, k)).astype(np.float64)
+        values[:, ::64] *= 128
+        scales = 2.0 ** numbers.integers(0, 1 + has_scales, (rows, k // 128))
+        code = inputs.matrix(name, values, draw.choice(FP8), draw.random() < 0.2)
+        scale = inputs.matrix(f"{name}_scales", scales, "float32", False) if has_scales else lambda *_: 1
+        scaled = te.compute((rows, k), lambda i, j: code(i, j).astype("float32") * scale(i, j // 128), f"{name}_wide")
+        return scaled, values * scales.repeat(128, 1)
+
+    (x, rows), (w, columns) = operand("x", m), operand("w", n)
+    schedule = ls.apply_default_schedule(te.function([*inputs.tensors, ops.dense(x, w)]), arch)
+    (got,) = ls.compile_and_run(schedule, inputs.arrays, device=device).values()
+    np.testing.assert_array_equal(got, rows @ columns.T, schedule.explain())
+    return gemm_of(schedule)
+
+
 if __name__ == "__main__":
     campaign(check)

@@ -58,7 +58,8 @@ def join_siblings(group: Group) -> Group | None:
     assert initial is not None
     axes = (*first.axes[:-1], column)
     sums = Buffer(f"{first.outputs[0].name} and its siblings", tuple(a.extent for a in axes), dtype)
-    reduction = attrs.evolve(widest.reduction, initial=(initial,))
+    is_coarse = all(stage.reduction and stage.reduction.is_coarse for stage in products)
+    reduction = attrs.evolve(widest.reduction, initial=(initial,), is_coarse=is_coarse)
     slices = {
         stage: attrs.evolve(
             stage,

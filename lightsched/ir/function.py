@@ -57,6 +57,7 @@ class Reduction:
     initial: tuple[Expr, ...]  # one per output, over the stage's own axes; applied exactly once
     where: Expr = TRUE  # points where this is false are skipped, and their values are not read
     sorts: bool = False  # see `sorting`
+    is_coarse: bool = False  # a product of fp8 values that may keep as few bits as their tensor cores do
 
     @staticmethod
     def sorting(along: Expr, key_type: str) -> Reduction:

@@ -123,6 +123,7 @@ def format_stage(stage: Stage) -> str:
         printer = _Printer([*stage.values, *reduction.initial, reduction.where, *(() if ops else combiner.results)])
         kind = "reduce" if combiner.associative else "fold"
         name = "_".join(_REDUCTIONS.get(op, op) for op in ops) if ops else kind
+        name = f"coarse_{name}" if reduction.is_coarse else name
         where = "" if reduction.where is TRUE else f" if {printer.text(reduction.where)}"
         domain = f"for {_format_ranges(reduction.axes)}{where}"
         lines = [f"{targets} = {name}({printer.texts(stage.values)} {domain}) from {printer.texts(reduction.initial)}"]

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
+
 from lightsched import te
 from lightsched.frontend.builder.sizes import Size, same
 from lightsched.frontend.builder.tensor import Tensor
@@ -54,7 +56,8 @@ def _scaled_product(
         left, right = convert(a[i, k], "float32"), convert(b[k, j], "float32")
         if has_blocks:
             left, right = left * _scale_at(a_scale, a.shape, (i, k)), right * _scale_at(b_scale, b.shape, (k, j))
-        return te.sum(left * right, k)
+        summed = te.sum(left * right, k)  # on a GPU, eager's comes from fp8 tensor cores too
+        return attrs.evolve(summed, reduction=attrs.evolve(summed.reduction, is_coarse=True))
 
     sums = te.compute(call.shape, term, f"{call.name}_sum")
 

@@ -127,7 +127,7 @@ def _fp8(a: str, b: str, has_block_scales: bool = False) -> Callable[[], Module]
         p, q = te.placeholder((136, 5), "float32", "p"), te.placeholder((2, 5), "float32", "q")
         scaled_x = te.compute(x.shape, lambda i, k: x[i, k].astype("float32") * p[i, k // 128], "scaled_x")
         scaled_w = te.compute(w.shape, lambda j, k: w[j, k].astype("float32") * q[j // 128, k // 128], "scaled_w")
-        return te.function([x, w, p, q, ops.dense(scaled_x, scaled_w)])
+        return te.function([x, w, p, q, ops.cast(ops.dense(scaled_x, scaled_w), "bfloat16")])
 
     return module
 

@@ -7,9 +7,12 @@ from itertools import product
 import attrs
 
 from lightsched.analysis.contraction import narrow
+from lightsched.analysis.epilogue import Epilogue
 from lightsched.analysis.simplify import simplify
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr, cast
+from lightsched.ir.function import Reduction
+from lightsched.ir.traverse import postorder
 from lightsched.target import Target
 
 BYTE_TYPES = ("int8", "uint8")
@@ -60,10 +63,24 @@ class Math:
         return narrowed
 
 
-def choose_math(a: Expr, b: Expr, target: Target) -> Math:
+def may_be_coarse(reduction: Reduction, epilogue: Epilogue, target: Target) -> bool:
+    """Whether the 13 bits that fp8 tensor cores keep of a sum will do: they were asked for, or no more are stored."""
+    if reduction.is_coarse or target.tf32:
+        return True
+    wide = [store.value for store in epilogue.stores if not _is_narrow(store.buffer.dtype)]
+    unrounded = postorder(wide, lambda expr: expr.op != "cast" or not _is_narrow(expr.dtype))
+    return set(epilogue.results).isdisjoint(unrounded)
+
+
+def _is_narrow(dtype: str) -> bool:
+    return dtype in dtypes.NARROW_FLOATS or (dtype in dtypes.INTEGERS and dtypes.size_of(dtype) <= 2)
+
+
+def choose_math(a: Expr, b: Expr, target: Target, is_coarse: bool = False) -> Math:
+    """Unless the sum `is_coarse`, fp8 values are multiplied as the 16-bit ones that they equal."""
     dtype = dtypes.compute_type(a.dtype)
     if dtype == "float32":
-        for a_type, b_type in product(dtypes.FP8, dtypes.FP8) if target.has_fp8 else ():
+        for a_type, b_type in product(dtypes.FP8, dtypes.FP8) if is_coarse and target.has_fp8 else ():
             if narrow(a, a_type) and narrow(b, b_type):
                 return Math("fp8", a_type, b_type, dtype)
         for half in dtypes.HALVES if target.has_bfloat16 else ("float16",):

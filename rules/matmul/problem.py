@@ -20,7 +20,7 @@ from lightsched.kernels.promotion import Promotion
 from lightsched.plan import Launch
 from lightsched.rules.delegation import delegate, preparing
 from lightsched.rules.fallback import Fallback
-from lightsched.rules.matmul.math import Math, choose_math
+from lightsched.rules.matmul.math import Math, choose_math, may_be_coarse
 from lightsched.rules.matmul.operands import Layout, find_layouts
 from lightsched.rules.matmul.rewrites.block_scales import promotion_for, scale_span, split_block_scales
 from lightsched.rules.matmul.rewrites.polyphase import split_polyphase
@@ -103,7 +103,7 @@ def prepare_problem(
         stores = tuple(Store(store.buffer, *map(runs.known, store.expressions)) for store in stores)
     if not (pair or runs or _columns_are_contiguous(product, stores)):
         product = product.transposed()
-    chosen = choose_math(product.a, product.b, target)
+    chosen = choose_math(product.a, product.b, target, may_be_coarse(anchor.reduction, epilogue, target))
     if block_scales:
         chosen = attrs.evolve(chosen, scale_span=scale_span(product, block_scales))
     layouts = find_layouts(group, product, chosen, target)

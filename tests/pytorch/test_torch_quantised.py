@@ -59,7 +59,7 @@ def dynamic_fp8(x, weight, scale):
     """A scale for each row, as quantised at run time, and for each block of the weights."""
     x_scale = x.abs().amax(1, keepdim=True).float() / 256
     blocks = scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:N]
-    return (((x / x_scale).to(FP8).float() * x_scale) @ (weight.float() * blocks).T).to(x.dtype)
+    return ((x / x_scale).to(FP8).float() * x_scale) @ (weight.float() * blocks).T
 
 
 def int8(x, weight, scale):
@@ -107,3 +107,15 @@ def test_each_format_matches_eager(harness, name, rows, target):
     )
     (schedule,) = schedules(compiled, *inputs)
     assert "GEMV" in rules_of(schedule) if rows == 1 else choices_of(schedule, Gemm)[0].math.uses_tensor_cores
+
+
+def test_scaled_mm_takes_fp8_tensor_cores_even_for_a_float32_result(harness):
+    if harness.device == "gpu" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("eager has no fp8 product on this GPU")
+
+    def product(x, weight, scale):
+        return torch._scaled_mm(x, weight.T, scale, scale, out_dtype=torch.float32)
+
+    inputs = *(torch.randint(-3, 4, (rows, K)).to(FP8) for rows in (48, 64)), torch.tensor(0.5)
+    compiled = harness.check(product, *inputs, compiled=harness.compile(product, target="sm_89"))
+    assert choices_of(schedules(compiled, *inputs)[0], Gemm)[0].math.name == "fp8"

@@ -81,7 +81,7 @@ def test_a_long_fp8_sum_does_not_drift(target, device):
     x, w = te.placeholder((40, 4096), FP8, "x"), te.placeholder((72, 4096), FP8, "w")
     inputs = {each.name: np.full(each.shape, 1.125, each.dtype) for each in (x, w)}
     module = te.function([x, w, ops.dense(x, w, out_dtype="float32")])
-    schedule = assert_exact(module, device, target, inputs=inputs, rules=[ls.rules.Matmul(split_k=False)])
+    schedule = assert_exact(module, device, target, inputs=inputs, rules=[ls.rules.Matmul(split_k=False)], tf32=True)
     assert (gemm_of(schedule).math.name == "fp8") == (target not in ("sm_80", "sm_75"))
 
 
@@ -96,3 +96,29 @@ def test_a_quantising_cast_fuses_into_the_launch_before_it(producer, device):
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 60))])
 def test_activations_quantised_in_the_call_reach_the_tensor_cores_as_codes(seed, device):
     assert random_quantised.check_dynamic(seed, device).math.uses_tensor_cores
+
+
+@pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 40))])
+def test_a_float32_product_of_fp8_values_has_all_its_bits(seed, device):
+    assert random_quantised.check_wide(seed, device).math.name == "float16"
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_90a"])
+@pytest.mark.parametrize(
+    ("results", "math"),
+    [
+        (lambda y: [y], "float16"),
+        (lambda y: [y.astype("float64")], "float16"),
+        (lambda y: [y.astype("int32")], "float16"),
+        (lambda y: [y > 1], "float16"),
+        (lambda y: [y.astype("float16"), y * 2], "float16"),
+        (lambda y: [y - y.astype("float16").astype("float32")], "float16"),
+        (lambda y: [(y * 3).astype("bfloat16")], "fp8"),
+        (lambda y: [y.astype("float16").astype("float32") * 3], "fp8"),
+        (lambda y: [y.astype(FP8), y.astype("int8")], "fp8"),
+    ],
+)
+def test_fp8_tensor_cores_make_only_what_is_rounded_to_16_bits_or_fewer(results, math, target):
+    x, w = te.placeholder((256, 256), FP8, "x"), te.placeholder((256, 256), FP8, "w")
+    module = te.function([x, w, *results(ops.dense(x, w, out_dtype="float32"))])
+    assert gemm_of(ls.apply_default_schedule(module, target)).math.name == math

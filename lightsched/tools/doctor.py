@@ -30,9 +30,11 @@ _START_SECONDS = 120
 _TRIAL_SECONDS = {"gpu": 30, "sim": 300}  # with compiling and the reference; past this, a kernel is taken to hang
 _REPORT = "This is a fault of lightsched: report it with this output."
 _WAY_BACK = f"Schedule for target='sm_90', which uses no tensor maps, clusters or wgmma. {_REPORT}"
-_REINSTALL = (
-    "Check that CuPy, NVRTC and the driver are for one major version of CUDA. If they are, "
-    "install the NVRTC that matches the driver, for example: pip install 'nvidia-cuda-nvrtc==13.0.*'"
+_SAFE_FOR_WGMMA = (13, 3)  # before it, ptxas may reuse the registers that a wgmma is still reading
+_UPGRADE = "pip install 'nvidia-cuda-nvrtc>=13.3,<14'"
+_OLD_PTXAS = (
+    "NVRTC before 13.3 can overwrite registers that a wgmma is still reading. If attention or a product of quantised "
+    f"weights is wrong, first try: {_UPGRADE}"
 )
 
 
@@ -60,10 +62,12 @@ def examine(target: Any, device: str, say: Callable[[str], None]) -> bool:
     for label, text in _installation():
         say(f"{label:11} {text}")
     try:
-        compiler.nvrtc_version()
+        nvrtc = compiler.nvrtc_version()
     except Error as error:
         say(f"\nFAILED  {error}\nScheduling, explain and emit work without it.")
         return False
+    if target.has_wgmma and nvrtc < _SAFE_FOR_WGMMA:
+        say(f"\n{_OLD_PTXAS}")
     if device != "sim" and (reason := loading.why_unusable()):
         say(f"\nNo GPU can be used: {reason}.")
         say("That takes an sm_75 GPU or newer, and a driver for the CUDA of CuPy and NVRTC (580 or later for CUDA 13).")
@@ -111,9 +115,12 @@ def _trials(target: Target, device: str) -> Iterator[_Trial]:
     def of(specimen: Specimen, advice: str) -> _Trial:
         return _Trial(specimen.title, partial(check_specimen, specimen.title, target, device), advice)
 
+    # 13.0 is what PyTorch pins, so it stays the advice wherever its fault cannot show.
+    install = _UPGRADE if target.has_wgmma else "pip install 'nvidia-cuda-nvrtc==13.0.*'"
+    reinstall = f"Check that CuPy, NVRTC and the driver are for one major version of CUDA. For CUDA 13, try: {install}"
     first, *others = specimens_for(target)
-    yield _Trial("ptxas reports on every compile", partial(_compile_twice, target), _REINSTALL)
-    yield of(first, _REINSTALL)
+    yield _Trial("ptxas reports on every compile", partial(_compile_twice, target), reinstall)
+    yield of(first, reinstall)
     if target.has_wgmma:
         yield _Trial("tensor map of less than 128 KiB", partial(_tensor_map, 16, device), _WAY_BACK)
         yield _Trial("tensor map of more than 128 KiB", partial(_tensor_map, 2048, device), _WAY_BACK)

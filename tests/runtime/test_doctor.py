@@ -112,6 +112,19 @@ def test_it_says_what_to_do_when_no_cubin_loads(examine, monkeypatch):
     assert "pip install 'nvidia-cuda-nvrtc" in output and f"NVRTC       {compiler.nvrtc_version()[0]}." in output
 
 
+@pytest.mark.parametrize(("gpu", "advice"), [(A100, "==13.0.*"), (H100, ">=13.3,<14")], ids=["a100", "h100"])
+@pytest.mark.parametrize("version", [(13, 2), (13, 3)])
+def test_for_wgmma_it_advises_an_nvrtc_that_keeps_operands_intact(examine, monkeypatch, gpu, advice, version):
+    def fail(self, trial, seconds):
+        raise WorkerError("broken")
+
+    monkeypatch.setattr(compiler, "nvrtc_version", lambda: version)
+    monkeypatch.setattr(InThisProcess, "__call__", fail)
+    _, output = examine(gpu)
+    assert f"try: pip install 'nvidia-cuda-nvrtc{advice}'" in output and ("==13.0" in output) == (gpu is A100)
+    assert ("can overwrite registers" in output) == (gpu is H100 and version < (13, 3))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("gpu", ["t4", "a100", "h100"])
 def test_every_specimen_is_right_on_the_simulator(gpu, capsys):

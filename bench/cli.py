@@ -14,10 +14,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from bench import compile_times, gpu, hardware, machine_code, scaling, subjects, triton_peer
+from bench import ahead, compile_times, gpu, hardware, machine_code, scaling, subjects, triton_peer
 from bench.dlight import DLight
 from bench.gpu_report import Report
 from bench.results import BARE, COMPILED, CUDNN, EAGER, FLASH, MODELS, SCALED_MM, TRITON
+from bench.steps import STEPS
 from bench.subjects import Subject
 from bench.tables import Table, places_in, progress, update_page
 from bench.workloads import SWEEPS, WORKLOADS
@@ -85,8 +86,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _hardware(arguments: Sequence[str]) -> int:
-    names = [step.name for step in hardware.STEPS]
-    steps = "steps:\n" + "".join(f"  {step.name:12}{step.purpose}\n" for step in hardware.STEPS)
+    names = [step.name for step in STEPS]
+    steps = "steps:\n" + "".join(f"  {step.name:12}{step.purpose}\n" for step in STEPS)
     parser = argparse.ArgumentParser(
         "python -m bench hardware",
         description=hardware.__doc__,
@@ -96,13 +97,13 @@ def _hardware(arguments: Sequence[str]) -> int:
     add = parser.add_argument
     add("steps", nargs="*", metavar="STEP", help="default: all")
     add("-o", "--output", type=Path, default=Path("bench-results"), metavar="DIR", help=f"for {hardware.SUMMARY}")
-    add("--budget", type=float, default=gpu.BUDGET_SECONDS, metavar="SECONDS", help="of a step; default: %(default)s")
+    add("--deadline", type=float, default=hardware.DEADLINE_SECONDS, metavar="SECONDS", help="default: %(default)s")
     options = parser.parse_intermixed_args(arguments)
     if unknown := [name for name in options.steps if name not in names]:
         parser.error(f"unknown step {unknown[0]!r}; choose from {', '.join(names)}")
-    if not 0 < options.budget < 1e6:
-        parser.error("--budget must be a positive number of seconds")
-    return int(not hardware.run(options.steps, options.output, options.budget))
+    if not 10 <= options.deadline < 1e6:
+        parser.error("--deadline must be a number of seconds, from 10 to a million")
+    return hardware.run(options.steps, options.output, options.deadline)
 
 
 def _sections(arguments: Sequence[str]) -> int:
@@ -161,17 +162,12 @@ def _gpu_tables(options: argparse.Namespace, chosen: set[str]) -> Iterator[Table
         raise Error(f"cannot write to {options.output}: {error.strerror}") from None
     workloads, models = [w for w in WORKLOADS if w.name in chosen], [m for m in MODELS if m.name in chosen]
     jobs = gpu.plan(workloads, models, [_PEERS[peer] for peer in options.peers], options.candidates)
-    report = Report(*gpu.run(jobs, Worker(functools.partial(gpu.open_session, target)), options.budget))
+    with ahead.compiling(jobs, as_target(target)):
+        report = Report(*gpu.run(jobs, Worker(functools.partial(gpu.open_session, target)), options.budget))
     yield from report.tables()
     report.write(options.output / "gpu.json")
     progress(f"wrote {options.output / 'gpu.json'}")
-    try:
-        from bench import chart
-    except ImportError as error:
-        progress(f"no chart: {error}")
-        return
-    chart.write(report, options.output / "gpu.png")
-    progress(f"wrote {options.output / 'gpu.png'}")
+    gpu.draw(report, options.output / "gpu.png")
 
 
 def _host_tables(

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from bench import triton_peer
+from bench.gpu_report import Report
 from bench.results import BARE, CANDIDATES_AT_ONCE, COMPILED, EAGER, LIBRARIES, OURS, TRITON, Copy, Job, Model, Result
 from bench.tables import figure, progress
 from bench.workloads import Attention, ScaledGemm, Workload
@@ -18,7 +21,10 @@ _JOB_SECONDS, _MODEL_SECONDS = 60, 150  # past these, a job is taken to hang
 _LEAST_SECONDS = 3  # no job is started with less time left
 
 
-def open_session(target: str) -> Callable[..., Any]:
+def open_session(target: str, log: Path | None = None) -> Callable[..., Any]:
+    if log:  # the libraries' warnings, and the last words of a crash
+        with log.open("ab") as file:
+            os.dup2(file.fileno(), 2)
     from bench.session import Session  # only the worker imports PyTorch
 
     return Session(target)
@@ -48,7 +54,7 @@ def run(
         machine = worker(None, seconds=budget)
         progress(f"gpu: {machine['gpu']}, target {machine['target']}")
         try:
-            results.update(_each_result(jobs, worker, lambda: start + budget - clock()))
+            results.update(each_result(jobs, worker, lambda: start + budget - clock()))
         except KeyboardInterrupt:
             progress("gpu: interrupted")
     except WorkerError as error:
@@ -58,7 +64,17 @@ def run(
     return machine | {"seconds": round(clock() - start)}, results
 
 
-def _each_result(jobs: Sequence[Job], worker: Worker, left: Callable[[], float]) -> Iterator[tuple[Job, Result]]:
+def draw(report: Report, path: Path) -> None:
+    try:
+        from bench import chart
+    except ImportError as error:
+        progress(f"no chart: {error}")
+    else:
+        chart.write(report, path)
+        progress(f"wrote {path}")
+
+
+def each_result(jobs: Sequence[Job], worker: Worker, left: Callable[[], float]) -> Iterator[tuple[Job, Result]]:
     out_of_time = Result("skipped", "the time budget ran out")
     for job in jobs:
         if package := job.missing_package():
@@ -70,7 +86,7 @@ def _each_result(jobs: Sequence[Job], worker: Worker, left: Callable[[], float])
             result = out_of_time if result.status == "failed" and left() <= 0 else result
             if result.status != "none":
                 outcome = figure(result.microseconds, " µs") or f"{result.status}: {result.note}"
-                progress(f"gpu: {job.case.name}, {job.contender}{f' #{job.choice}' if job.choice else ''}: {outcome}")
+                progress(f"gpu: {job.name}: {outcome}")
             yield job, result
 
 

@@ -129,10 +129,11 @@ class Report:
     def _candidates(self) -> Table:
         rows: list[list[object]] = []
         regrets: list[float] = []
-        for case in self.cases:
-            tried = {
-                j.choice: r for j, r in self.results.items() if j == Job(case, OURS, j.choice) and r.status != "none"
-            }
+        candidates: dict[Any, dict[int, Result]] = collections.defaultdict(dict)
+        for job, result in self.results.items():
+            if job.contender == OURS and result.status != "none":
+                candidates[job.case][job.choice] = result
+        for case, tried in candidates.items():
             if len(tried) > 1:
                 ratios = {choice: self.ratio(case, OURS, choice) for choice in tried}
                 best = min(tried, key=lambda choice: tried[choice].microseconds or math.inf)

@@ -1,166 +1,136 @@
-"""All that a GPU is wanted for, most valuable first. Each step has its own processes and its own time limit."""
+"""All that a GPU is wanted for, most valuable first, within a deadline. The next call goes on from there."""
 
 from __future__ import annotations
 
-import re
-import shutil
+import contextlib
+import functools
+import hashlib
 import signal
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import attrs
-
-from bench import sanitizer
-from bench.processes import Command, run_all
+from bench import ahead, gpu
+from bench.journal import Journal
+from bench.processes import CHECKOUT
+from bench.steps import BLOCKED, FAILED, FAILING, PASSED, STEPS, UNFINISHED, Outcome, Step, Turn, report_of
 from bench.tables import Table, places_in, progress, update_page
-from bench.workloads import WORKLOADS, Streaming
 from lightsched import driver
 from lightsched.errors import Error
+from lightsched.gpus import as_target
 from lightsched.runtime import loading
+from lightsched.runtime.compiler import nvrtc_version
 from lightsched.tools.files import replacing
+from lightsched.tools.specimens import specimens_for
+from lightsched.tools.worker import Worker
 
 SUMMARY = "summary.md"
-GRACE_SECONDS = 50  # for a step that has spent its budget to report, before it is killed
-_CANDIDATES = 23
-_MOST_LINES = 60  # of a log, in the summary
-_PASSED = "passed"
+DEADLINE_SECONDS = 540
+_CLOSING_SECONDS = 15  # to stop the processes and draw the chart
+_LEAST_SECONDS = 5  # no step has a turn with less
 
 
-@attrs.frozen
-class Outcome:
-    result: str
-    details: str  # Markdown
-
-
-@attrs.frozen
-class Step:
-    name: str
-    purpose: str
-    files: tuple[str, ...]  # that it leaves beside the summary
-    run: Callable[[Path, float], Outcome]  # given an empty folder for those, and its budget in seconds
-
-
-def run(names: Sequence[str], folder: Path, budget: float) -> bool:
-    """Run the steps named, or all, and say whether they passed. The summary keeps what it has on the others."""
+def run(names: Sequence[str], folder: Path, deadline: float, clock: Callable[[], float] = time.monotonic) -> int:
+    """Go on with the steps named, or all. 0 if they passed, 1 if one did not, and 3 if there is only more to do."""
+    end = clock() + deadline - min(_CLOSING_SECONDS, deadline / 4)
     if reason := loading.why_unusable():
         raise Error(f"`hardware` needs a GPU: {reason}")
     if sys.platform != "linux":
         raise Error("`hardware` needs Linux; here, run `lightsched doctor`, `pytest` and `python -m bench` in turn")
-    _prepare(folder)
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the step's processes would stay
-    try:
-        results = {step.name: _take(step, folder, budget) for step in STEPS if step.name in names or not names}
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    folder = folder.absolute()  # the steps' processes start in the checkout
+    journal, target = _prepare(folder), as_target("cuda")
+    steps, ended = [step for step in STEPS if step.name in names or not names], journal.read("step")
+    results = {step.name: ended.get(step.name, UNFINISHED) for step in steps}
+    worker = Worker(functools.partial(gpu.open_session, "cuda", folder / "benchmark.txt"))
+
+    def waiting() -> list[Step]:
+        return [step for step in steps if results[step.name] in (UNFINISHED, FAILING)]
+
+    def take(step: Step, seconds: float) -> None:
+        if seconds >= _LEAST_SECONDS:
+            stop = clock() + seconds
+            results[step.name] = _take(step, Turn(folder, journal, worker, lambda: stop - clock()))
+
+    timed = journal.read("job")
+    titles = [each.title for each in specimens_for(target) if results.get("doctor") == UNFINISHED]
+    jobs = [job for step in waiting() for job in step.jobs if job.name not in timed]
+    with contextlib.ExitStack() as stack:
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the steps' processes would stay
+        stack.callback(signal.signal, signal.SIGTERM, previous)
+        stack.callback(worker.stop)
+        stack.enter_context(ahead.compiling([*titles, *jobs], target))
+        # First the steps that have a share divide the time, so that none can starve the next. Then order decides.
+        sharing = [step for step in waiting() if step.share]
+        for position, step in enumerate(sharing):
+            take(step, (end - clock()) * step.share / sum(each.share for each in sharing[position:]))
+        for step in waiting():
+            take(step, end - clock())
+    if report := report_of(journal):
+        gpu.draw(report, folder / "gpu.png")
     print(*(f"{name}: {result}" for name, result in results.items()), f"wrote {folder / SUMMARY}", sep="\n")
-    return set(results.values()) == {_PASSED}
+    if waiting():
+        print("The same command goes on from here.")
+    return 1 if {*results.values()} - {PASSED, UNFINISHED} else 3 if waiting() else 0
 
 
-def _prepare(folder: Path) -> None:
+def _prepare(folder: Path) -> Journal:
+    page, journal, conditions = folder / SUMMARY, Journal(folder / "journal.jsonl"), _conditions()
+    if page.exists() and not places_in(page) >= {step.name for step in STEPS}:
+        raise Error(f"{page} is not a summary of these steps; choose another folder")
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        earlier = journal.read("condition")
+        for name, value in conditions.items():
+            if name not in earlier:
+                journal.add("condition", name, value)
+            elif earlier[name] != value:
+                raise Error(f"{folder} has results for {name} {earlier[name]}, not {value}; choose another folder")
     except OSError as error:
         raise Error(f"cannot write to {folder}: {error.strerror}") from None
-    page = folder / SUMMARY
     if not page.exists():
+        head = "# lightsched on a GPU\n\n" + ", ".join(f"{name} {value}" for name, value in conditions.items()) + ".\n"
         parts = (
             f"## {s.name}\n\n{s.purpose}.\n\n<!-- table: {s.name} -->\n\nNot run.\n\n<!-- end -->\n" for s in STEPS
         )
         with replacing(page) as file:
-            file.write("\n".join(["# lightsched on a GPU\n", *parts]).encode())
-    elif not places_in(page) >= {step.name for step in STEPS}:
-        raise Error(f"{page} is not a summary of these steps; choose another folder")
+            file.write("\n".join([head, *parts]).encode())
+    return journal
 
 
-def _take(step: Step, folder: Path, budget: float) -> str:
-    gpu, began, start = driver.current_gpu(), time.strftime("%Y-%m-%d %H:%M %Z"), time.monotonic()
+def _conditions() -> dict[str, str]:
+    """What must stay the same, for the results of several calls to be read as one."""
+    sources = sorted(path for path in (CHECKOUT / "lightsched").rglob("*") if path.suffix in (".py", ".cuh"))
+    device = driver.current_gpu()
+    assert device is not None
+    return {
+        "GPU": device.name,
+        "NVRTC": ".".join(map(str, nvrtc_version())),
+        "source": hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12],
+    }
+
+
+def _take(step: Step, turn: Turn) -> str:
+    began, seconds = time.strftime("%Y-%m-%d %H:%M %Z"), turn.left()
 
     def record(outcome: Outcome) -> Table:
-        files = ", ".join(f"`{name}`" for name in step.files if (folder / name).exists())
-        row = [outcome.result, gpu and gpu.name, began, round(time.monotonic() - start), files or None]
-        table = Table(step.name, step.name, ["Result", "GPU", "Began", "Seconds", "Files"], [row], [outcome.details])
-        update_page(folder / SUMMARY, [table])
+        row = [outcome.result, began, round(seconds - turn.left())]
+        table = Table(step.name, step.name, ["Result", "Last turn began", "Seconds"], [row], [outcome.details])
+        update_page(turn.folder / SUMMARY, [table])
         return table
 
-    progress(f"{step.name}: {step.purpose}, for at most {budget + GRACE_SECONDS:.0f} s")
-    outcome = Outcome("interrupted", "It did not finish.")
-    for name in step.files:  # an earlier run's would pass for this one's
-        (folder / name).unlink(missing_ok=True)
-    record(outcome)
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            outcome = step.run(Path(scratch), budget)
-        except Error as error:
-            outcome = Outcome("could not run", f"{error}.")
-        finally:
-            for name in step.files:
-                if Path(scratch, name).exists():
-                    with Path(scratch, name).open("rb") as made, replacing(folder / name) as file:
-                        shutil.copyfileobj(made, file)
-            table = record(outcome)
-    print(f"## {step.name}\n\n{table.markdown()}", flush=True)
+    progress(f"{step.name}: {step.purpose}, for at most {seconds:.0f} s")
+    if not step.jobs:
+        turn.worker.stop()  # frees the GPU's memory
+    try:
+        for outcome in step.run(turn, step.jobs):
+            record(outcome)
+    except Error as error:
+        outcome = Outcome(BLOCKED, f"{error}.")
+    finally:
+        if step.jobs and (report := report_of(turn.journal)):
+            report.write(turn.folder / "gpu.json")
+    print(f"## {step.name}\n\n{record(outcome).markdown()}", flush=True)
+    if outcome.result in (PASSED, FAILED):
+        turn.journal.add("step", step.name, outcome.result)
     return outcome.result
-
-
-def _python(*words: object, log: Path, budget: float, **environment: str) -> tuple[str, str]:
-    """The result and the output of `python -m ...`."""
-    command = Command([sys.executable, "-m", *map(str, words)], log, environment)
-    (ending,) = run_all([command], budget + GRACE_SECONDS)
-    results = {0: _PASSED, 1: "failed", None: "stopped at its time limit"}
-    return results.get(ending.status, f"did not finish (exit status {ending.status})"), command.output()
-
-
-def _fenced(lines: Sequence[str]) -> str:
-    return "\n".join(["````text", *lines, "````"])
-
-
-def _doctor(scratch: Path, budget: float) -> Outcome:
-    result, output = _python("lightsched", "doctor", "--device", "gpu", log=scratch / "doctor.txt", budget=budget)
-    return Outcome(result, _fenced(output.splitlines()))
-
-
-def _tests(scratch: Path, budget: float) -> Outcome:
-    options = ["-p", "bench.gpu_tests", f"--gpu-deadline={time.time() + budget}", "-p", "no:cacheprovider"]
-    options += ["-n", "auto", "--maxprocesses=16", "--max-worker-restart=1000", "-v", "-rsfE", "--tb=short"]
-    result, output = _python("pytest", *options, log=scratch / "tests.txt", budget=budget, OMP_NUM_THREADS="1")
-    lines = output.splitlines()
-    ending = [line for line in lines if re.match(r"FAILED|ERROR|SKIPPED|=.* in [\d.]+s", line)]
-    return Outcome(result, _fenced((ending or lines)[-_MOST_LINES:]))
-
-
-def _timed(scratch: Path, budget: float, log: str, *options: object) -> Outcome:
-    words = ("bench", "gpu", "--budget", budget, "-o", scratch, *options)
-    result, output = _python(*words, log=scratch / log, budget=budget)
-    tables = re.search(r"^## .*?(?=^wrote |\Z)", output, re.DOTALL | re.MULTILINE)
-    if tables is None:
-        return Outcome(result, _fenced(output.splitlines()[-_MOST_LINES:]))
-    return Outcome(result, re.sub("^## ", "### ", tables[0].strip(), flags=re.MULTILINE))
-
-
-def _benchmark(scratch: Path, budget: float) -> Outcome:
-    return _timed(scratch, budget, "benchmark.txt")
-
-
-def _sanitizer(scratch: Path, budget: float) -> Outcome:
-    table = sanitizer.sanitize(scratch / "sanitizer.txt", budget)
-    return Outcome("failed" if table.failed else _PASSED, table.markdown().strip())
-
-
-def _candidates(scratch: Path, budget: float) -> Outcome:
-    products = [workload.name for workload in WORKLOADS if not isinstance(workload, Streaming)]
-    outcome = _timed(scratch, budget, "candidates.txt", "--peers", "--candidates", _CANDIDATES, "--only", *products)
-    if (scratch / "gpu.json").exists():
-        (scratch / "gpu.json").rename(scratch / "candidates.json")
-    return outcome
-
-
-STEPS = (
-    Step("doctor", "Every form of kernel, against the reference", (), _doctor),
-    Step("tests", "The tests that use the GPU", ("tests.txt",), _tests),
-    Step("benchmark", "Times beside PyTorch and Triton", ("benchmark.txt", "gpu.json", "gpu.png"), _benchmark),
-    Step("sanitizer", "memcheck and racecheck on every form of kernel", ("sanitizer.txt",), _sanitizer),
-    Step("candidates", "Times of the cost model's other tiles", ("candidates.txt", "candidates.json"), _candidates),
-)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +15,6 @@ from bench.results import COMPILED, EAGER, OURS, Model
 from bench.timing import Entry
 
 _TOLERANCE = 2e-2  # float16 logits against float32 ones
-_DOWNLOAD_SECONDS = 20
 _SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
 _SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
 # The default configurations are those of ResNet-50 and of DistilBERT base.
@@ -57,33 +54,18 @@ class DecodingStep(torch.nn.Module):
         return logits
 
 
-def _download(hub_name: str) -> None:
-    """With no network, the hub's client retries for minutes. Wait a little, and leave it to it."""
-    from huggingface_hub import hf_hub_download
-
-    def fetch() -> None:
-        with contextlib.suppress(Exception):  # loading from the cache tells whether it worked
-            for file in ("config.json", "model.safetensors"):
-                hf_hub_download(hub_name, file)
-
-    thread = threading.Thread(target=fetch, daemon=True)
-    thread.start()
-    thread.join(_DOWNLOAD_SECONDS)
-
-
 @functools.cache
 def load(model: Model) -> tuple[Any, str]:
-    """The network in float32, and where its weights came from."""
+    """The network in float32, and where its weights came from. Nothing is downloaded: any weights take as long."""
     import transformers
 
     name, settings = _ARCHITECTURES[model.kind]
     architecture = getattr(transformers, name)
-    _download(model.hub_name)
     try:
         return architecture.from_pretrained(model.hub_name, local_files_only=True).float().eval(), "pretrained weights"
     except OSError:
         network = architecture(architecture.config_class(**settings))
-        return network.eval(), f"random weights, since {model.hub_name} could not be downloaded"
+        return network.eval(), f"random weights, since {model.hub_name} is not in the hub's cache"
 
 
 class ModelCase:

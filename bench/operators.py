@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import attrs
 import torch
@@ -13,15 +11,13 @@ from torch import Tensor
 
 import lightsched as ls
 from bench import torch_peer, triton_peer
+from bench.ahead import candidate_rules
 from bench.device import Device
 from bench.machine_code import main_launch
-from bench.results import BARE, CANDIDATES_AT_ONCE, COMPILED, EAGER, LIBRARIES, OURS
+from bench.results import BARE, COMPILED, EAGER, LIBRARIES, OURS
 from bench.timing import Entry, poison
 from bench.workloads import Workload, shape_of
-from lightsched.build import program_of
 from lightsched.ir.expr import Buffer
-from lightsched.rules import DEFAULT_RULES, Matmul
-from lightsched.runtime.compiler import CompileError, compile_kernels
 
 # By the coarsest float among the buffers. PyTorch rounds after every operator of a chain, and must pass too.
 _TOLERANCES = {"float16": 3e-3, "bfloat16": 2e-2, "float32": 1e-4}
@@ -49,10 +45,6 @@ def _widened(tensor: Tensor) -> Tensor:
     if tensor.dtype == torch.uint32:
         return tensor
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.double()
-
-
-def candidate_rules(choice: int) -> list[Any]:
-    return [attrs.evolve(rule, choice=choice) if isinstance(rule, Matmul) else rule for rule in DEFAULT_RULES]
 
 
 class OperatorCase:
@@ -85,19 +77,10 @@ class OperatorCase:
         schedule = self._schedule(choice)
         if choice and schedule.source() == self._schedule(choice - 1).source():
             return []  # past the last candidate
-        if choice == 1 or (choice and choice % CANDIDATES_AT_ONCE == 0):
-            self._compile_together(range(choice, (choice // CANDIDATES_AT_ONCE + 1) * CANDIDATES_AT_ONCE))
         function, launch = ls.build(schedule, device=self._device.lightsched_device), schedule.report()
         note = "; ".join(launch[main_launch(schedule)]["notes"])
         entry = self._into_buffer(lambda *tensors: function(*tensors[:-1], out=tensors[-1]), note)
         return [attrs.evolve(entry, modelled_microseconds=sum(each["modelled_us"] for each in launch))]
-
-    def _compile_together(self, choices: range) -> None:
-        """Compiling takes longer than timing, and one candidate keeps only one core busy."""
-        programs = [program_of(self._schedule(choice)) for choice in choices]
-        sources = {source: source for program in programs for source in program.kernels.values()}
-        with contextlib.suppress(CompileError):  # that candidate's own job reports it
-            compile_kernels(sources, programs[0].arch)
 
     def _schedule(self, choice: int) -> ls.Schedule:
         if choice not in self._schedules:

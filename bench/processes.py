@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import attrs
@@ -20,7 +20,7 @@ _DYING_SECONDS = 2  # a process that is stuck in the driver may never end
 @attrs.frozen
 class Command:
     words: Sequence[str]
-    log: Path  # takes both its output and its errors
+    log: Path  # both its output and its errors are added to it
     environment: Mapping[str, str] = attrs.field(factory=dict)
 
     def output(self) -> str:
@@ -35,8 +35,17 @@ class Ending:
     started: bool = True
 
 
-def run_all(commands: Sequence[Command], seconds: float, at_once: int = 1, each: float | None = None) -> list[Ending]:
-    """Run the commands in the checkout, in order, for `seconds` in all and `each` for any one."""
+def run_all(
+    commands: Sequence[Command],
+    seconds: float,
+    at_once: int = 1,
+    each: float | None = None,
+    ended: Callable[[int, Ending], None] = lambda number, ending: None,
+) -> list[Ending]:
+    """Run the commands in the checkout, in order, for `seconds` in all and `each` for any one.
+
+    `ended` hears of each as it ends, unless it was cut short because `seconds` ran out.
+    """
     deadline = time.monotonic() + seconds
     endings, waiting = [Ending(started=False)] * len(commands), list(enumerate(commands))
     running: dict[int, tuple[subprocess.Popen[bytes], float]] = {}
@@ -50,6 +59,8 @@ def run_all(commands: Sequence[Command], seconds: float, at_once: int = 1, each:
                 if (status := process.poll()) is not None or time.monotonic() >= limit:
                     endings[number] = Ending(status)
                     _stop(running.pop(number)[0])
+                    if status is not None or limit < deadline:
+                        ended(number, endings[number])
     finally:
         for process, _ in running.values():
             _stop(process)
@@ -57,7 +68,7 @@ def run_all(commands: Sequence[Command], seconds: float, at_once: int = 1, each:
 
 
 def _start(command: Command) -> subprocess.Popen[bytes]:
-    with command.log.open("wb") as log:
+    with command.log.open("ab") as log:
         return subprocess.Popen(
             command.words,
             stdin=subprocess.DEVNULL,

@@ -13,7 +13,7 @@ OURS, BARE, EAGER, COMPILED, TRITON = "lightsched", "bare operator", "eager", "t
 FLASH, CUDNN, SCALED_MM = "FlashAttention", "cuDNN attention", "_scaled_mm"
 LIBRARIES = (FLASH, CUDNN, SCALED_MM)  # PyTorch's kernels for one kind of function
 PEERS = (BARE, EAGER, COMPILED, TRITON, *LIBRARIES)
-CANDIDATES_AT_ONCE = 8  # of the cost model's, that are compiled in parallel and then timed
+CANDIDATES_AT_ONCE = 8  # of the cost model's, that are timed before the next function has its turn
 
 
 @attrs.frozen
@@ -46,6 +46,10 @@ class Job:
     case: Workload | Model | Copy
     contender: str
     choice: int = 0  # for lightsched: the cost model's n-th best tile
+
+    @property
+    def name(self) -> str:
+        return f"{self.case.name}, {self.contender}{f' #{self.choice}' if self.choice else ''}"
 
     def missing_package(self) -> str | None:
         needed = ["triton"] * (self.contender == TRITON) + ["transformers"] * isinstance(self.case, Model)

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from bench.journal import Journal
 from bench.processes import Command, Ending, run_all
 from bench.tables import Table
 from lightsched.errors import Error
@@ -25,25 +26,30 @@ _MOST_AT_ONCE = 8  # by default it has ten ports for reaching its processes
 _OPTIONS = {"memcheck": ("--report-api-errors", "no"), "racecheck": ()}
 
 
-def sanitize(log: Path, seconds: float) -> Table:
-    """A row for each specimen. `log` gets what the sanitizer said about those that are not clean."""
+def sanitize(log: Path, journal: Journal, seconds: float) -> Table:
+    """A row for each specimen, with None where the time ran out. `log` gets what the sanitizer said of the unclean."""
     program = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
     if program is None:
         raise Error("compute-sanitizer, which comes with the CUDA toolkit, is not on the PATH")
     titles = [specimen.title for specimen in specimens_for(as_target("cuda"))]
+    verdicts = journal.read("sanitizer")
     runs = [(tool, title) for tool in _TOOLS for title in reversed(titles)]  # the most intricate kernels first
+    runs = [run for run in runs if ", ".join(run) not in verdicts]
+
+    def record(number: int, ending: Ending) -> None:
+        name, output = ", ".join(runs[number]), commands[number].output()
+        verdict = verdicts[name] = _verdict(ending, output)
+        with log.open("a", encoding="utf-8") as file:
+            file.write(f"{name}: {verdict}\n{'' if verdict == _CLEAN else output}")
+        journal.add("sanitizer", name, verdict)
+
     with tempfile.TemporaryDirectory() as folder:
         commands = [_command(program, *run, Path(folder, str(number))) for number, run in enumerate(runs)]
         at_once = min(max(len(os.sched_getaffinity(0)) // 2, 1), _MOST_AT_ONCE)
-        endings = run_all(commands, seconds, at_once, _EACH_SECONDS)
-        verdicts, sections = {}, []
-        for (tool, title), command, ending in zip(runs, commands, endings, strict=True):
-            output = command.output() if ending.started else ""
-            verdict = verdicts[tool, title] = _verdict(ending, output)
-            sections.append(f"{tool}, {title}: {verdict}\n{'' if verdict == _CLEAN else output}")
-    log.write_text("".join(sections), "utf-8")
-    rows = [[title, *(verdicts[tool, title] for tool in _TOOLS)] for title in titles]
-    return Table("sanitizer", "compute-sanitizer", ["Specimen", *_TOOLS], rows, failed={*verdicts.values()} != {_CLEAN})
+        run_all(commands, seconds, at_once, _EACH_SECONDS, record)
+    rows = [[title, *(verdicts.get(f"{tool}, {title}") for tool in _TOOLS)] for title in titles]
+    failed = any(verdict != _CLEAN for verdict in verdicts.values())
+    return Table("sanitizer", "compute-sanitizer", ["Specimen", *_TOOLS], rows, failed=failed)
 
 
 def _command(program: str, tool: str, title: str, log: Path) -> Command:
@@ -54,7 +60,7 @@ def _command(program: str, tool: str, title: str, log: Path) -> Command:
 def _verdict(ending: Ending, output: str) -> str:
     """Clean takes both right values and the sanitizer's own word."""
     if ending.status is None:
-        return "stopped at its time limit" if ending.started else "not run: the time ran out"
+        return "stopped at its time limit"
     summary = re.search(r"(?:ERROR|RACECHECK) SUMMARY: ((\d+) .*)", output)
     if summary and int(summary[2]):
         return summary[1]

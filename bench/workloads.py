@@ -310,7 +310,7 @@ def _resnet50() -> Iterator[Conv]:
 def _llama() -> Iterator[Workload]:
     """Llama-3-8B's four products, and its widest again with quantised weights."""
     layers = {"qkv": (6144, 4096), "out": (4096, 4096), "up": (14336, 4096), "down": (4096, 14336)}
-    for (name, sizes), rows in itertools.product(layers.items(), (8, 64, 256, 1024, 4096)):
+    for (name, sizes), rows in itertools.product(layers.items(), (8, 32, 64, 256, 1024, 4096)):
         yield Gemm(f"llama_{name}_{rows}", rows, *sizes, dtype="bfloat16")
     for rows in 1, 16, 64, 2048:
         yield Int4Gemm(f"w4a16_{rows}", rows, *layers["up"])
@@ -365,6 +365,11 @@ WORKLOADS: tuple[Workload, ...] = (
     Streaming("sort", "sort", (16, 128256), "float32"),
     *_llama(),
     *_resnet50(),
+)
+# What a first run on a GPU times first: each main kind of kernel, the most asked for at the front.
+HEADLINES = (
+    *("conv_bias_relu_pad", "gemm_4096_nt", "attention_causal", "conv_nhwc_3x3", "gemm_16_rows", "gemv_int4"),
+    *("attention_decode_16", "fp8_2048", "conv_nchw_3x3", "conv3d_two_adds", "attention_prefill", "layer_norm"),
 )
 # These sweep sizes, which matters only when they are timed. Elsewhere a few stand for them all.
 SWEEPS = {each.name for each in (*_llama(), *_resnet50())} - {"w4a16_16", "w8a16_16", "fp8_2048", "gated_16"}

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import importlib
 import json
@@ -178,9 +179,10 @@ def test_the_whole_command_on_the_simulator(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(gpu, "plan", quick_plan)
     monkeypatch.setattr(cli, "WORKLOADS", small)
     monkeypatch.setattr(cli, "MODELS", ())
+    monkeypatch.setattr(cli.ahead, "compiling", lambda jobs, target: contextlib.nullcontext())
     monkeypatch.setattr(cli.loading, "why_unusable", lambda: None)
     monkeypatch.setattr(cli, "Worker", lambda make: Worker(stand_ins.cpu_session))
-    assert cli.main(["--peers", "bare", "eager", "triton", "-o", str(tmp_path / "results")]) == 0
+    assert cli.main(["--target", "sm_80", "--peers", "bare", "eager", "triton", "-o", str(tmp_path / "results")]) == 0
 
     rows = json.loads((tmp_path / "results" / "gpu.json").read_text())["results"]
     assert [row for row in rows if row["status"] != "ok"] == []

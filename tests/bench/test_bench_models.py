@@ -13,8 +13,7 @@ QUICK = Effort(most_sets=2, least_calls=1)
 
 
 @pytest.fixture(autouse=True)
-def offline(monkeypatch):
-    monkeypatch.setattr(models, "_download", lambda hub_name: None)
+def nothing_loaded():
     yield
     models.load.cache_clear()
 
@@ -56,6 +55,7 @@ def test_a_model_runs_through_both_backends(kind, tmp_path):
 @pytest.mark.parametrize(("model", "parameters"), zip(MODELS, (25_557_032, 66_955_010, 134_515_008), strict=False))
 def test_with_no_network_the_same_architecture_gets_random_weights(model, parameters, monkeypatch):
     def not_cached(*arguments, **options):
+        assert options["local_files_only"]
         raise OSError("not in the cache")
 
     monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", not_cached)

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 
 import lightsched as ls
-from bench.results import COMPILED, EAGER, MODELS, OURS, Job
+from bench.results import COMPILED, EAGER, OURS, Job
 from bench.workloads import Gemm
 from tests.bench.stand_ins import ADD_SILU, GEMM, SMALL, CpuDevice
 
 torch = pytest.importorskip("torch")
 
-from bench import device, models, operators  # noqa: E402
+from bench import device, operators  # noqa: E402
 from bench.session import Session  # noqa: E402
 from bench.timing import Effort, Entry, check, measure  # noqa: E402
 
@@ -105,11 +105,8 @@ def test_every_chain_is_one_graph_for_torch_compile():
 
 def test_candidates_are_other_tiles_and_end(monkeypatch):
     monkeypatch.setattr(ls, "build", lambda schedule, device: None)
-    batches = []
-    monkeypatch.setattr(operators, "compile_kernels", lambda sources, arch: batches.append(len(sources)))
     case = operators.OperatorCase(Gemm("gemm", 256, 256, 256), CpuDevice(), "sm_80")
     assert len({case.entries(OURS, choice)[0].note for choice in range(10)}) == 10
-    assert batches == [7, 8], "the next few are compiled together"
     assert case.entries(OURS, 1000) == []
     assert operators.OperatorCase(ADD_SILU, CpuDevice(), "sm_80").entries(OURS, 1) == []
 
@@ -175,13 +172,3 @@ def test_a_cpu_build_of_pytorch_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(ls.Error, match="needs its CUDA build"):
         device.Cuda()
-
-
-def test_a_download_that_hangs_is_not_waited_for(monkeypatch):
-    hub, threading = pytest.importorskip("huggingface_hub"), models.threading
-    release, asked = threading.Event(), []
-    monkeypatch.setattr(hub, "hf_hub_download", lambda name, file: (asked.append(file), release.wait(), 1 / 0))
-    monkeypatch.setattr(models, "_DOWNLOAD_SECONDS", 0.05)
-    models._download(MODELS[0].hub_name)
-    release.set()
-    assert "model.safetensors" not in asked

@@ -17,8 +17,9 @@ def is_mutation(node: Node) -> bool:
 def is_for_kernels(mutation: Node) -> bool:
     """Whether a function of ours may take the input as its output too."""
     target, value = mutation.args[:2]
-    base = target.args[0] if isinstance(target, Node) and target.target is aten.view.dtype else target
-    is_input = isinstance(base, Node) and base.op == "placeholder" and isinstance(value, Node)
+    while isinstance(target, Node) and target.target is aten.view.dtype:
+        target = target.args[0]
+    is_input = isinstance(target, Node) and target.op == "placeholder" and isinstance(value, Node)
     return is_input and not is_host_scalar(fake_of(target)) and fake_of(value).device == fake_of(target).device
 
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import operator
 import os
+import struct
 import threading
 import weakref
 import zlib
@@ -152,8 +153,8 @@ if hasattr(os, "register_at_fork"):  # the thread that holds the lock does not e
 
 def node(op: str, dtype: str, args: tuple[Expr, ...] = (), value: Any = None) -> Expr:
     """The one node with these parts, with no folding."""
-    # Floats are keyed by their text, which tells 0.0 from -0.0 and makes NaN equal to itself.
-    key = (op, dtype, value.hex() if type(value) is float else value, *map(id, args))
+    # Floats are keyed by their bits, which tell the signs of 0.0 and of NaN apart, and make NaN equal to itself.
+    key = (op, dtype, struct.pack("d", value) if type(value) is float else value, *map(id, args))
     found = _interned.get(key)
     if found is not None:
         return found

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import struct
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -63,6 +64,8 @@ def _spelled_out(thing: Any, numbers: dict[Expr, int]) -> Iterator[str]:
         yield f"({len(thing)}"
         for part in thing:
             yield from _spelled_out(part, numbers)
+    elif isinstance(thing, float):
+        yield struct.pack("d", thing).hex()  # every NaN prints alike
     elif not attrs.has(type(thing)):
         yield repr(thing)
     elif not isinstance(thing, Location):

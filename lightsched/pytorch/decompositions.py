@@ -38,6 +38,9 @@ def decompositions_except(lowered: Collection[Any]) -> dict[Any, Callable[..., A
         # The inference fast paths of torch.nn's transformer modules, for which PyTorch has none.
         aten._native_multi_head_attention.default: _multi_head_attention,
         aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+        # What a CUDA build makes of `nn.LSTMCell` and `nn.GRUCell`.
+        aten._thnn_fused_lstm_cell.default: _lstm_cell,
+        aten._thnn_fused_gru_cell.default: _gru_cell,
     }
     return {operator: function for operator, function in table.items() if operator not in lowered}
 
@@ -92,3 +95,33 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Tensor
         else:
             x = functional.layer_norm(x + block(x), [width], weight, bias, eps)
     return x
+
+
+def _gates(products: Tensor, bias: Tensor | None) -> Tensor:
+    """CUDA's cells compute in float32 from here on, and round only their results."""
+    wide = products.to(torch.promote_types(products.dtype, torch.float32))
+    return wide if bias is None else wide + bias
+
+
+def _lstm_cell(
+    of_input: Tensor, of_state: Tensor, cell: Tensor, input_bias: Tensor | None = None, state_bias: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    admit, keep, candidate, emit = (_gates(of_input, input_bias) + _gates(of_state, state_bias)).chunk(4, 1)
+    admit, keep, candidate, emit = admit.sigmoid(), keep.sigmoid(), candidate.tanh(), emit.sigmoid()
+    new_cell = keep * cell + admit * candidate
+    for_backward = torch.cat([admit, keep, candidate, emit], 1)
+    return tuple(each.to(cell.dtype) for each in (emit * new_cell.tanh(), new_cell, for_backward))
+
+
+def _gru_cell(
+    of_input: Tensor,
+    of_state: Tensor,
+    state: Tensor,
+    input_bias: Tensor | None = None,
+    state_bias: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    new, old = _gates(of_input, input_bias).chunk(3, 1), _gates(of_state, state_bias).chunk(3, 1)
+    reset, keep = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
+    candidate = (new[2] + reset * old[2]).tanh()
+    for_backward = torch.cat([reset, keep, candidate, state, old[2]], 1)
+    return tuple(each.to(state.dtype) for each in (candidate + keep * (state - candidate), for_backward))

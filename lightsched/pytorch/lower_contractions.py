@@ -48,7 +48,8 @@ def _product(a: Array, b: Array, dtype: str, name: str) -> Tensor:
 
 
 @lowers(aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default, aten._int_mm.default)
-def _matmul(call: Call, a: Array, b: Array) -> Array:
+@lowers(aten.mm.dtype, aten.bmm.dtype)
+def _matmul(call: Call, a: Array, b: Array, *_: Any) -> Array:
     product = _product(*_unflattened(a, b), call.dtype, call.name)
     return reshaped(Array.row_major(product), call.shape, f"{call.name}_flat")
 
@@ -64,8 +65,8 @@ def _grouped_product(call: Call, a: Array, b: Array, ends: Array | None, bias: A
     return ops.grouped_mm(a.logical, weights, ends.logical, is_transposed, call.dtype, call.name)
 
 
-@lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
-def _matmul_and_add(call: Call, bias: Array, a: Array, b: Array, *, beta: Any, alpha: Any) -> Array:
+@lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default, aten.addmm.dtype, aten.baddbmm.dtype)
+def _matmul_and_add(call: Call, bias: Array, a: Array, b: Array, *_: Any, beta: Any, alpha: Any) -> Array:
     wide = compute_type(call.dtype)
     product = _product(*(_unflattened(a, b) if bias.ndim <= 1 else (a, b)), wide, call.name)
     ignores_bias = not isinstance(beta, Value) and beta == 0  # even if it holds NaN

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
 from lightsched import ops, te
 from lightsched.frontend.builder.tensor import Tensor
 from lightsched.frontend.ops.reductions import Rows
@@ -133,6 +135,15 @@ def _layer_norm(call: Call, x: Array, shape: list[Any], weight: Array | None, bi
     axes = range(x.ndim - len(shape), x.ndim)
     x = _sized_for(x, axes, weight or bias)
     return ops.layer_norm(x.logical, _optional(weight), _optional(bias), axes, eps, call.name), None, None
+
+
+@lowers(aten._fused_rms_norm.default)
+def _rms_norm(call: Call, x: Array, shape: list[Any], weight: Array | None, eps: Any) -> Any:
+    axes = range(x.ndim - len(shape), x.ndim)
+    eps = torch.finfo(getattr(torch, compute_type(call.dtype))).eps if eps is None else eps
+    return ops.rms_norm(
+        _sized_for(x, axes, weight).logical, _optional(weight), axis=axes, eps=eps, name=call.name
+    ), None
 
 
 @lowers(aten.native_group_norm.default)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import warnings
 from collections.abc import Iterator
@@ -51,11 +52,12 @@ def _decomposed(exported: ExportedProgram) -> ExportedProgram:
     with warnings.catch_warnings(), ranges_of_symbols_only(exported):
         warnings.simplefilter("ignore", FutureWarning)  # of PyTorch's own code
         try:
-            program = exported.run_decompositions(table)
+            program = _without_twins(exported).run_decompositions(table)
         except AssertionError as error:
             raise Error(
                 f"PyTorch's run_decompositions fails on this program ({error}). "
-                "It does if the model changes a buffer that shares memory with another; keep only one of those"
+                "It does if the model changes a buffer that shares memory with another; keep only one of those, "
+                "or export with strict=True"
             ) from error
     for node in program.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
         (*operands, dropout, causal), options = arguments_of(node)
@@ -65,6 +67,33 @@ def _decomposed(exported: ExportedProgram) -> ExportedProgram:
     move_packed_halves_as_integers(program.graph)
     split_complex_numbers(program.graph)
     return program
+
+
+def _without_twins(exported: ExportedProgram) -> ExportedProgram:
+    """A buffer that the model also reaches through a plain attribute is lifted twice. Use the buffer for both."""
+    buffers = {_memory_of(buffer): name for name, buffer in exported.named_buffers()}
+    twins = {
+        name: buffers[_memory_of(tensor)]
+        for name, tensor in exported.constants.items()
+        if name in exported.graph_signature.lifted_tensor_constants and _memory_of(tensor) in buffers
+    }
+    if not twins:
+        return exported
+    module, signature = copy.copy(exported.graph_module), exported.graph_signature
+    module.graph = copy.deepcopy(module.graph)
+    targets = (spec.target for spec in signature.input_specs)
+    nodes = dict(zip(targets, module.graph.find_nodes(op="placeholder"), strict=True))
+    for twin, buffer in twins.items():
+        nodes[twin].replace_all_uses_with(nodes[buffer])
+    module.recompile()
+    unused = {name: torch.empty_like(exported.constants[name]) for name in twins}
+    return exported._update(module, copy.deepcopy(signature), constants=exported.constants | unused)
+
+
+def _memory_of(tensor: torch.Tensor) -> Any:
+    if tensor.layout != torch.strided:
+        return id(tensor)
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _for_floats(rule: Any) -> Any:

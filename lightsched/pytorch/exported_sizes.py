@@ -25,11 +25,13 @@ from lightsched.frontend.names import Names
 from lightsched.frontend.tvmscript.expressions import Expressions, default_scope
 from lightsched.frontend.value import Value, as_condition, as_value, cast
 from lightsched.ir.expr import MAX_DIM, TRUE, Expr
+from lightsched.pytorch import small_sizes
 from lightsched.pytorch.fakes import Unsupported, fake_of
 from lightsched.pytorch.symbols import Symbols
 from lightsched.pytorch.table import aten
 
 _SOURCE = re.compile(r"L(?:\['[^']*'\]|\[\d+\]|\.(?!size\()\w+)+(?:\.size\(\)\[\d+\])?")
+_ITEM_OF_ARGUMENT = re.compile(r"^L\['(\w+)'\]\[(\d+|'[^']*')\]")
 _ABOUT_MEMORY = re.compile(r"\.(?:stride|storage_offset)\(")  # our arrays are dense, whatever was traced
 _NOT_ON_INTEGERS = re.compile(r"[^/]/[^/]|\d\.|math\.|float|round")
 _ASSUMED_LEAST = 2  # tracing assumes this of every size, and PyTorch then lets 0 and 1 pass
@@ -40,16 +42,39 @@ def _user_inputs(program: ExportedProgram) -> list[Node]:
     return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
 
 
-def _input_sizes(program: ExportedProgram) -> Iterator[tuple[str, str, Any]]:
-    """Each integer among the inputs and their shapes: a name for it, how guards write it, and the integer."""
-    nodes = _user_inputs(program)
-    args, kwargs = program.call_spec.in_spec.unflatten([*map(fake_of, nodes)])
+def _arguments(program: ExportedProgram) -> dict[str, Any]:
+    """The inputs by argument, nested as in a call. Export names those of `*rest` as `rest_0` and so on."""
+    args, kwargs = program.call_spec.in_spec.unflatten([*map(fake_of, _user_inputs(program))])
     names = getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or ()
-    paths, _ = tree_flatten_with_path(dict(zip(names, args, strict=False)) | kwargs)
-    sources = {id(leaf): f"L{keystr(path)}" for path, leaf in paths}
-    for node in nodes:
-        source = sources.get(id(fake := fake_of(node)), "")
-        if isinstance(fake, torch.Tensor):
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _sources(program: ExportedProgram) -> list[str]:
+    """Each input as a guard would write it, if every argument had a name of its own."""
+    arguments = _arguments(program)
+    sources = {id(leaf): f"L{keystr(path)}" for path, leaf in tree_flatten_with_path(arguments)[0]}
+    return [sources.get(id(fake_of(node)), "") for node in _user_inputs(program)]
+
+
+def _respelling(program: ExportedProgram) -> Callable[[str], str]:
+    """From a source in a guard to that of `_sources`. They differ for `*args`, `**kwargs` and `strict=True`."""
+    arguments, sources = _arguments(program), _sources(program)
+
+    def respell(found: re.Match[str]) -> str:
+        name, key = found.groups()
+        if name in arguments:
+            return found[0]
+        if not key.isdigit():
+            return f"L[{key}]"
+        return sources[int(key)] if name == "flat_args" else f"L['{name}_{key}']"
+
+    return lambda source: _ITEM_OF_ARGUMENT.sub(respell, source)
+
+
+def _input_sizes(program: ExportedProgram) -> Iterator[tuple[str, str, Any]]:
+    """Each integer among the inputs and their shapes: a name for it, its source, and the integer."""
+    for node, source in zip(_user_inputs(program), _sources(program), strict=True):
+        if isinstance(fake := fake_of(node), torch.Tensor):
             yield from ((f"{node.name}_{d}", f"{source}.size()[{d}]", size) for d, size in enumerate(fake.shape))
         elif isinstance(fake, int | torch.SymInt):
             yield node.name, source, fake
@@ -75,7 +100,8 @@ def _traced_sizes(exported: ExportedProgram) -> list[Any]:
 def name_sizes(exported: ExportedProgram, program: ExportedProgram, symbols: Symbols) -> None:
     """Give each symbol the name of the user's `Dim`, or else one such as `x_0` after the first place that has it."""
     traced = _traced_sizes(exported)
-    given: dict[str, str] = traced[0].node.shape_env.source_name_to_debug_name if traced else {}
+    dims: dict[str, str] = traced[0].node.shape_env.source_name_to_debug_name if traced else {}
+    given = dict(zip(map(_respelling(program), dims), dims.values(), strict=True))
     names = Names(node.name for node in _user_inputs(program) if isinstance(fake_of(node), torch.Tensor))
     symbolic = [each for each in _input_sizes(program) if isinstance(each[2], torch.SymInt)]
     for name, source, size in sorted(symbolic, key=lambda each: not each[2].node.expr.is_Symbol):
@@ -86,7 +112,7 @@ def name_sizes(exported: ExportedProgram, program: ExportedProgram, symbols: Sym
 
 
 def requirements(exported: ExportedProgram, program: ExportedProgram, symbols: Symbols) -> tuple[Expr, ...]:
-    """What must hold of the sizes for the graph to be the model's. PyTorch checks the same at each call."""
+    """What must hold of the sizes for the graph to be the model's. PyTorch checks most of it at each call."""
     scope: dict[str, Any] = {}
     variables: dict[str, str] = {}
     conditions: list[Any] = []
@@ -106,9 +132,9 @@ def requirements(exported: ExportedProgram, program: ExportedProgram, symbols: S
     asserted = (check.node.expr for check in checks if isinstance(check, torch.SymBool))
     texts = [PythonPrinter().doprint(expr) for expr in asserted if all(s.name in scope for s in expr.free_symbols)]
     texts += [guard for each in (exported, program) for guard in each._guards_code if not _ABOUT_MEMORY.search(guard)]
-    reader = Expressions("", default_scope().new_child(scope))
+    reader, respelled = Expressions("", default_scope().new_child(scope)), _respelling(program)
     for text in dict.fromkeys(texts):
-        code = _SOURCE.sub(lambda found: variables.get(found[0], found[0]), text)
+        code = _SOURCE.sub(lambda found: variables.get(respelled(found[0]), found[0]), text)
         try:
             if _NOT_ON_INTEGERS.search(code):
                 raise Error("it is not integer arithmetic")
@@ -118,7 +144,8 @@ def requirements(exported: ExportedProgram, program: ExportedProgram, symbols: S
                 f"the program holds only where `{text}`, which a call could not check ({error.cause}); "
                 "export it with those sizes static"
             ) from None
-    return tuple(dict.fromkeys(expr for expr in map(as_condition, conditions) if simplify(expr) is not TRUE))
+    stated = [expr for expr in map(as_condition, conditions) if simplify(expr) is not TRUE]
+    return tuple(dict.fromkeys([*stated, *small_sizes.exclusions(exported, symbols, stated)]))
 
 
 def _as_float(number: Any) -> Value:

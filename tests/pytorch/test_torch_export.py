@@ -1,6 +1,8 @@
 """ExportedPrograms, against eager PyTorch."""
 
 import io
+import itertools
+import math
 import os
 import subprocess
 import sys
@@ -96,6 +98,79 @@ def test_a_branch_that_tracing_took_is_checked_at_each_call(through_a_file):
             by_reference(mod, x=torch.ones(size))
 
 
+def branch(a, b):
+    return a.sum() + b.sum() if a.shape[0] % 3 == 0 and b.shape[0] > 4 else a.sum()
+
+
+class StarArgs(nn.Module):
+    def forward(self, scale, *rest):
+        return branch(rest[1]["a"][0], rest[0]) * scale
+
+
+class Keywords(nn.Module):
+    def forward(self, scale, nested=None, b=None):
+        return branch(nested["a"][0], b) * scale
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("model", [StarArgs(), Keywords()], ids=["args", "keywords"])
+def test_conditions_find_their_inputs_however_those_are_passed(model, strict):
+    scale, b, nested = torch.tensor(2.0), torch.ones(7), {"a": [torch.ones(6)]}
+    sizes = {0: Dim("n", min=5)}, {"a": [{0: Dim.AUTO}]}
+    if isinstance(model, StarArgs):
+        program = export(model, (scale, b, nested), dynamic_shapes=(None, sizes), strict=strict)
+    else:
+        shapes = {"scale": None, "b": sizes[0], "nested": sizes[1]}
+        program = export(model, (scale,), {"b": b, "nested": nested}, dynamic_shapes=shapes, strict=strict)
+    exe = ls.build(program, "sm_80", "sim")
+    assert exe(scale, torch.ones(5), torch.ones(9)).item() == 28
+    with pytest.raises(ls.Error, match="with 5 <= n"):
+        exe(scale, torch.ones(4), torch.ones(9))
+    with pytest.raises(ls.Error, match=r"exported for sizes with|must have shape"):
+        exe(scale, torch.ones(6), torch.ones(8))
+
+
+def squeezed_without_gradients(x):
+    with torch.no_grad():
+        return x.squeeze().sum(0)
+
+
+# Each with the numbers of rows and of columns at which the traced graph is not the model.
+AT_SMALL_SIZES = {
+    "squeeze": (lambda x: x.squeeze().sum(0), lambda m, n: 1 in (m, n)),
+    "squeeze of one axis": (lambda x: x.squeeze(1).sum(-1), lambda m, n: n == 1),
+    "squeeze in place": (lambda x: (x + 1).squeeze_(0).sum(0), lambda m, n: m == 1),
+    "squeeze in a subgraph": (squeezed_without_gradients, lambda m, n: 1 in (m, n)),
+    "squeeze of a product": (lambda x: x.flatten()[:, None].squeeze(0) + 1, lambda m, n: m == n == 1),
+    "squeeze of another axis": (lambda x: x[None].squeeze(0).softmax(-1), lambda m, n: False),
+    "slice": (lambda x: x[:2].sum(0), lambda m, n: m < 2),
+    "last row": (lambda x: x[-1] * 2, lambda m, n: m == 0),
+    "second column": (lambda x: x[:, 1] * 2, lambda m, n: n < 2),
+    "largest": (lambda x: x.amax(1), lambda m, n: n == 0),
+    "product": (lambda x: torch.cat([x, x]) @ x.T, lambda m, n: False),
+}
+
+
+@pytest.mark.parametrize("name", AT_SMALL_SIZES)
+def test_sizes_0_and_1_give_what_eager_gives_or_are_refused(name):
+    function, is_refused = AT_SMALL_SIZES[name]
+    program = export(Model(lambda _, x: function(x)), (torch.ones(5, 4),), dynamic_shapes=[{0: Dim.AUTO, 1: Dim.AUTO}])
+    mod = ls.frontend.as_module(program)
+    for m, n in itertools.product((0, 1, 3), repeat=2):
+        x = torch.randn(m, n)
+        if is_refused(m, n):
+            with pytest.raises(ls.Error, match="exported for sizes with"):
+                by_reference(mod, x=x)
+        else:
+            torch.testing.assert_close(by_reference(mod, x=x), [function(x)])
+
+
+def test_a_small_size_is_kept_where_only_other_conditions_would_break_it():
+    model = Model(lambda _, pair: pair[0][: pair[1].shape[0]] + pair[1])
+    program = export(model, ((torch.ones(8), torch.ones(4)),), dynamic_shapes=[({0: Dim.AUTO}, {0: Dim.AUTO})])
+    assert by_reference(program, x_0=torch.ones(1), x_1=torch.ones(1))[0].tolist() == [2]
+
+
 def test_derived_sizes_of_a_program_from_a_file():
     model, n = Model(lambda _, pair: pair[0][1:] * pair[1][::2]), Dim("n", max=9)
     program = export(model, ((torch.ones(5), torch.ones(8)),), dynamic_shapes=[({0: n + 1}, {0: 2 * n})])
@@ -145,6 +220,17 @@ def test_changing_a_buffer_that_another_one_views_is_refused():
         ls.build(export(model, (torch.ones(3),)), "sm_80", "sim")
 
 
+def test_a_buffer_that_is_also_reached_through_an_attribute_is_one_input():
+    model = Model(lambda self, x: self.cache[0].add_(x) + self.state)
+    model.register_buffer("state", torch.zeros(3))
+    model.cache = [model.state]
+    program = export(model, (torch.ones(3),))
+    code = program.graph_module.code
+    results = ls.reference(program, {"x": torch.ones(3), "state": torch.full((3,), 2.0)})
+    assert {name: each.tolist() for name, each in results.items()} == {"output": [6] * 3, "state": [3] * 3}
+    assert program.graph.python_code("self").src == code
+
+
 def test_what_is_nearly_an_exported_program_is_shown_the_way(tmp_path):
     with pytest.raises(ls.Error, match=r"pass torch\.export\.export\(model, args\)"):
         ls.build(nn.ReLU(), "sm_80", "sim")
@@ -166,12 +252,19 @@ def test_a_function_is_scheduled_once_for_all_that_could_change_its_schedule(har
     monkeypatch.setattr(
         compiled, "apply_default_schedule", lambda *a, **k: scheduled.append(1) or ls.apply_default_schedule(*a, **k)
     )
-    for factor, target, is_new in (0.0, "sm_80", 1), (0.0, "sm_80", 0), (-0.0, "sm_80", 1), (0.0, "sm_86", 1):
+    zeros = (0.0, "sm_80", 1), (0.0, "sm_80", 0), (-0.0, "sm_80", 1), (0.0, "sm_86", 1)
+    for sign, target, is_new in (*zeros, (math.nan, "sm_80", 1), (-math.nan, "sm_80", 1)):
         torch._dynamo.reset()
         scheduled.clear()
-        result = harness.compile(lambda x: x * factor, target=target)(torch.ones(4))  # noqa: B023
+        result = harness.compile(lambda x: x.copysign(torch.full_like(x, sign)), target=target)(torch.ones(4))  # noqa: B023
         assert len(scheduled) == is_new
-        assert torch.equal(result.signbit(), (torch.ones(4) * factor).signbit())
+        assert result.tolist() == [math.copysign(1, sign)] * 4
+
+
+def test_nans_of_both_signs_in_one_program(device):
+    model = Model(lambda _, x: [x.copysign(torch.full_like(x, nan)) for nan in (math.nan, -math.nan)])
+    results = ls.build(export(model, (torch.ones(1),)), "sm_80", device)(torch.ones(1))
+    assert [each.item() for each in results] == [1, -1]
 
 
 @pytest.mark.slow

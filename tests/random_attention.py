@@ -77,10 +77,11 @@ class Case:
     def conditions(self):
         """Functions of (b, h, i, j) that say whether a key is seen, each with its values; and any lengths."""
         (b, _, i, j), found, lengths = self.grid, [], None
-        for kind in self.random.permutation(7)[: self.pick(0, 1, 1, 2)]:
+        as_type = self.pick(lambda index: index, lambda index: index.astype("int64"))
+        for kind in self.random.permutation(8)[: self.pick(0, 1, 1, 2)]:
             if kind < 2:
-                shift = self.pick(0, -3, self.sizes["j"] - self.sizes["i"])
-                found.append((lambda b, h, i, j, shift=shift: j <= i + shift, j <= i + shift))
+                shift = self.pick(0, -3, self.sizes["j"] - self.sizes["i"], -self.sizes["i"])
+                found.append((lambda b, h, i, j, shift=shift: as_type(j) <= as_type(i) + shift, j <= i + shift))
             elif kind == 2:
                 width = self.pick(1, 20, 70)
                 windows = (
@@ -97,14 +98,32 @@ class Case:
             elif kind == 5:
                 keep, flags = self.data("keep", "bij", lambda size: self.random.random(size) < 0.7, "bool")
                 found.append((lambda b, h, i, j, keep=keep: keep[b, i, j], flags[b, i, j] != 0))
+            elif kind == 6:
+                found.append(self.by_timestamps())
             else:
                 found.append((lambda b, h, i, j: (i + j) % 3 != 0, (i + j) % 3 != 0))
         return found, None if lengths is None else lengths.astype(int)
 
-    def modification(self):
-        """A function of (score, b, h, i, j), and the same on the array of scores."""
+    def by_timestamps(self):
+        """In milliseconds, in nanoseconds, or so late that they wrap."""
+        (b, _, i, j), now = self.grid, self.pick(17 * 10**11, 17 * 10**11, 17 * 10**17, 2**63 - 30_000)
+        starts = np.full(self.sizes["b"], now, "int64")
+        times = starts[0] + self.random.integers(0, 1000 * self.sizes["j"], self.sizes["i"])
+        start, asked = self.given("start", [self.shape["b"]], starts), self.given("asked", [self.shape["i"]], times)
+        return lambda b, h, i, j: start[b] + j.astype("int64") * 1000 <= asked[i], starts[b] + j * 1000 <= times[i]
+
+    def modification(self, is_filled):
+        """A function of (score, b, h, i, j), and the same on the array of scores. A fill may follow it."""
         _, h, i, j = self.grid
-        kind = self.pick("none", "none", "alibi", "cap", "bias")
+        kind = self.pick("none", "none", "alibi", "cap", "bias", "flag", *["padded rows"] * 4 * is_filled)
+        if kind == "flag":
+            self.tensors.append(flag := te.scalar("flag", "bool"))
+            self.inputs["flag"] = is_set = self.pick(True, False)
+            return lambda s, *_: s * te.select(flag, te.const(0.5, "float32"), 1), lambda s: s * (0.5 if is_set else 1)
+        if kind == "padded rows":
+            draw = lambda size: np.where(self.random.random(size) < 0.3, -np.inf, 0)  # noqa: E731
+            bias, biases = self.data("padding", "i", draw, "float32")
+            return lambda s, b, h, i, j: s + bias[i], lambda s: s + biases[i]
         if kind == "alibi":
             slope, slopes = self.data("slope", "h", lambda size: self.random.random(size) / 64, "float32")
             return lambda s, b, h, i, j: s + slope[h] * (j - i), lambda s: s + slopes[h] * (j - i)
@@ -128,9 +147,9 @@ class Case:
             self.operand("k", "bgjd", lengths),
             self.operand("v", "bgje", lengths),
         )
-        modify, modified = self.modification()
         root, dots_type = self.sizes["d"] ** 0.5, self.pick("float32", "float32", self.dtype)
         divides, zero_if_empty = self.pick(True, False), self.pick(True, False)
+        modify, modified = self.modification(is_filled=hiding == "finite" and not divides)
 
         def seen(*at):
             return functools.reduce(operator.and_, (condition(*at) for condition, _ in conditions))
@@ -181,10 +200,11 @@ class Case:
         self.sees_a_key = visible.any()
         exact = qs @ ks.repeat(share, 1).swapaxes(2, 3) / root
         logits = np.where(visible, modified(exact), -1e30)
+        is_empty = np.isneginf(logits).all(-1) if hiding == "finite" else ~visible.any(-1)
+        logits[is_empty] = 0
         shares = np.exp(logits - logits.max(-1, keepdims=True))
         want = shares / shares.sum(-1, keepdims=True) @ vs.repeat(share, 1)
-        if hiding != "finite":
-            want[~visible.any(-1)] = 0 if zero_if_empty or hiding == "where" else np.nan
+        want[is_empty] = 0 if zero_if_empty or hiding == "where" else np.nan
         y, want = self.epilogue(y.astype(self.dtype), want)
         tolerance = abs(vs).max() * (2 * EPSILON[self.dtype] + abs(exact).max() * EPSILON[dots_type])
         return te.function([*self.tensors, y]), want, tolerance

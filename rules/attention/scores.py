@@ -18,10 +18,10 @@ _ORDINARY = (2.0**-40, 2.0**40)  # a constant so far from 1 that it might overfl
 def plan_scores(score: Expr, summed: Expr, key: Expr, dot: Expr, is_zero_if_empty: bool) -> Scores:
     """For a lowered float32 `score`, which reads the dot product through `dot`."""
     mask = find_mask(rewrite(score, _without_division), summed, key)
-    unscaled = _unscaled(mask.score, dot) if mask.edge_score is mask.score else None
-    if unscaled is None or not _is_ordinary(unscaled[1]):
+    inside, edge = _unscaled(mask.score, dot), _unscaled(mask.edge_score, dot)
+    if inside is None or edge is None or inside[1] != edge[1] or not _is_ordinary(edge[1]):
         return Scores(dot, mask, None, is_zero_if_empty)
-    return Scores(dot, attrs.evolve(mask, score=unscaled[0], edge_score=unscaled[0]), unscaled[1], is_zero_if_empty)
+    return Scores(dot, attrs.evolve(mask, score=inside[0], edge_score=edge[0]), edge[1], is_zero_if_empty)
 
 
 def is_heavy(scores: Scores, key: Expr) -> bool:

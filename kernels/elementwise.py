@@ -8,11 +8,12 @@ from contextlib import ExitStack
 import attrs
 
 from lightsched.analysis.addresses import Store, at
+from lightsched.analysis.monoid import Monoid
 from lightsched.analysis.simplify import conjuncts, margin, simplify
 from lightsched.analysis.vectors import varies_with_any
 from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, ZERO, Expr, binary, ceil_div, select
-from lightsched.ir.function import Reduction
+from lightsched.ir.function import Combiner, Reduction
 from lightsched.ir.traverse import substitute
 from lightsched.kernels.body import Body, variable
 from lightsched.kernels.problem import Problem, parameter
@@ -85,7 +86,17 @@ def add_parts(problem: Problem, parts: Sequence[Part], threads: int, name: str) 
 
 
 def emit_reduction(body: Body, lane: Expr, serial: SerialReduction) -> dict[Expr, Expr]:
-    """Accumulate in every lane. Returns the variable that holds each result."""
+    """Accumulate in every lane. Returns each result in terms of the variables."""
+    monoid = Monoid.of(serial.reduction.combiner) if "mul" in (serial.reduction.combiner.simple_ops or ()) else None
+    if monoid is None or not monoid.products:
+        return dict(zip(serial.results, _accumulate(body, lane, serial), strict=True))
+    combiner = Combiner(monoid.running, monoid.incoming, monoid.results, associative=True)
+    reduction = attrs.evolve(serial.reduction, combiner=combiner, initial=monoid.identity)
+    totals = _accumulate(body, lane, attrs.evolve(serial, reduction=reduction, values=monoid.element(serial.values)))
+    return dict(zip(serial.results, monoid.finish(serial.reduction.initial, totals), strict=True))
+
+
+def _accumulate(body: Body, lane: Expr, serial: SerialReduction) -> list[Expr]:
     reduction, combiner = serial.reduction, serial.reduction.combiner
     accumulators = [variable(f"acc{i}", running.dtype, lane) for i, running in enumerate(combiner.running)]
     for accumulator in accumulators:
@@ -101,7 +112,7 @@ def emit_reduction(body: Body, lane: Expr, serial: SerialReduction) -> dict[Expr
                 stop = _loop_stop(axis, reduction.where, [lane, *reduction.axes[position:]])
                 loops.enter_context(body.loop(axis, f"r{position}", unroll if stop is axis.extent else 1, stop))
         body.assign_lanes(lane, accumulators, updated)
-    return dict(zip(serial.results, accumulators, strict=True))
+    return accumulators
 
 
 def _loop_stop(axis: Expr, where: Expr, inner: Sequence[Expr]) -> Expr:

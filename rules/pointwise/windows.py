@@ -25,6 +25,8 @@ def overlap_windows(region: Region, serial: SerialReduction, target: Target) -> 
     axes, taps = long_axes(region.axes), volume(serial.reduction.axes)
     if len(axes) < 2 or serial.reduction.where is not TRUE or taps.op != "const" or not 1 < taps.value <= _MOST_TAPS:
         return None
+    if "mul" in (serial.reduction.combiner.simple_ops or ()):  # the loop keeps a product's exponent apart
+        return None
     sliding = axes[-2]  # the last axis is the vector's
     if (
         sliding.extent.op != "const"

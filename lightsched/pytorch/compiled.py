@@ -65,7 +65,7 @@ class CompiledRegion(torch.nn.Module):
         self._function_dims = module.function().dims
         in_results = (names_in(size) for result in results.values() if result for part in result.sizes for size in part)
         self._weights: list[str] = []
-        self._frozen = Frozen(self._build)
+        self._frozen = Frozen(self._build, self._refill)
         self.dims = sorted(set(self._function_dims).union(*in_results))
 
     def freeze(self, are_weights: Sequence[bool]) -> None:
@@ -91,6 +91,9 @@ class CompiledRegion(torch.nn.Module):
         device = "sim" if self._options.device == "sim" else "gpu"
         executable = cached_build(self.module.function(), self._options, schedule, device, constants)
         return executable._replaying_graphs() if self._options.cudagraphs else executable
+
+    def _refill(self, executable: Executable, weights: Mapping[str, torch.Tensor]) -> None:
+        executable._replace_constants({name: self._as_stored(name, weight) for name, weight in weights.items()})
 
     def _as_stored(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.permute(self._permutations[name]) if name in self._permutations else tensor

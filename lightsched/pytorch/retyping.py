@@ -21,7 +21,7 @@ _VIEWS = (
     *(aten.select.int, aten.slice.Tensor, aten.unsqueeze.default, aten.squeeze.dims),
 )
 # With the position of the values that each writes.
-_WRITES = {
+_WRITES: dict[Any, int] = {
     **dict.fromkeys((aten.select_scatter.default, aten.slice_scatter.default), 1),
     aten.index_put.default: 2,
     **dict.fromkeys((aten.index_copy.default, aten.scatter.src), 3),

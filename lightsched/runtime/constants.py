@@ -11,7 +11,7 @@ import numpy as np
 from lightsched.errors import Error
 from lightsched.runtime import host, loading
 from lightsched.runtime.host import HostArray
-from lightsched.runtime.signature import Signature
+from lightsched.runtime.signature import Parameter, Signature
 
 
 class Constants:
@@ -19,7 +19,7 @@ class Constants:
 
     def __init__(self, arrays: Mapping[str, HostArray]) -> None:
         self.arrays = dict(arrays)
-        # Weak, so that weights which calls read only in packed form leave the GPU.
+        # Weak, so that a weight leaves the GPU with the last function whose calls read it.
         self._uploads: weakref.WeakValueDictionary[tuple[str, int], Any] = weakref.WeakValueDictionary()
 
     @staticmethod
@@ -31,19 +31,33 @@ class Constants:
                 raise Error(f"{signature.name}: constants= has no value for {', '.join(missing):.400}")
             for p in signature.constants:
                 if p.name not in arrays:
-                    arrays[p.name] = np.array(signature.host_array(p, _on_host(p.name, given[p.name])), order="C")
+                    arrays[p.name] = _copy_of(signature, p, given[p.name])
                 signature.check_dtype(p, str(arrays[p.name].dtype))
             signature.fit_dims([(p, arrays[p.name].shape) for p in signature.constants], {})
         return Constants(arrays)
 
-    def on_gpu(self, name: str, ordinal: int) -> Any:
+    def replace(self, signature: Signature, given: Mapping[str, Any]) -> None:
+        """Give some constants new values of the same shapes. On a GPU, they keep their addresses."""
+        self.arrays |= {p.name: _copy_of(signature, p, given[p.name]) for p in signature.constants if p.name in given}
+        for (name, ordinal), array in list(self._uploads.items()):
+            if name in given:
+                with loading.context().on_gpu(ordinal):
+                    array.set(host.as_bytes(self.arrays[name]))
+                    loading.context().cupy.cuda.get_current_stream().synchronize()
+
+    def on_gpu(self, name: str, ordinal: int, is_shared: bool = True) -> Any:
         """The bytes of a constant on the current GPU, once the current stream has caught up."""
         if (array := self._uploads.get((name, ordinal))) is None:
             cupy = loading.context().cupy
             array = cupy.asarray(host.as_bytes(self.arrays[name]))
-            cupy.cuda.get_current_stream().synchronize()  # before another thread can find it
-            self._uploads[name, ordinal] = array
+            if is_shared:
+                cupy.cuda.get_current_stream().synchronize()  # before another thread can find it
+                self._uploads[name, ordinal] = array
         return array
+
+
+def _copy_of(signature: Signature, parameter: Parameter, value: Any) -> HostArray:
+    return np.array(signature.host_array(parameter, _on_host(parameter.name, value)), order="C")
 
 
 def _on_host(name: str, value: Any) -> Any:

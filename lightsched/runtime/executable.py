@@ -107,6 +107,13 @@ class Executable:
         names = {p.name for routine in self._program.functions for p in routine.signature().constants}
         return {name: array for name, array in self._constants.arrays.items() if name in names}
 
+    def _replace_constants(self, values: Mapping[str, Any]) -> None:
+        """Prepare new values for some constants of this one function. No call may be in flight."""
+        self._constants.replace(self._signature, values)
+        vars(self).pop("_sim", None)
+        if "_gpu" in vars(self):
+            self._gpu.set_up_again()
+
     def _replaying_graphs(self) -> Executable:
         """Have calls on a GPU that pass all their outputs replay CUDA graphs."""
         if self.device == "gpu":

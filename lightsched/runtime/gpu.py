@@ -57,7 +57,7 @@ class GpuRunner:
         self.program, (self.routine,) = program, program.functions
         self.signature = self.routine.signature(constants.arrays)
         self._constants = constants
-        self._held: list[Any] = []
+        self._held: dict[int, dict[int, Any]] = {}  # on each GPU, the arrays of the buffers that last
         self._held_addresses: dict[int, list[int]] = {}  # of the constant and derived buffers, on each GPU
         self.context = loading.context()
         self._parameters: tuple[Parameter, ...] = self.signature.arrays + self.signature.outputs
@@ -178,31 +178,54 @@ class GpuRunner:
         for function, grid, block, slots, shared_bytes in launches:
             function(grid, block, tuple([values[slot] for slot in slots]), shared_mem=shared_bytes, stream=stream)
 
+    def set_up_again(self) -> None:
+        """Prepare changed constants in the memory that they have, since captured graphs hold its addresses."""
+        for ordinal, lasting in list(self._held.items()):
+            with self.context.on_gpu(ordinal):
+                self._prepare_constants(lasting, ordinal, self.context.cupy_library.current_stream(ordinal))
+
     def _set_up(self, ordinal: int, stream: Any) -> list[int]:
-        """Bring the constants to the current GPU and prepare them. It waits, since later calls may use any stream."""
+        """Bring the constants to the current GPU and prepare them."""
         if stream.ptr > 1 and stream.is_capturing():
             raise Error(f"call {self.routine.name} once before capturing it, so that its constants are on the GPU")
-        library, plan, held = self.context.cupy_library, CallPlan.of_setup(self.routine), set(self.routine.held)
-        launches = self._prepare_launches(plan, ordinal, library, [None] * len(self._parameters)).launches
         lasting: dict[int, Any] = {}
+        addresses = self._prepare_constants(lasting, ordinal, stream)
+        if self._held_addresses.setdefault(ordinal, addresses) is addresses:  # else another thread was quicker
+            self._held[ordinal] = lasting
+        return self._held_addresses[ordinal]
+
+    def _prepare_constants(self, lasting: dict[int, Any], ordinal: int, stream: Any) -> list[int]:
+        """Fill the buffers that calls read, and add them to `lasting`. It waits, since calls may use any stream."""
+        cupy, library, plan = self.context.cupy, self.context.cupy_library, CallPlan.of_setup(self.routine)
+        launches = self._prepare_launches(plan, ordinal, library, [None] * len(self._parameters)).launches
+        held = set(self.routine.held)
+
+        def memory(i: int) -> Any:
+            if (array := self.routine.buffers[i]).role == "constant":
+                return self._constants.on_gpu(array.name, ordinal, is_shared=i in held)
+            return library.empty((plan.nbytes[i],), "uint8", ordinal)[0]
+
+        # CuPy's own pool would keep what only the setup needs, out of PyTorch's reach.
+        pool = cupy.cuda.MemoryPool()
+        used = (
+            i
+            for i, array in enumerate(self.routine.buffers)
+            if array.role in ("constant", "derived") and plan.nbytes[i]
+        )
         with stream:
-            for i, array in enumerate(self.routine.buffers):
-                if array.role == "constant" and (i in held or plan.nbytes[i]):
-                    lasting[i] = self._constants.on_gpu(array.name, ordinal)
-                elif array.role == "derived":
-                    lasting[i], _ = library.empty((plan.nbytes[i],), "uint8", ordinal)
-            workspace, base = library.empty((plan.workspace_bytes,), "uint8", ordinal)
+            lasting |= {i: memory(i) for i in held - lasting.keys()}
+            with cupy.cuda.using_allocator(pool.malloc):
+                arrays = lasting | {i: memory(i) for i in used if i not in held}
+                workspace, base = library.empty((plan.workspace_bytes,), "uint8", ordinal)
         first_temporary = len(self.routine.buffers) - len(plan.offsets)
-        addresses = [lasting[i].data.ptr if i in lasting else 0 for i in range(first_temporary)]
+        addresses = [arrays[i].data.ptr if i in arrays else 0 for i in range(first_temporary)]
         values = plan.values(addresses + [base + at for at in plan.offsets], (), self.context.encode_tensor_map)
         for function, grid, block, slots, shared_bytes in launches:
             function(grid, block, tuple([values[slot] for slot in slots]), shared_mem=shared_bytes, stream=stream)
         stream.synchronize()
-        del workspace
-        kept = addresses[len(self._parameters) :]
-        if self._held_addresses.setdefault(ordinal, kept) is kept:  # else another thread was quicker
-            self._held += [lasting[i] for i in held]
-        return self._held_addresses[ordinal]
+        del workspace, arrays
+        pool.free_all_blocks()
+        return addresses[len(self._parameters) :]
 
     def _copy(self, prepared: Prepared, position: int, view: int, dense: int, stream: Any) -> None:
         """Copy an input from its view to dense memory, or an output the other way."""

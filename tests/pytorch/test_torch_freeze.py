@@ -9,6 +9,7 @@ from torch import nn
 import lightsched.pytorch
 from lightsched.pytorch import compiled
 from lightsched.pytorch.freezing import Frozen
+from lightsched.runtime.executable import Executable
 
 OPTIONS = {"target": "sm_80", "device": "sim", "strict": True, "freeze": True}
 
@@ -35,16 +36,58 @@ def convolution_and_norm():
 
 def test_weights_are_copied_once_for_each_instance_of_a_model(builds):
     first, second, x = convolution_and_norm(), convolution_and_norm(), torch.randn(2, 4, 5, 5)
-    expected = first(x)
     for model in first, second, first, second:
         torch.testing.assert_close(frozen(model)(x), model(x))
     assert len(builds) == 2 and {"0.weight", "1.running_var"} <= {*builds[0]}
-    first.load_state_dict(second.state_dict())
-    torch.testing.assert_close(frozen(first)(x), expected)
+
+
+def test_changed_weights_are_packed_again_with_no_new_build(builds, monkeypatch):
+    def swap_twice():  # the second may get the address that the weight had
+        for _ in range(2):
+            model[0].bias.data = torch.randn(8)
+
+    def add_in_inference_mode():
+        with torch.inference_mode():
+            model[1].running_var.add_(1)
+
+    model, x, refills, replace = convolution_and_norm(), torch.randn(2, 4, 5, 5), [], Executable._replace_constants
+    monkeypatch.setattr(Executable, "_replace_constants", lambda *a: refills.append(sorted(a[1])) or replace(*a))
+    changes = [
+        lambda: None,
+        lambda: model[0].weight[2].mul_(3),
+        lambda: None,
+        swap_twice,
+        add_in_inference_mode,
+        lambda: model.load_state_dict(convolution_and_norm().state_dict()),
+    ]
+    for change in changes:
+        change()
+        torch.testing.assert_close(frozen(model)(x), model(x))
+    assert len(builds) == 1 and len(refills) == 4 and refills[:3] == [["0.weight"], ["0.bias"], ["1.running_var"]]
+    model[0].bias = nn.Parameter(torch.randn(8))
+    torch.testing.assert_close(frozen(model)(x), model(x))
+
+
+def test_new_memory_at_the_old_address_is_a_change():
+    refills, weight, memory = [], torch.ones(4), bytearray(16)
+    held = Frozen(lambda _: None, lambda _, weights: refills.append(list(weights)))
+    for _ in range(2):
+        weight.data = torch.frombuffer(memory, dtype=torch.float32)
+        held.executable_for({"w": weight})
+    assert refills == [["w"]]
+
+
+def test_inference_tensors_have_no_version_and_are_read_at_each_call(builds):
+    with torch.inference_mode():
+        model, x = nn.Linear(4, 4), torch.ones(2, 4)
+        for _ in range(2):
+            torch.testing.assert_close(frozen(model)(x), model(x))
+            model.weight.add_(1)
+    assert builds == [[]]
 
 
 def test_what_was_built_goes_with_its_weights():
-    held, weight = Frozen(lambda _: nn.Identity()), torch.ones(4)
+    held, weight = Frozen(lambda _: nn.Identity(), None), torch.ones(4)
     built = weakref.ref(held.executable_for({"w": weight})[0])
     assert built() is not None
     del weight

@@ -49,6 +49,7 @@ _BIT_21 = (8 + 2, 0x20)  # its byte and mask in a tensor map
 class _ThreadState(threading.local):
     def __init__(self):
         self.gpu, self.has_context, self.cupy_streams, self.torch_streams = 0, False, {}, {}
+        self.cupy_pool = "cupy"
 
 
 class Machine:
@@ -63,6 +64,7 @@ class Machine:
         self.queues = {}  # (gpu, stream) -> work not yet done
         self.captures = {}  # stream -> work recorded
         self.pools = {}  # (library, gpu, stream, size) -> free addresses
+        self.given_back = []  # the sizes of the blocks that pools have released
         self.stream_owners, self.binaries, self.modules, self.functions, self.maps = {}, {}, {}, {}, {}
         self.handles = itertools.count(0x1000, 0x10)
         self.launches, self.encoded_maps, self.allocations, self.synchronisations = [], [], 0, 0
@@ -263,16 +265,37 @@ def _make_cupy(machine):
             machine.synchronise(get_current_stream(self._block.gpu).ptr, self._block.gpu)
             return self.peek()
 
+        def set(self, values):
+            assert (values.shape, values.dtype, self._block.gpu) == (self.shape, self.dtype, thread.gpu)
+            assert values.flags.c_contiguous, "a strided upload would need one of CuPy's own kernels"
+            address, staged = self.data.ptr, values.copy()
+            if staged.size:
+                machine.enqueue(get_current_stream().ptr, lambda: machine.memory.write(address, staged))
+
+    class MemoryPool:
+        def __init__(self):
+            self.malloc = f"cupy pool {next(machine.handles)}"
+
+        def free_all_blocks(self):
+            for key in [key for key in machine.pools if key[0] == self.malloc]:
+                machine.given_back += [key[-1]] * len(machine.pools[key])
+                machine.pools[key].clear()
+
+    @contextlib.contextmanager
+    def using_allocator(malloc):
+        previous, thread.cupy_pool = thread.cupy_pool, malloc
+        try:
+            yield
+        finally:
+            thread.cupy_pool = previous
+
     def empty(shape, dtype):
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-        return ndarray(_Block(machine, "cupy", thread.gpu, get_current_stream().ptr, nbytes), shape, dtype)
+        return ndarray(_Block(machine, thread.cupy_pool, thread.gpu, get_current_stream().ptr, nbytes), shape, dtype)
 
     def asarray(values):
-        assert values.flags.c_contiguous, "a strided upload would need one of CuPy's own kernels"
-        array, staged = empty(values.shape, values.dtype), values.copy()
-        address = array.data.ptr
-        if staged.size:
-            machine.enqueue(get_current_stream().ptr, lambda: machine.memory.write(address, staged))
+        array = empty(values.shape, values.dtype)
+        array.set(values)
         return array
 
     def from_dlpack(foreign):
@@ -314,6 +337,8 @@ def _make_cupy(machine):
     cuda = space(
         Stream=Stream,
         Module=Module,
+        MemoryPool=MemoryPool,
+        using_allocator=using_allocator,
         get_current_stream=get_current_stream,
         runtime=runtime,
         driver=space(funcSetAttribute=set_attribute),

@@ -152,6 +152,29 @@ def test_each_gpu_gets_its_own_copy_once(monkeypatch):
     assert sorted(exe._constants._uploads) == [("b", 0), ("b", 1)]
 
 
+def test_what_only_the_setup_reads_is_given_back_to_the_gpu(monkeypatch):
+    machine = Machine([A100]).install(monkeypatch)
+    exe, inputs, expected = built(centred(), ["w", "b"], "gpu")
+    assert_array_equal(exe(machine.cupy.empty((4, 8), np.float32).poke(inputs["x"])).get(), expected)
+    assert W.nbytes in machine.given_back
+    assert W.nbytes not in [nbytes for (*_, nbytes), free in machine.pools.items() if free]
+
+
+def test_a_captured_graph_sees_constants_that_are_replaced(monkeypatch):
+    machine = Machine([A100]).install(monkeypatch)
+    exe, inputs, _ = built(centred(), ["w", "b"], "gpu")
+    x, stream = machine.cupy.empty((4, 8), np.float32).poke(inputs["x"]), machine.cupy.cuda.Stream()
+    result = exe(x, stream=stream)
+    stream.synchronize()
+    stream.begin_capture()
+    exe(x, out=result, stream=stream)
+    graph = stream.end_capture()
+    exe._replace_constants({"w": W, "b": 3 * W[0]})
+    graph.launch(stream)
+    stream.synchronize()
+    assert_array_equal(result.peek(), 3 * inputs["x"] - 5)
+
+
 def test_another_stream_finds_the_constants_ready_and_a_first_call_cannot_be_captured(monkeypatch):
     machine = Machine([A100]).install(monkeypatch)
     exe, inputs, expected = built(centred(), ["w", "b"], "gpu")

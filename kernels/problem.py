@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+import attrs
+
 from lightsched.analysis.addresses import Store
 from lightsched.analysis.vectors import varies_with_any
 from lightsched.ir.expr import Buffer, Expr, JoinedBuffer, axis
@@ -15,6 +17,8 @@ from lightsched.kernels.syntax import STORED_TYPES, index_type, value_type
 from lightsched.plan import Argument, Launch, TensorMap, argument_type
 
 _FP8_TYPE = re.compile(r"\be(4m3|5m2)\b")
+_ENTRY = 'extern "C" __global__ void'
+_FIRST_STATEMENT = "  const ${kernel}_problem problem{"
 
 
 class Problem:
@@ -87,7 +91,7 @@ class Problem:
         """Finish the kernel: `statements` use `problem`, and `resident` blocks must fit the registers of an SM."""
         members, parameters, values = [], [], []
         for argument, name in self._arguments.items():
-            member, parameter = self._declarations(argument)
+            member, parameter = _declarations(argument, self.writes)
             members.append(f"{member} {name};")
             parameters.append(f"    {parameter} {name}")
             values.append(f"&{name}" if isinstance(argument, TensorMap) else name)
@@ -104,9 +108,9 @@ class Problem:
             "\n\n".join(sections),
             "};",
             "",
-            f'extern "C" __global__ void {attributes} ${{kernel}}(',
+            f"{_ENTRY} {attributes} ${{kernel}}(",
             ",\n".join(parameters) + ") {",
-            f"  const ${{kernel}}_problem problem{{{', '.join(values)}}};",
+            f"{_FIRST_STATEMENT}{', '.join(values)}}};",
             *_indent(statements),
             "}",
         ]
@@ -119,19 +123,63 @@ class Problem:
             threads=threads,
             shared_bytes=shared_bytes,
             cluster=cluster,
-            headers=(*["fp8.cuh"] * bool(_FP8_TYPE.search(code)), *headers, *self._headers),
+            headers=(*_type_headers(code), *headers, *self._headers),
             accesses=self._accesses,
         )
 
-    def _declarations(self, argument: Argument) -> tuple[str, str]:
-        """The argument's type as a member and as a kernel parameter."""
-        if isinstance(argument, TensorMap):
-            return "const TensorMap*", "const __grid_constant__ TensorMap"
-        if isinstance(argument, Buffer):
-            pointer = f"{'' if argument in self.writes else 'const '}{STORED_TYPES[argument.dtype]}*"
-            return pointer, f"{pointer} __restrict__"
-        ctype = STORED_TYPES[argument_type(argument)]
-        return ctype, ctype
+
+class Prologue:
+    """A function for a finished kernel to call before all else. `reads` are the values that its `body` evaluates."""
+
+    def __init__(self, launch: Launch, name: str, reads: Sequence[Expr]) -> None:
+        self._launch, self._name, self._reads = launch, f"${{kernel}}_{name}", reads
+        self._arguments = list(launch.arguments)
+        self._used: dict[Argument, str] = {}
+        self.body = Body(self._argument, {})
+
+    @staticmethod
+    def fits(launch: Launch) -> bool:
+        """Whether a `Problem` wrote the kernel, and no user's rule."""
+        return launch.code.count(f") {{\n{_FIRST_STATEMENT}") == launch.code.count(_ENTRY) == 1
+
+    def _argument(self, argument: Argument) -> str:
+        if argument not in self._arguments:
+            self._arguments.append(argument)
+        return self._used.setdefault(argument, f"${{arg{self._arguments.index(argument)}}}")
+
+    def launch(self) -> Launch:
+        old = self._launch
+        types = {argument: _declarations(argument, old.writes) for argument in self._used}
+        own = ", ".join(f"{types[argument][0]} {name}" for argument, name in self._used.items())
+        function = "\n".join([f"LS_DEVICE void {self._name}({own}) {{", *_indent(self.body.lines), "}"])
+        struct, entry = old.code.split(_ENTRY)
+        signature, statements = entry.split(f") {{\n{_FIRST_STATEMENT}")
+        added = [f"    {types[each][1]} {self._used[each]}" for each in self._arguments[len(old.arguments) :]]
+        signature += ",\n" * bool(added and old.arguments) + ",\n".join(added)
+        call = f"  {self._name}({', '.join(self._used.values())});"
+        fetches = (each for each in loads_in(self._reads) if each.value not in old.buffers)
+        return attrs.evolve(
+            old,
+            code=f"{struct}{function}\n\n{_ENTRY}{signature}) {{\n{call}\n{_FIRST_STATEMENT}{statements}",
+            arguments=self._arguments,
+            headers=tuple(dict.fromkeys([*_type_headers(function), *old.headers, *self.body.headers])),
+            accesses=(*old.accesses, *((each.value, each.args[0]) for each in fetches)),
+        )
+
+
+def _declarations(argument: Argument, writes: Sequence[Buffer]) -> tuple[str, str]:
+    """The argument's type as a member and as a kernel parameter."""
+    if isinstance(argument, TensorMap):
+        return "const TensorMap*", "const __grid_constant__ TensorMap"
+    if isinstance(argument, Buffer):
+        pointer = f"{'' if argument in writes else 'const '}{STORED_TYPES[argument.dtype]}*"
+        return pointer, f"{pointer} __restrict__"
+    ctype = STORED_TYPES[argument_type(argument)]
+    return ctype, ctype
+
+
+def _type_headers(code: str) -> list[str]:
+    return ["fp8.cuh"] if _FP8_TYPE.search(code) else []
 
 
 def _joined_type(joined: JoinedBuffer) -> str:

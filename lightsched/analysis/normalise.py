@@ -41,8 +41,8 @@ _MOST_DIMS_IN_A_SUM = 8
 
 
 def live_stages(function: Function) -> list[Stage]:
-    """The stages that some output needs, in order."""
-    needed = set(function.outputs)
+    """The stages that some output or check needs, in order."""
+    needed = set(function.roots)
     live = []
     for stage in reversed(function.stages):
         if not needed.isdisjoint(stage.outputs):

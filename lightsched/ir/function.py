@@ -126,6 +126,14 @@ class Parameter:
     scalar: Expr | None = None  # a `scalar` node, or a `dim` when the parameter is also a size
 
 
+@attrs.frozen
+class Check:
+    """A call fails with `message` unless every element of `holds`, which a stage with no reduction defines, is true."""
+
+    holds: Buffer
+    message: str
+
+
 @attrs.frozen(eq=False, repr=False)
 class Function:
     name: str
@@ -136,6 +144,7 @@ class Function:
     bound: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
     returns: tuple[str, ...] = attrs.field(default=(), kw_only=True)
     requires: tuple[Expr, ...] = attrs.field(default=(), kw_only=True)  # conditions on the dims, checked at each call
+    checks: tuple[Check, ...] = attrs.field(default=(), kw_only=True)  # conditions on the data, asserted by kernels
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:
@@ -144,6 +153,11 @@ class Function:
     @property
     def outputs(self) -> tuple[Buffer, ...]:
         return tuple(parameter.output for parameter in self.parameters if parameter.output)
+
+    @property
+    def roots(self) -> tuple[Buffer, ...]:
+        """What a call must compute."""
+        return (*self.outputs, *(check.holds for check in self.checks))
 
     @property
     def dims(self) -> tuple[str, ...]:

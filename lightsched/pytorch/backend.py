@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from lightsched.errors import Error
-from lightsched.pytorch import freezing, lower_attention, resizing
+from lightsched.pytorch import checks, freezing, lower_attention, resizing
 from lightsched.pytorch.aliasing import AliasCheck, SharedMemory
 from lightsched.pytorch.compiled import KERNELS, CompiledRegion
 from lightsched.pytorch.inspection import VISITS, Visit, describe_lacking
@@ -62,7 +62,7 @@ compile_graph.reset = KERNELS.clear  # type: ignore[attr-defined]  # `torch.comp
 
 def _replace_calls(module: GraphModule) -> None:
     """Swap the functions that PyTorch would decompose badly. Tensor subclasses may not know ours, and keep theirs."""
-    for function, replacement in (lower_attention.REPLACEMENTS | resizing.REPLACEMENTS).items():
+    for function, replacement in (lower_attention.REPLACEMENTS | resizing.REPLACEMENTS | checks.REPLACEMENTS).items():
         for node in module.graph.find_nodes(op="call_function", target=function):
             if type(node.meta.get("example_value")) is FakeTensor:
                 node.target = replacement

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -42,7 +43,14 @@ def decompositions_except(lowered: Collection[Any]) -> dict[Any, Callable[..., A
         aten._thnn_fused_lstm_cell.default: _lstm_cell,
         aten._thnn_fused_gru_cell.default: _gru_cell,
     }
+    for fill in aten.index_fill.int_Scalar, aten.index_fill.int_Tensor:
+        table[fill] = functools.partial(_index_fill, table[fill])
     return {operator: function for operator, function in table.items() if operator not in lowered}
+
+
+def _index_fill(fill: Callable[..., Tensor], x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """PyTorch's decomposition passes the indices to `index_copy`, which takes no negative ones."""
+    return fill(x, dim, torch.where(index < 0, index + (x.shape[dim] if x.ndim else 1), index), value)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from lightsched import te
 from lightsched.analysis.verify import verify
@@ -20,11 +21,13 @@ from lightsched.errors import Error
 from lightsched.frontend.builder.assembly import assemble
 from lightsched.frontend.builder.tensor import Tensor
 from lightsched.frontend.names import Names
-from lightsched.frontend.value import as_value
+from lightsched.frontend.value import as_value, cast
+from lightsched.ir.dtypes import FLOATS
 from lightsched.ir.function import Function, Parameter
 from lightsched.pytorch import lower_attention, resizing
 from lightsched.pytorch.arrays import Array, copied, same_shape
 from lightsched.pytorch.bit_casts import move_packed_halves_as_integers
+from lightsched.pytorch.checks import Checked, is_assert
 from lightsched.pytorch.complex_pairs import split_complex_numbers
 from lightsched.pytorch.exported_sizes import compute_number, name_sizes, ranges_of_symbols_only, requirements
 from lightsched.pytorch.fakes import SYMBOLIC, Unsupported, dtype_name, fake_of, memory_order
@@ -119,9 +122,10 @@ class _Lowering:
                 self._take(node, spec, changed)
             except Unsupported as reason:
                 raise Error(f"the input {spec.target or node.name!r} is not supported: {reason}") from None
-        for node in _needed(graph):
+        for_results = set(_needed(graph, [graph.output_node()]))
+        for node in _needed(graph, [graph.output_node(), *filter(is_assert, graph.nodes)]):
             try:
-                self._values[node] = self._lower(node)
+                self._values[node] = self._lower(node) if node in for_results else self._lower_for_check(node)
             except Unsupported as reason:
                 lacking.setdefault(f"{node.target} ({reason})" if str(reason) else str(node.target), []).append(node)
                 self._values[node] = self._stand_in(fake_of(node))
@@ -191,6 +195,18 @@ class _Lowering:
             return compute_number(node, self._value_of)
         return lower(node, self._symbols, self._value_of)
 
+    def _lower_for_check(self, node: Node) -> Any:
+        """A check runs on the device, so the numbers that it takes from tensors need not reach the host."""
+        if node.target in (aten._local_scalar_dense.default, aten.item.default):
+            array = self._value_of(node.all_input_nodes[0])
+            wide = "float64" if array.dtype in FLOATS else "bool" if array.dtype == "bool" else "int64"
+            return cast(array[(0,) * array.ndim], wide)
+        if node.target in (operator.and_, operator.or_):
+            return node.target(*map(as_value, map_arg(node.args, self._value_of)))  # type: ignore[operator]
+        if node.target is torch.sym_not:
+            return ~as_value(self._value_of(node.all_input_nodes[0]))
+        return self._lower(node)
+
     def _stand_in(self, fake: Any) -> Any:
         """Something in place of a result that we lack, so that one error can name every such operator."""
         if isinstance(fake, tuple | list):
@@ -217,7 +233,8 @@ class _Lowering:
                 old = self._inputs[self._name_of_target[spec.target]] if is_update else None
                 outputs[name] = self._stored(self._values[result] if isinstance(result, Node) else result, old, outputs)
                 updates |= {self._name_of_target[spec.target]: name} if is_update else {}
-        function = assemble(self._inputs | outputs, "forward")
+        checks = [value for value in self._values.values() if isinstance(value, Checked)]
+        function = assemble(self._inputs | outputs, "forward", checks)
         by_name = {p.name: p for p in function.parameters}
         parameters: list[Parameter] = [
             attrs.evolve(p, output=by_name[updates[p.name]].output) if p.name in updates else p
@@ -250,9 +267,9 @@ class _NoStandIn(Exception):
     """A node reads the result of one that has been refused."""
 
 
-def _needed(graph: torch.fx.Graph) -> list[Node]:
-    """The nodes that the results depend on, which leaves out the checks."""
-    needed = {graph.output_node()}
+def _needed(graph: torch.fx.Graph, roots: list[Node]) -> list[Node]:
+    """The roots, and the nodes that they depend on."""
+    needed = set(roots)
     for node in reversed(graph.nodes):
         if node in needed:
             needed.update(node.all_input_nodes)

@@ -24,6 +24,7 @@ from lightsched.pytorch import (
     lower_views,
 )
 from lightsched.pytorch.arrays import Array, copied, is_empty, laid_out, same_shape
+from lightsched.pytorch.checks import Checked, with_index_checks
 from lightsched.pytorch.decompositions import decompositions_except
 from lightsched.pytorch.fakes import Unsupported, dtype_name, fake_of, memory_order
 from lightsched.pytorch.names import stage_name
@@ -45,11 +46,12 @@ _TABLES = (
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    return decompositions_except([*(each for each in LOWERINGS if not isinstance(each, str)), aten.polar.default])
+    table = decompositions_except([*(each for each in LOWERINGS if not isinstance(each, str)), aten.polar.default])
+    return with_index_checks(table, LOWERINGS)
 
 
 def lower(node: Node, symbols: Symbols, value_of: Callable[[Node], Any]) -> Any:
-    """The Array of a node, or a list of them. `value_of` gives its arguments. Raises `Unsupported`."""
+    """The Array of a node, a list of them, or a `Checked`. `value_of` gives its arguments. Raises `Unsupported`."""
     if (lowering := LOWERINGS.get(node.target) or LOWERINGS.get(str(node.target))) is None:
         raise Unsupported
     call, fake = Call(node, stage_name(node), symbols), fake_of(node)
@@ -58,6 +60,8 @@ def lower(node: Node, symbols: Symbols, value_of: Callable[[Node], Any]) -> Any:
         if isinstance(fake, torch.Tensor) and is_empty(call.shape):
             return Array.row_major(ops.full(call.shape, 0, call.dtype, call.name))
         result = lowering(call, *positional, **keywords)
+        if isinstance(result, Checked):
+            return result
         if isinstance(fake, torch.Tensor):
             return _conform(result, fake, call)
         if any(user.users and result[user.args[1]] is None for user in node.users):

@@ -19,6 +19,7 @@ from lightsched.frontend.names import Names
 from lightsched.ir.expr import symbols_of
 from lightsched.ir.function import Function, Module
 from lightsched.pytorch.arrays import Array, copied
+from lightsched.pytorch.checks import Checked
 from lightsched.pytorch.compiled import CompiledRegion, Result
 from lightsched.pytorch.fakes import SYMBOLIC, Unsupported, dtype_name, fake_of, is_dense, is_host_scalar, memory_order
 from lightsched.pytorch.lowering import lower
@@ -96,8 +97,12 @@ class Region:
         self._inputs[name] = _Input(node, placeholder, order)
         return Array(placeholder, order)
 
+    @property
+    def checks(self) -> dict[Node, Checked]:
+        return {node: value for node in self.members if isinstance(value := self._values[node], Checked)}
+
     def finish(self, outputs: Sequence[Node], name: str, options: Options) -> tuple[CompiledRegion, list[Node]]:
-        """The callable that gives `outputs`, and the nodes that it takes."""
+        """The callable that gives `outputs` and makes the checks, and the nodes that it takes."""
         stored: dict[Tensor, Node] = {}
         overwriting = [self._values[node].tensor for node in outputs if is_mutation(node)]
         for node in outputs:
@@ -109,16 +114,20 @@ class Region:
         parameters |= {name: (parameters[name], self._values[node].tensor) for node, name in updated.items()}
         fresh = {self._names.claim(tensor.name): tensor for tensor in stored}
         parameters |= fresh
-        function = assemble(parameters, name)
+        spare = None if outputs else self._names.claim("checked")  # a function must have an output
+        parameters |= {spare: te.compute((), lambda: te.const(True, "bool"), spare)} if spare else {}
+        function = assemble(parameters, name, [*self.checks.values()])
         # PyTorch's guards may allow only a few sizes, such as those with `n // 2 == 5`, which our search would miss.
         verify(function, checks_bounds=not function.dims)
         function = _without_unused_inputs(function)
         inputs: Mapping[str, _Input] = {
-            p.name: self._inputs[p.name] for p in function.parameters if p.name not in fresh
+            p.name: self._inputs[p.name] for p in function.parameters if p.name not in fresh and p.name != spare
         }
         orders = {name: each.order for name, each in inputs.items()}
         made = {stored[tensor]: (name, self._result(tensor, fake_of(stored[tensor]))) for name, tensor in fresh.items()}
         results = dict(made.get(node) or (updated[node], None) for node in outputs)
+        if spare:
+            results[spare] = Result(torch.bool, fake_of(next(iter(self.checks)).args[0]).device, (), (), ())
         return CompiledRegion(Module((function,)), orders, results, options), [each.node for each in inputs.values()]
 
     def _stored(self, node: Node, taken: Collection[Tensor]) -> Tensor:

@@ -109,7 +109,7 @@ def _nearest(x: Tensor, sizes: list[Any], factors: list[Any], mode: str) -> Tens
         return found.long().clamp(max=length - 1)
 
     axes = enumerate(zip(x.shape[2:], sizes, factors, strict=True))
-    return aten.index(x, [None, None, *(_along(sources(*axis), d, len(sizes)) for d, axis in axes)])
+    return aten._unsafe_index(x, [None, None, *(_along(sources(*axis), d, len(sizes)) for d, axis in axes)])
 
 
 def _linear(x: Tensor, sizes: list[Any], factors: list[Any], align_corners: bool) -> Tensor:
@@ -128,7 +128,7 @@ def _linear(x: Tensor, sizes: list[Any], factors: list[Any], align_corners: bool
 
     def blend(*chosen: Tensor) -> Tensor:
         if len(chosen) == len(axes):
-            return aten.index(x, [None, None, *chosen]).to(wide)
+            return aten._unsafe_index(x, [None, None, *chosen]).to(wide)
         before, after, weight = axes[len(chosen)]
         return blend(*chosen, before) * (1 - weight) + blend(*chosen, after) * weight
 

@@ -16,6 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from lightsched.frontend.builder import sizes
 from lightsched.pytorch.bit_casts import move_packed_halves_as_integers
+from lightsched.pytorch.checks import check_index
 from lightsched.pytorch.compiled import CompiledRegion
 from lightsched.pytorch.complex_pairs import split_complex_numbers
 from lightsched.pytorch.fakes import SYMBOLIC, Unsupported, fake_of, is_host_scalar, tensors_of
@@ -102,6 +103,8 @@ class Split:
         results = tensors_of(node)
         if node.target is operator.getitem:
             return True
+        if node.target is check_index:
+            return bool(fake_of(node.args[0]).device != self.device)
         if not results:
             return getattr(node.target, "namespace", "aten") == "aten"
         if results[0].is_complex() and getattr(node.target, "is_view", False):
@@ -172,7 +175,7 @@ class Split:
         for step in reversed(self._steps):
             if isinstance(step, Node):
                 needed |= self._needs(step.all_input_nodes)
-            elif outputs := [node for node in step.members if node in needed or is_mutation(node)]:
+            elif (outputs := [node for node in step.members if node in needed or is_mutation(node)]) or step.checks:
                 name = "forward" if len(regions) == 1 else f"forward_{regions.index(step) + 1}"
                 compiled, inputs = step.finish(outputs, name, options)
                 finished[step] = compiled, inputs, outputs

@@ -16,6 +16,7 @@ from lightsched.gpus import as_target
 from lightsched.ir.function import Function
 from lightsched.plan import Launch
 from lightsched.rules import DEFAULT_RULES, Fallback
+from lightsched.schedule.assertions import assertions_of, carry, operands_of
 from lightsched.schedule.chain import Chain, Rule
 from lightsched.schedule.checks import check_arguments
 from lightsched.schedule.constants import checked_names, fixed_buffers, split_launches, split_stages
@@ -73,7 +74,11 @@ def _schedule(
     check_arguments(function)
     function = with_channels_last(function)
     given = fixed_buffers(function, names)
-    ahead, call = split_stages(normalise(function), function.outputs, given)
+    stages = normalise(function)
+    assertions = assertions_of(function, stages)
+    stored = [buffer for buffer in operands_of(assertions) if buffer not in function.inputs]
+    whole = Group.computing([*function.outputs, *stored], stages)
+    ahead, call = split_stages(whole.stages, whole.outputs, given)
     constants = frozenset({*given, *ahead.outputs})
     groups: list[Group] = []
 
@@ -88,6 +93,9 @@ def _schedule(
         return launches
 
     planned = [each for part in (ahead, call) for each in launches_for(with_patches(function, part), chain)]
+    if assertions:
+        _, repeated = split_launches(planned, function.outputs, given)
+        planned = carry(assertions, function, groups, planned, repeated, kernels)
     launches, in_place = share_versions(function, tuple(groups), planned, launches_for)
     setup, each_call = split_launches(launches, function.outputs, given)
     own_names = tuple(parameter.name for parameter in function.parameters if parameter.name in names)

@@ -26,7 +26,7 @@ def with_channels_last(function: Function) -> Function:
     wanted = [found for stage in function.stages for found in _convolved(stage)]
     if not wanted:
         return function
-    outputs = set(function.outputs)
+    outputs = set(function.roots)
     movable: dict[Buffer, Stage] = {}
     for stage in function.stages:
         if outputs.isdisjoint(stage.outputs) and (stage.reduction is None or stage.reduction.combiner.associative):

@@ -31,7 +31,7 @@ _DECLARATION = re.compile(r"(.*?)([\w$%]+)\s*((?:\[\d*\])*)\s*(?:=(.*))?", re.DO
 _ADDRESS = re.compile(r"\[\s*([^\s+,\]]+)\s*(?:\+\s*([^\s,\]]+))?\s*(?:,\s*(\{[^}]*\})\s*)?\]")
 
 # Their first operand is read, not written.
-_NO_RESULT = frozenset({"bar", "barrier", "bra", "brx", "nanosleep", "setmaxnreg"})
+_NO_RESULT = frozenset({"assertfail", "bar", "barrier", "bra", "brx", "nanosleep", "setmaxnreg"})
 
 
 @attrs.frozen
@@ -208,6 +208,12 @@ class Linker:
     def _inline(self, call: str, scope: _Scope, place: Any) -> None:
         parts = [part.strip() for part in _OPERAND.findall(call)]
         name = next(part for part in parts if part[0] != "(")
+        if name == "__assertfail":  # the driver supplies it. Its first argument is the message
+            inner = _Scope(scope)
+            inner.names["%message"] = Register("%message", 8)
+            self._emit(None, "ld.param.b64", f"%message, [{parts[-1][1:].split(',')[0].strip()}]", inner, place)
+            self._emit(None, "assertfail", "%message", inner, place)
+            return
         if name not in self._functions or name in self._inlining:
             self._emit(None, f"call.{name}", "", scope, place)  # refused if a thread gets there
             return

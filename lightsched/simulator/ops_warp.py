@@ -6,9 +6,10 @@ import numpy as np
 
 from lightsched.simulator.decode import Op, Reader, Step, decodes, no_effect
 from lightsched.simulator.faults import Fault
+from lightsched.simulator.memory import REGION_SHIFT
 from lightsched.simulator.syntax import Operand
 from lightsched.simulator.threads import Group
-from lightsched.simulator.values import BOOL, S32, U32, WARP, Value, both, by_warp, from_warps
+from lightsched.simulator.values import BOOL, S32, U32, U64, WARP, Value, both, by_warp, from_warps
 
 _LANES = np.arange(WARP, dtype=S32)
 _LANE_BITS = np.uint32(1) << _LANES.astype(U32)
@@ -189,6 +190,21 @@ def _barrier(op: Op) -> Step:
 def _timing_only(op: Op) -> Step:
     """Launches never overlap here, and nothing is timed."""
     return no_effect
+
+
+@decodes("assertfail")
+def _assertfail(op: Op) -> Step:
+    """The linker makes this of a call of `__assertfail`."""
+    read_address = op.reader(op.operands[0], U64)
+
+    def step(group: Group) -> None:
+        addresses, active = np.broadcast_arrays(read_address(group), True if group.mask is None else group.mask)
+        address = int(addresses[active][0])
+        text = group.team.launch.kernel.constants[address >> REGION_SHIFT]
+        message = text.data[address - text.address :].tobytes().partition(b"\0")[0]
+        raise Fault("assert", message.decode(errors="replace"))
+
+    return step
 
 
 @decodes("trap")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lightsched.analysis.estimates import NOMINAL_SIZE
+from lightsched.analysis.estimates import NOMINAL_SIZE, can_estimate
 from lightsched.errors import Error
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Buffer
@@ -108,6 +108,7 @@ def _draw(
 def _index_limits(function: Function, dims: Mapping[str, int]) -> dict[Buffer, int]:
     """For each buffer of indices, the least extent that it indexes."""
     limits: dict[Buffer, int] = {}
+    checked = {check.holds for check in function.checks}
     for stage in reversed(function.stages):
         inherited = [(value, limits[b]) for b, value in zip(stage.outputs, stage.values, strict=False) if b in limits]
         indices = [
@@ -116,6 +117,9 @@ def _index_limits(function: Function, dims: Mapping[str, int]) -> dict[Buffer, i
             for index, extent in zip(load.args, load.value.shape, strict=True)
             if index.has_load
         ]
+        for test in postorder(stage.values) if stage.outputs[0] in checked else ():
+            if test.op == "lt" and test.args[0].dtype == dtypes.INDEX and can_estimate(test.args[1]):
+                indices.append((test.args[0], evaluate_size(test.args[1], dims)))
         for index, extent in inherited + indices:
             # Only a value that is used nearly as it stands: bits of a packed word may index a small table.
             for node in postorder([index], lambda node: node.op in ("cast", "add", "min", "max", "if", "select")):

@@ -15,7 +15,7 @@ from lightsched.frontend.translate import translate
 from lightsched.frontend.value import Value, describe
 from lightsched.ir import expr as ir
 from lightsched.ir.expr import Buffer, Expr
-from lightsched.ir.function import Function, Module, Parameter, Stage
+from lightsched.ir.function import Check, Function, Module, Parameter, Stage
 
 # A placeholder's own buffer, or a definition and the position of one of its outputs.
 Key = TensorBuffer | tuple[Definition, int]
@@ -30,8 +30,10 @@ def function(parameters: Sequence[Any] | Mapping[str, Any], name: str = "main") 
     return verified([assemble(parameters, name)])
 
 
-def assemble(parameters: Sequence[Any] | Mapping[str, Any], name: str) -> Function:
-    """The function, not yet verified."""
+def assemble(
+    parameters: Sequence[Any] | Mapping[str, Any], name: str, checks: Sequence[tuple[Tensor, str]] = ()
+) -> Function:
+    """The function, not yet verified. Each of `checks` is a tensor that must be all true, and a message."""
     named = _name_parameters(parameters)
     buffers: dict[Key, Buffer] = {}
     buffer_names, stage_names = Names(named), Names()
@@ -50,13 +52,15 @@ def assemble(parameters: Sequence[Any] | Mapping[str, Any], name: str) -> Functi
             sides[side] = buffers[_key(source)] = Buffer(own_name, source.shape, source.dtype)
         signature.append(Parameter(public, sides.get("input"), sides.get("output")))
     stages = []
-    for definition in _in_dependency_order([key[0] for key in buffers if isinstance(key, tuple)]):
+    roots = [*buffers, *(_key(holds._buffer) for holds, _ in checks)]
+    for definition in _in_dependency_order([key[0] for key in roots if isinstance(key, tuple)]):
         shape = tuple(axis.extent for axis in definition.axes)
         for position, dtype in enumerate(definition.types):
             if (definition, position) not in buffers:
                 buffers[definition, position] = Buffer(buffer_names.claim(definition.name), shape, dtype)
         stages.append(_stage(definition, stage_names.claim(definition.name), buffers))
-    return Function(check_name(name), tuple(signature), tuple(stages))
+    asserted = tuple(Check(buffers[_key(holds._buffer)], message) for holds, message in checks)
+    return Function(check_name(name), tuple(signature), tuple(stages), checks=asserted)
 
 
 def _key(buffer: TensorBuffer) -> Key:

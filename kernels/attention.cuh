@@ -171,7 +171,8 @@ LS_DEVICE void store_results(const Problem& problem, int batch, Index row, int c
 
 // The softmax of 16 rows, a step at a time. Arrays are laid out as tensor cores leave them: of every 8 columns, a
 // thread has two neighbours in row lane / 4 and then two in the row 8 below. So a row stays within four lanes.
-template <class Problem>
+// If IS_CRAMPED, each step works out its rows' addresses again, so that no register keeps them.
+template <class Problem, bool IS_CRAMPED = false>
 struct OnlineSoftmax {
   static constexpr int SCORES = Problem::BLOCK_N / 2;
   static constexpr float RATE = Problem::SCALE * LOG2_E;
@@ -253,7 +254,7 @@ struct OnlineSoftmax {
   template <bool IS_EDGE>
   LS_DEVICE static void score(const Problem& problem, const AttentionTask<Problem>& task, int first_row, int step,
                               float (&scores)[SCORES]) {
-    const u32 lane = (IS_EDGE ? thread_afresh() : threadIdx.x) % 32;
+    const u32 lane = (IS_EDGE || IS_CRAMPED ? thread_afresh() : threadIdx.x) % 32;
     const int first_pair = step * (Problem::BLOCK_N / 2) + lane % 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -11,8 +11,9 @@ from lightsched.analysis.addresses import Store, at, fetch, flatten, unflatten, 
 from lightsched.analysis.linear import bounds
 from lightsched.analysis.masks import KeyRange, Mask
 from lightsched.analysis.simplify import linear, simplify
-from lightsched.analysis.vectors import lane_axis
-from lightsched.ir.expr import FALSE, ONE, Buffer, Expr, at_most, axis, binary, ceil_div, const, dim, if_then_else
+from lightsched.analysis.vectors import lane_axis, varies
+from lightsched.ir.expr import FALSE, ONE, Buffer, Expr, all_of, at_most, axis, ceil_div, const, dim, if_then_else, less
+from lightsched.ir.traverse import rewrite, substitute
 from lightsched.kernels.body import Body, variable
 from lightsched.kernels.problem import Problem, parameter
 from lightsched.kernels.syntax import index_type, literal, value_type
@@ -128,12 +129,12 @@ def start_attention(
     problem.sizes(row_tiles=row_tiles, splits=splits, steps=simplify(ceil_div(keys, block_n)))
     if is_bounded:
         _add_range(problem, "visible", place, mask.visible, mask.is_open)
-    _add_score(problem, "score", form, place, mask.score, is_clamped=False)
+    _add_score(problem, "score", form, place, mask.score, is_ragged=False)
     if mask.edge_score is mask.score and not (is_ragged and mask.score.has_load):
         with problem.method(f"Vec<float, 2> edge_score({place.of_row}, int pair, Vec<float, 2> dots)", {}) as body:
             body.line("return score(batch, row, pair, dots);")
     else:
-        _add_score(problem, "edge_score", form, place, mask.edge_score, is_clamped=is_ragged)
+        _add_score(problem, "edge_score", form, place, mask.edge_score, is_ragged=is_ragged)
     if stores_results:
         _add_results(problem, form, place)
     if parts is not None:
@@ -197,17 +198,20 @@ def _add_range(problem: Problem, name: str, place: Place, keys: KeyRange, is_ope
         body.line(f"return {{{', '.join(fields)}}};")
 
 
-def _add_score(problem: Problem, name: str, form: AttentionForm, place: Place, score: Expr, is_clamped: bool) -> None:
-    """If `is_clamped`, a key past the last reads what the last does."""
+def _add_score(problem: Problem, name: str, form: AttentionForm, place: Place, score: Expr, is_ragged: bool) -> None:
+    """If `is_ragged`, a key past the last reads nothing. Clamping it would take registers for each key's address."""
     keys, lane = form.key.extent, lane_axis(2)
-    pair = axis("pair", simplify(ceil_div(keys, 2)) if not is_clamped else MOST_KEYS)
-    if not is_clamped:
-        key = pair * 2 + lane
-    elif linear(keys).alignment % 2 == 0:
-        key = binary("min", pair, keys // 2 - 1) * 2 + lane
-    else:
-        key = binary("min", pair * 2 + lane, keys - 1)
-    score = at(score, place.point | {form.key: key, form.scores.dot: variable("dots", "float32", lane)})
+    pair = axis("pair", MOST_KEYS if is_ragged else simplify(ceil_div(keys, 2)))
+    key = axis("any key", 2 * MOST_KEYS) if is_ragged else form.key
+
+    def guarded(expr: Expr) -> Expr:
+        if expr.op != "fetch" or not varies(expr, key):
+            return expr
+        return fetch(expr.value, expr.args[0], all_of([expr.args[1], less(key, keys)]))
+
+    score = rewrite(substitute(score, {form.key: key}), guarded) if is_ragged else score
+    dots = {substitute(form.scores.dot, {form.key: key}): variable("dots", "float32", lane)}
+    score = at(score, place.point | {key: pair * 2 + lane} | dots)
     signature = f"Vec<float, 2> {name}({place.of_row}, int pair, Vec<float, 2> dots)"
     with problem.method(signature, place.names | {pair: "pair"}) as body:
         if score is variable("dots", "float32", lane):

@@ -2,10 +2,10 @@
 // and 1, the consumers, have 64 rows each. A consumer starts this step's Q K^T and the last step's weights V together,
 // and does the softmax while the second runs. The two start their products in ping-pong, so that one has the
 // tensor cores during the other's softmax. If IS_PERSISTENT a block takes several tasks, and the next one's operands
-// arrive while the results leave.
+// arrive while the results leave. If IS_CRAMPED the softmax needs the weights' registers, and waits for the second product.
 //
 // Besides what attention.cuh asks for, the Problem supplies
-//   constants  DEPTH, DEPTH_PITCH (a power of two), COLUMNS (a multiple of 64), STAGES, IS_PERSISTENT
+//   constants  DEPTH, DEPTH_PITCH (a power of two), COLUMNS (a multiple of 64), STAGES, IS_PERSISTENT, IS_CRAMPED
 //   operands   Q, K-major, with the hooks that shared_tile.cuh states
 //              key_corner(batch, box, panel) and value_corner(), where a box of 64 keys by 64 of the head comes from
 //   prefetch_maps()
@@ -21,7 +21,7 @@ namespace ls {
 template <class Problem>
 struct WgmmaAttention {
   using Element = typename Problem::Q::Element;
-  using Softmax = OnlineSoftmax<Problem>;
+  using Softmax = OnlineSoftmax<Problem, Problem::IS_CRAMPED != 0>;
   using Task = AttentionTask<Problem>;
   static constexpr u32 BLOCK_N = Problem::BLOCK_N, COLUMNS = Problem::COLUMNS, STAGES = Problem::STAGES;
   static constexpr u32 BOX_BYTES = 64 * 128, BOXES = BLOCK_N / 64, DEPTH_PANELS = (Problem::DEPTH + 63) / 64;
@@ -97,17 +97,18 @@ struct WgmmaAttention {
           turn(1 - consumer).arrive(threadIdx.x % 32 == 0);
           wait_wgmmas<1>(), pin(dots);
           keys().release(k_cursor.stage), k_cursor.next();
+          if constexpr (Problem::IS_CRAMPED != 0) end_sums(sums, weights, v_cursor);
           softmax.weigh(problem, task, first_row, step, dots);
-          // ptxas would move the next wait ahead of the softmax. It cannot cross this loop, which ends at once.
-          pin(dots), values().wait(v_cursor);
-          wait_wgmmas<0>(), pin(sums), pin(weights);
-          values().release(v_cursor.stage), v_cursor.next();
+          if constexpr (!Problem::IS_CRAMPED) {
+            // ptxas would move the next wait ahead of the softmax. It cannot cross this loop, which ends at once.
+            pin(dots), values().wait(v_cursor);
+            end_sums(sums, weights, v_cursor);
+          }
           softmax.rescale(sums);
           round_weights(weights, dots);
         }
         start_sums(sums, weights, v_cursor);
-        wait_wgmmas<0>(), pin(sums), pin(weights);
-        values().release(v_cursor.stage), v_cursor.next();
+        end_sums(sums, weights, v_cursor);
       }
       if (Problem::IS_PERSISTENT && index + gridDim.x < Task::count(problem)) {
         sync_consumer(consumer);
@@ -196,6 +197,11 @@ struct WgmmaAttention {
       wgmma<true>(Element{}, sums, weights[slice], TileV::descriptor(stage, slice / 4 * COLUMNS, slice % 4));
     }
     commit_wgmmas();
+  }
+
+  LS_DEVICE void end_sums(float (&sums)[COLUMNS / 2], u32 (&weights)[BLOCK_N / 16][4], Cursor& cursor) const {
+    wait_wgmmas<0>(), pin(sums), pin(weights);
+    values().release(cursor.stage), cursor.next();
   }
 
   LS_DEVICE static void round_weights(u32 (&weights)[BLOCK_N / 16][4], const float (&exact)[BLOCK_N / 2]) {

@@ -52,6 +52,7 @@ class WgmmaAttention:
     head: Head
     tile: WgmmaAttentionTile
     most_blocks: int | None  # which then take several tasks each
+    is_cramped: bool  # too few registers for a softmax while the second product runs
 
 
 def emit_wgmma_attention(plan: WgmmaAttention) -> Launch:
@@ -59,7 +60,7 @@ def emit_wgmma_attention(plan: WgmmaAttention) -> Launch:
     problem, tasks = start_attention(form, plan.split, BLOCK_M, tile.block_n, [plan.q.matrix.value, *plan.reads])
     pitch = query_pitch(head)
     problem.constants(DEPTH=head.depth, DEPTH_PITCH=pitch, COLUMNS=_in_boxes(head.columns), STAGES=tile.stages)
-    problem.constants(IS_PERSISTENT=plan.most_blocks is not None)
+    problem.constants(IS_PERSISTENT=plan.most_blocks is not None, IS_CRAMPED=plan.is_cramped)
     add_loader(problem, "Q", plan.q, pitch, is_ragged=linear(volume(form.rows)).alignment % BLOCK_M != 0)
     keys = _add_boxes(problem, "key_corner", plan.k, form, tile.block_n, head.depth)
     values = _add_boxes(problem, "value_corner", plan.v, form, tile.block_n, head.columns)

@@ -39,21 +39,24 @@ def wgmma_candidate(
     if k is None or v is None or not q.k_major:
         return "its operands must be contiguous along the head, and a tensor map must describe the keys and values"
 
-    def fits(tile: WgmmaAttentionTile) -> bool:
+    def has_registers(tile: WgmmaAttentionTile) -> bool:
         # A step's scores, the last step's weights, and whatever a mask's loads or a long function hold meanwhile.
         scores = tile.block_n // 2 * (1.5 + is_heavy(form.scores, form.key))
-        has_registers = -(-head.columns // BOX) * BOX // 2 + scores + _SPARE_REGISTERS <= _CONSUMER_REGISTERS
-        has_room = tile.shared_bytes(head) <= target.shared_per_block and (has_registers or tile.block_n == BOX)
+        return -(-head.columns // BOX) * BOX // 2 + scores + _SPARE_REGISTERS <= _CONSUMER_REGISTERS
+
+    def fits(tile: WgmmaAttentionTile) -> bool:
+        has_room = tile.shared_bytes(head) <= target.shared_per_block and (has_registers(tile) or tile.block_n == BOX)
         return has_room and k.lines.allows(tile.block_n) and v.lines.allows(tile.block_n)
 
     if (tile := next(filter(fits, [only] if only else TILES), None)) is None:
         return f"no tile fits both the pages of its keys and the shared memory of {target.name}"
-    # Tasks of unequal length are best dealt out by the GPU, as blocks end.
-    most_blocks = None if form.scores.mask.is_bounded(form.key) else target.sms
+    is_cramped = not has_registers(tile) and form.has_edges(tile.block_n) and form.scores.mask.edge_score.has_load
+    # Tasks of unequal length are best dealt out by the GPU, as blocks end. A loop over tasks also takes registers.
+    most_blocks = None if is_cramped or form.scores.mask.is_bounded(form.key) else target.sms
     reads = operands.k.value, operands.v.value
 
     def emit(split: Split | None) -> Launch:
-        return emit_wgmma_attention(WgmmaAttention(form, split, q, k, v, reads, head, tile, most_blocks))
+        return emit_wgmma_attention(WgmmaAttention(form, split, q, k, v, reads, head, tile, most_blocks, is_cramped))
 
     return Candidate("wgmma", BLOCK_M, tile.block_n, 1, (transfer_by(q), "TMA", "TMA"), emit)
 

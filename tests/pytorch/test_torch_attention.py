@@ -36,6 +36,37 @@ def test_a_head_size_that_is_marked_dynamic_stays_so(harness):
     assert fused_attentions(harness, causal, *inputs, dynamic=None) == 0
 
 
+def filled(q, k, v, bias, first_key, scale=0.2):
+    future = (
+        torch.arange(first_key, first_key + len(k), device=q.device) > torch.arange(len(q), device=q.device)[:, None]
+    )
+    return (q @ k.mT * scale + bias).masked_fill(future, torch.finfo(q.dtype).min).softmax(-1) @ v
+
+
+def by_timestamps(q, k, v, times, start):
+    seen = start + torch.arange(len(k), device=q.device) * 1000 <= times[:, None]
+    return F.scaled_dot_product_attention(q[None], k[None], v[None], seen)
+
+
+NOW = 1_700_000_000_000
+MASKED = {
+    "finite": (lambda *x: filled(*x, 0, 0), [], True),
+    "all hidden": (lambda *x: filled(*x, 0, 16), [], False),
+    "padded rows": (lambda *x: filled(*x, 0), [(torch.arange(16)[:, None] < 9).half().log()], False),
+    "timestamps": (by_timestamps, [NOW + torch.arange(16) * 1000, torch.tensor(NOW)], True),
+    "flag": (lambda q, k, v, flag: filled(q, k, v, 0, 0, torch.where(flag, 0.1, 0.2)), [torch.tensor(True)], True),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", MASKED)
+def test_keys_are_skipped_only_where_that_is_safe(harness, case):
+    attend, others, skips_keys = MASKED[case]
+    inputs = *(torch.randn(length, 32).half() for length in (16, 128, 128)), *others
+    (schedule,) = schedules(harness.check(attend, *inputs, slack=2), *inputs)
+    assert choices_of(schedule, AttentionChoices)[0].skips_keys == skips_keys
+
+
 def test_a_mask_for_packed_sequences_is_never_stored(harness):
     """Transformers writes it so when it is given no mask and no cache."""
 

@@ -23,12 +23,19 @@ def llama(queries, keys, head=128, **options):
     return attention(shapes(queries, keys, head, batch=2, heads=32, kv_heads=8), **options)
 
 
+def masked_head_of_256(dtype):
+    queries, keys = te.var("n"), te.var("m")
+    return attention(shapes(queries, keys, 256, batch=2, heads=8), mask=((2, 1, queries, keys), dtype))
+
+
 CASES = {
     "causal": lambda: llama(4096, 4096, is_causal=True),
     "symbolic": lambda: llama(te.var("n"), te.var("n"), is_causal=True),
     "mask": lambda: llama(2048, 2048, mask=((2, 1, 2048, 2048), "float16")),
     "ViT": lambda: attention(shapes(197, 197, batch=64, heads=12)),
     "head 256": lambda: llama(4096, 4096, 256, is_causal=True),
+    "head 256, bool mask": lambda: masked_head_of_256("bool"),
+    "head 256, added mask": lambda: masked_head_of_256("float16"),
     "paged decoding": lambda: paged(8, 1, 32, 8, 128, 16, 512),
 }
 

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 from attention_cases import (
     assert_attends,
@@ -18,7 +19,7 @@ from kernel_cases import choices_of
 from support import compile_schedule, skip_unless_the_gpu_can_run
 
 import lightsched as ls
-from lightsched import simulator
+from lightsched import simulator, te
 from lightsched.ir.expr import ONE
 from lightsched.rules.matmul.choices import PassedOver
 
@@ -29,14 +30,14 @@ def slow(*values):
 
 @pytest.fixture
 def check(device, monkeypatch):
-    def run(module, inputs, want, sms=1, orders=(0,)):
+    def run(module, inputs, want, sms=1, orders=(0,), dims=None):
         schedule = ls.apply_default_schedule(module, with_sms("sm_90a", sms))
         if device == "gpu":
             skip_unless_the_gpu_can_run(schedule)
         for order in orders if device == "sim" else orders[:1]:
             with monkeypatch.context() as patch:
                 patch.setattr(simulator, "launch", functools.partial(simulator.launch, order=order))
-                choices = assert_attends(schedule, inputs, want, device)
+                choices = assert_attends(schedule, inputs, want, device, dims)
         assert choices.candidate.loop == "wgmma"
         assert not any("(C75" in compiled.log for compiled in compile_schedule(schedule).values())
         return choices
@@ -58,6 +59,15 @@ def test_a_block_takes_several_tasks(head, value_head, dtype, block_n, check):
     sizes = shapes(150, 300, head, value_head)
     inputs = normal(sizes, dtype)
     assert check(attention(sizes, dtype), inputs, exact(**inputs), orders=(0, 1, 2)).candidate.block_n == block_n
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [199, 200])
+def test_a_ragged_mask_beside_a_head_of_256(keys, check):
+    sizes, symbolic = shapes(70, keys, 256), (te.var("n"), te.var("m") if keys % 2 else keys)
+    inputs = normal(sizes) | {"mask": np.random.default_rng(0).random((70, keys)) < 0.7}
+    module = attention(shapes(*symbolic, 256), mask=(symbolic, "bool"))
+    check(module, inputs, exact(**inputs), orders=(0, 1), dims={"n": 70} | ({"m": keys} if keys % 2 else {}))
 
 
 def test_a_causal_mask_with_grouped_heads(check):

@@ -78,9 +78,11 @@ class Case:
         """Functions of (b, h, i, j) that say whether a key is seen, each with its values; and any lengths."""
         (b, _, i, j), found, lengths = self.grid, [], None
         as_type = self.pick(lambda index: index, lambda index: index.astype("int64"))
+        if self.random.random() < 0.08:  # a block of keys that all lie ahead
+            return [(lambda b, h, i, j: j.astype("int64") + 130 <= i.astype("int64"), j + 130 <= i)], None
         for kind in self.random.permutation(8)[: self.pick(0, 1, 1, 2)]:
             if kind < 2:
-                shift = self.pick(0, -3, self.sizes["j"] - self.sizes["i"], -self.sizes["i"])
+                shift = self.pick(0, -3, self.sizes["j"] - self.sizes["i"])
                 found.append((lambda b, h, i, j, shift=shift: as_type(j) <= as_type(i) + shift, j <= i + shift))
             elif kind == 2:
                 width = self.pick(1, 20, 70)
@@ -140,7 +142,7 @@ class Case:
         """The module, its expected result, and how far the result may be from that."""
         shape, share = self.shape, self.sizes["h"] // self.sizes["g"]
         conditions, lengths = self.conditions()
-        hiding = self.pick("select", "add", "finite", "where") if conditions else "none"
+        hiding = self.pick("select", "add", "finite", "finite", "where") if conditions else "none"
         lengths = None if hiding == "finite" else lengths
         (q, qs), (k, ks), (v, vs) = (
             self.operand("q", "bhid"),

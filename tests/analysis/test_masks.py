@@ -119,7 +119,7 @@ class Case:
         return pick(
             lambda: select(self.condition(), score, low),
             lambda: select(self.condition(), low, score),
-            lambda: select(binary("le", KEY, ROW), score, low),
+            lambda: select(binary("le", KEY, ROW), pick(score, score + bias()), low),
             lambda: score + select(self.condition(), real(0), low),
             lambda: score + (real(1) - cast(self.condition(), "float32")) * real(max(low.value, -1e30)),
             lambda: score + bias(),

@@ -65,7 +65,7 @@ def _grouped_product(call: Call, a: Array, b: Array, ends: Array | None, bias: A
     return ops.grouped_mm(a.logical, weights, ends.logical, is_transposed, call.dtype, call.name)
 
 
-@lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default, aten.addmm.dtype, aten.baddbmm.dtype)
+@lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default, aten.addmm.dtype)
 def _matmul_and_add(call: Call, bias: Array, a: Array, b: Array, *_: Any, beta: Any, alpha: Any) -> Array:
     wide = compute_type(call.dtype)
     product = _product(*(_unflattened(a, b) if bias.ndim <= 1 else (a, b)), wide, call.name)

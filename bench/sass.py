@@ -50,7 +50,7 @@ class Kernel:
 
     @property
     def main_loop(self) -> Code | None:
-        """The densest loop that is a whole K step of `mma.sync`: global loads, a barrier and no loop inside."""
+        """The densest loop that is a whole k-tile of `mma.sync`: global loads, a barrier and no loop inside."""
         parts = (_WARP_MMA, _LOADS, ("BAR", "SYNCS"))
         steps = [loop for loop in self.inner_loops if all(loop.matching(*part) for part in parts)]
         return min(steps, key=_per_mma, default=None)

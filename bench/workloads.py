@@ -158,7 +158,7 @@ class GatedGemm(Workload):
 
 @attrs.frozen
 class GroupedGemm(Workload):
-    """Runs of rows, each times its own expert's weights, in bfloat16. The later runs are the longer."""
+    """Groups of rows, each times its own expert's weights, in bfloat16. The later groups are the longer."""
 
     m: int
     n: int

@@ -77,7 +77,7 @@ def classify(model: Any, inputs: dict[str, torch.Tensor], arguments: argparse.Na
 
 def describe(schedule: ls.Schedule) -> None:
     launches = schedule.report()
-    kinds = Counter(launch["rule"] if launch["stages"] else "pack" for launch in launches)
+    kinds = Counter(launch["rule"] if launch["stages"] else "repack" for launch in launches)
     kernels = len({launch["name"] for launch in launches})
     print(
         f"lightsched: {len(launches)} launches of {kernels} kernels:", ", ".join(f"{n} {k}" for k, n in kinds.items())

@@ -1,21 +1,22 @@
-// What every attention kernel shares: a block's task, the online softmax, and the way out for its results.
+// What every attention kernel shares: a block's work tile, the online softmax, and the way out for its results.
 //
 // A matrix of queries (its rows) meets one matrix of keys and one of values. Heads that share those are further rows.
 // The Problem supplies
-//   constants  BLOCK_M rows and BLOCK_N keys a step, BATCH_GROUP, STORE_WIDTH, and
+//   constants  BLOCK_M rows and BLOCK_N keys in a KV tile, BATCH_GROUP, STORE_WIDTH, and
 //              SCALE       by which a score is still to be multiplied; positive
 //              ROUND_SCALE a power of two near it if the softmax applies SCALE with one FMA, and otherwise 0
-//              IS_BOUNDED  whether a mask of indices hides keys; HAS_EDGES, whether that or a ragged last step can
-//              STORES_PARTS, STORES_RESULTS  whether splits() may be more than 1, and whether it may be 1
+//              IS_BOUNDED  whether a mask of indices hides keys; HAS_EDGES, whether that or a ragged last KV tile can
+//              STORES_PARTIALS, STORES_RESULTS  whether splits() may be more than 1, and whether it may be 1
 //              ZERO_IF_EMPTY, MENDS  see inverse_of() and store_results()
 //   types      Index (of a row)
 //   sizes      batches(), rows(), columns(), keys(), row_tiles(), splits()
-//   visible(batch, row)               if IS_BOUNDED: a KeyRange, outside which the row's scores are -inf
-//   score(batch, row, pair, dots)     the scores of keys 2 * pair and the next, which exist and are visible
-//   edge_score(batch, row, pair, dots)  the same for any pair; what it gives outside the range is not used
-//   store(batch, row, column, results)  the epilogue, for a vector of STORE_WIDTH; `column` counts those
-// Where several blocks share a row's keys, each calls store_part(batch, split, row, column, sums) and
-// store_statistics(batch, split, row, {peak, total}) instead, and merge_splits() finishes the row.
+//   visible(batch, row)                   if IS_BOUNDED: a KeyRange, outside which the row's scores are -inf
+//   score(batch, row, pair, scores)       the modified scores of keys 2 * pair and the next, which exist and are
+//                                         visible
+//   edge_score(batch, row, pair, scores)  the same for any pair; what it gives outside the range is not used
+//   store(batch, row, column, results)    the epilogue, for a vector of STORE_WIDTH; `column` counts those
+// Where several blocks share a row's keys, each calls store_partial(batch, split, row, column, acc) and
+// store_statistics(batch, split, row, {row_max, total}) instead, and merge_splits() finishes the row.
 
 #include "result_tile.cuh"
 
@@ -45,7 +46,7 @@ LS_DEVICE u32 block_afresh() {
 
 // Two floats as a tensor core's operand register.
 template <class T>
-LS_DEVICE u32 pack_pair(float low, float high) { return bit_cast<u32>(Vec<T, 2>{to<T>(low), to<T>(high)}); }
+LS_DEVICE u32 half2_bits(float low, float high) { return bit_cast<u32>(Vec<T, 2>{to<T>(low), to<T>(high)}); }
 
 struct KeyRange {
   int first, end;
@@ -53,24 +54,26 @@ struct KeyRange {
 };
 
 template <class Problem>
-struct AttentionTask {
+struct AttentionWorkTile {
   using Index = typename Problem::Index;
   static constexpr u32 BLOCK_N = Problem::BLOCK_N;
-  int batch, split, first_step, end_step;
+  int batch, split, first_kv_tile, end_kv_tile;
   Index first_row;
   KeyRange seen_by_some, seen_by_all;  // of the block's rows
 
-  LS_DEVICE static u32 count(const Problem& problem) { return u32(problem.batches()) * problem.row_tiles() * problem.splits(); }
+  LS_DEVICE static u32 count(const Problem& problem) {
+    return u32(problem.batches()) * problem.row_tiles() * problem.splits();
+  }
 
   // A whole warp calls this.
-  LS_DEVICE AttentionTask(const Problem& problem, u32 index) {
+  LS_DEVICE AttentionWorkTile(const Problem& problem, u32 index) {
     place(problem, index);
     const u32 splits = problem.splits();
     seen_by_some = seen_by_all = {0, int(problem.keys())};
     if constexpr (Problem::IS_BOUNDED) find_ranges(problem);
     const u32 first = seen_by_some.first / BLOCK_N;
-    const u32 steps = seen_by_some.first < seen_by_some.end ? (seen_by_some.end + BLOCK_N - 1) / BLOCK_N - first : 0;
-    first_step = first + u64(steps) * split / splits, end_step = first + u64(steps) * (split + 1) / splits;
+    const u32 kv_tiles = seen_by_some.first < seen_by_some.end ? (seen_by_some.end + BLOCK_N - 1) / BLOCK_N - first : 0;
+    first_kv_tile = first + u64(kv_tiles) * split / splits, end_kv_tile = first + u64(kv_tiles) * (split + 1) / splits;
   }
 
   // Within each group of BATCH_GROUP matrices the last rows go first, since under a causal mask they take longest.
@@ -89,19 +92,19 @@ struct AttentionTask {
   }
 
   LS_DEVICE static bool is_split(const Problem& problem) {
-    return Problem::STORES_PARTS && (!Problem::STORES_RESULTS || problem.splits() > 1);
+    return Problem::STORES_PARTIALS && (!Problem::STORES_RESULTS || problem.splits() > 1);
   }
 
-  // Whether some row does not see some key of this step.
-  LS_DEVICE bool is_edge(int step) const {
-    const int first = step * BLOCK_N;
+  // Whether some row does not see some key of this KV tile.
+  LS_DEVICE bool is_edge(int kv_tile) const {
+    const int first = kv_tile * BLOCK_N;
     return Problem::HAS_EDGES && (first < seen_by_all.first || first > seen_by_all.end - int(BLOCK_N));
   }
 
-  // How many of the step's keys come before the end of every row's range. The others' values may be anything, as in
+  // How many of the KV tile's keys come before the end of every row's range. The others' values may be anything, as in
   // a cache past a sequence's length, and a weight of 0 would not hide a NaN among them.
-  LS_DEVICE u32 keys_in_use(int step) const {
-    return Problem::IS_BOUNDED ? min_of<u32>(seen_by_some.end - step * BLOCK_N, BLOCK_N) : BLOCK_N;
+  LS_DEVICE u32 keys_in_use(int kv_tile) const {
+    return Problem::IS_BOUNDED ? min_of<u32>(seen_by_some.end - kv_tile * BLOCK_N, BLOCK_N) : BLOCK_N;
   }
 
  private:
@@ -111,14 +114,18 @@ struct AttentionTask {
 #pragma unroll
     for (int within = 0; within < Problem::BLOCK_M; within += 32) {
       const KeyRange own = problem.visible(batch, row(problem, within + threadIdx.x % 32 % Problem::BLOCK_M));
-      if (own.first < own.end) seen_by_some = {min_of(seen_by_some.first, own.first), max_of(seen_by_some.end, own.end)};
+      if (own.first < own.end) {
+        seen_by_some = {min_of(seen_by_some.first, own.first), max_of(seen_by_some.end, own.end)};
+      }
       seen_by_all = {max_of(seen_by_all.first, own.first), own.needs_edge_score ? 0 : min_of(seen_by_all.end, own.end)};
     }
 #pragma unroll
     for (int distance = 16; distance > 0; distance /= 2) {
       const auto other = [&](int value) { return __shfl_xor_sync(~0u, value, distance); };
-      seen_by_some = {min_of(seen_by_some.first, other(seen_by_some.first)), max_of(seen_by_some.end, other(seen_by_some.end))};
-      seen_by_all = {max_of(seen_by_all.first, other(seen_by_all.first)), min_of(seen_by_all.end, other(seen_by_all.end))};
+      seen_by_some = {min_of(seen_by_some.first, other(seen_by_some.first)),
+                      max_of(seen_by_some.end, other(seen_by_some.end))};
+      seen_by_all = {max_of(seen_by_all.first, other(seen_by_all.first)),
+                     min_of(seen_by_all.end, other(seen_by_all.end))};
     }
   }
 };
@@ -133,8 +140,8 @@ LS_DEVICE float inverse_of(const Problem& problem, float total) {
 // summed(batch, row), a KeyRange; is_summed(batch, row, key); whole_score(batch, row, key); values(batch, key, column).
 template <class Problem, class Index>
 LS_DEVICE Vec<float, Problem::STORE_WIDTH> attend_serially(const Problem& problem, int batch, Index row, int column) {
-  Vec<float, Problem::STORE_WIDTH> sums = {};
-  float peak = -infinity(), total = 0;
+  Vec<float, Problem::STORE_WIDTH> acc = {};
+  float row_max = -infinity(), total = 0;
   bool has_key = false;
   const KeyRange range = problem.summed(batch, row);
 #pragma unroll 1
@@ -143,16 +150,16 @@ LS_DEVICE Vec<float, Problem::STORE_WIDTH> attend_serially(const Problem& proble
     has_key = true;
     const float score = problem.whole_score(batch, row, key);
     if (score == -infinity()) continue;
-    const float most = fmaxf(peak, score), decay = expf(peak - most), weight = expf(score - most);
+    const float most = fmaxf(row_max, score), decay = expf(row_max - most), weight = expf(score - most);
     const auto values = problem.values(batch, key, column);
-    peak = most, total = total * decay + weight;
+    row_max = most, total = total * decay + weight;
 #pragma unroll
-    for (int i = 0; i < Problem::STORE_WIDTH; ++i) sums[i] = sums[i] * decay + weight * values[i];
+    for (int i = 0; i < Problem::STORE_WIDTH; ++i) acc[i] = acc[i] * decay + weight * values[i];
   }
   const float inverse = has_key ? inverse_of(problem, total) : 0;
 #pragma unroll
-  for (int i = 0; i < Problem::STORE_WIDTH; ++i) sums[i] *= inverse;
-  return sums;
+  for (int i = 0; i < Problem::STORE_WIDTH; ++i) acc[i] *= inverse;
+  return acc;
 }
 
 // A sum with a range of its own must not read the keys outside it, and is 0 if the range is empty. A tile reads
@@ -169,32 +176,32 @@ LS_DEVICE void store_results(const Problem& problem, int batch, Index row, int c
   problem.store(batch, row, column, results);
 }
 
-// The softmax of 16 rows, a step at a time. Arrays are laid out as tensor cores leave them: of every 8 columns, a
+// The softmax of 16 rows, a KV tile at a time. Arrays are laid out as tensor cores leave them: of every 8 columns, a
 // thread has two neighbours in row lane / 4 and then two in the row 8 below. So a row stays within four lanes.
-// If IS_CRAMPED, each step works out its rows' addresses again, so that no register keeps them.
+// If IS_CRAMPED, each KV tile works out its rows' addresses again, so that no register keeps them.
 template <class Problem, bool IS_CRAMPED = false>
 struct OnlineSoftmax {
   static constexpr int SCORES = Problem::BLOCK_N / 2;
   static constexpr float RATE = Problem::SCALE * LOG2_E;
-  float peak[2] = {-infinity(), -infinity()};
+  float row_max[2] = {-infinity(), -infinity()};
   float total[2] = {};  // of this lane's weights alone
-  float decay[2];       // what the latest step did to all earlier weights
+  float decay[2];       // what the latest KV tile did to all earlier weights
 
-  // Turns a step's dot products into weights, relative to the greatest score so far.
-  LS_DEVICE void weigh(const Problem& problem, const AttentionTask<Problem>& task, int first_row, int step,
+  // Turns a KV tile's dot products into weights, relative to the greatest score so far.
+  LS_DEVICE void weigh(const Problem& problem, const AttentionWorkTile<Problem>& work, int first_row, int kv_tile,
                        float (&scores)[SCORES]) {
-    if (task.is_edge(step)) score<true>(problem, task, first_row, step, scores);
-    else score<false>(problem, task, first_row, step, scores);
+    if (work.is_edge(kv_tile)) score<true>(problem, work, first_row, kv_tile, scores);
+    else score<false>(problem, work, first_row, kv_tile, scores);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float most = peak[half];
+      float most = row_max[half];
 #pragma unroll
       for (int i = 2 * half; i < SCORES; i += 4) most = fmaxf(most, fmaxf(scores[i], scores[i + 1]));
       most = fmaxf(most, __shfl_xor_sync(~0u, most, 1));
       most = fmaxf(most, __shfl_xor_sync(~0u, most, 2));
       const float shift = most == -infinity() ? 0 : most;
-      decay[half] = fast_exp2((peak[half] - shift) * RATE);
-      peak[half] = most;
+      decay[half] = fast_exp2((row_max[half] - shift) * RATE);
+      row_max[half] = most;
       // From 2^28 up, rounding shift * RATE could take a weight out of float16's range. A power of two does not
       // round, and scores so large differ by so much that any rate gives the same weights.
       const float rate = fabsf(shift) < 0x1p28f / RATE ? RATE : Problem::ROUND_SCALE, offset = -shift * rate;
@@ -209,64 +216,65 @@ struct OnlineSoftmax {
   }
 
   template <int COUNT>
-  LS_DEVICE void rescale(float (&sums)[COUNT]) const {
+  LS_DEVICE void rescale(float (&acc)[COUNT]) const {
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) sums[i] *= decay[i / 2 % 2];
+    for (int i = 0; i < COUNT; ++i) acc[i] *= decay[i / 2 % 2];
   }
 
   // Normalises the rows and stores them, by way of the warp's own `memory`.
   template <int COUNT>
-  LS_DEVICE void finish(const Problem& problem, const AttentionTask<Problem>& task, int first_row,
-                        const float (&sums)[COUNT], u8* memory) {
+  LS_DEVICE void finish(const Problem& problem, const AttentionWorkTile<Problem>& work, int first_row,
+                        const float (&acc)[COUNT], u8* memory) {
     const u32 lane = thread_afresh() % 32;
     float inverse[2] = {1, 1};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       total[half] += __shfl_xor_sync(~0u, total[half], 1);
       total[half] += __shfl_xor_sync(~0u, total[half], 2);
-      if (!task.is_split(problem)) inverse[half] = inverse_of(problem, total[half]);
-      if constexpr (Problem::STORES_PARTS) {
-        const auto row = task.first_row + int(first_row + half * 8 + lane / 4);
-        if (task.is_split(problem) && lane % 4 == 0 && row < problem.rows()) {
-          problem.store_statistics(task.batch, task.split, row, {peak[half], total[half]});
+      if (!work.is_split(problem)) inverse[half] = inverse_of(problem, total[half]);
+      if constexpr (Problem::STORES_PARTIALS) {
+        const auto row = work.first_row + int(first_row + half * 8 + lane / 4);
+        if (work.is_split(problem) && lane % 4 == 0 && row < problem.rows()) {
+          problem.store_statistics(work.batch, work.split, row, {row_max[half], total[half]});
         }
       }
     }
-    const Strip strip{reinterpret_cast<float*>(memory)};
+    const Subtile subtile{reinterpret_cast<float*>(memory)};
 #pragma unroll
-    for (int first = 0; first < 2 * COUNT; first += STRIP_COLUMNS) {
+    for (int first = 0; first < 2 * COUNT; first += SUBTILE_COLUMNS) {
 #pragma unroll
-      for (int i = first / 2; i < COUNT && i < (first + STRIP_COLUMNS) / 2; i += 2) {
+      for (int i = first / 2; i < COUNT && i < (first + SUBTILE_COLUMNS) / 2; i += 2) {
         const int half = i / 2 % 2;
-        store_shared(strip.at(half * 8 + lane / 4, i / 4 * 8 - first + lane % 4 * 2),
-                     Vec<float, 2>{sums[i] * inverse[half], sums[i + 1] * inverse[half]});
+        store_shared(subtile.at(half * 8 + lane / 4, i / 4 * 8 - first + lane % 4 * 2),
+                     Vec<float, 2>{acc[i] * inverse[half], acc[i + 1] * inverse[half]});
       }
       __syncwarp();
-      drain(problem, task, first_row, first, strip);
+      drain(problem, work, first_row, first, subtile);
       __syncwarp();
     }
   }
 
-  static constexpr int STRIP_COLUMNS = 64;
-  using Strip = ResultStrip<float, STRIP_COLUMNS>;
+  static constexpr int SUBTILE_COLUMNS = 64;
+  using Subtile = EpilogueSubtile<float, SUBTILE_COLUMNS>;
 
  private:
   template <bool IS_EDGE>
-  LS_DEVICE static void score(const Problem& problem, const AttentionTask<Problem>& task, int first_row, int step,
+  LS_DEVICE static void score(const Problem& problem, const AttentionWorkTile<Problem>& work, int first_row, int kv_tile,
                               float (&scores)[SCORES]) {
     const u32 lane = (IS_EDGE || IS_CRAMPED ? thread_afresh() : threadIdx.x) % 32;
-    const int first_pair = step * (Problem::BLOCK_N / 2) + lane % 4;
+    const int first_pair = kv_tile * (Problem::BLOCK_N / 2) + lane % 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto row = task.row(problem, first_row + half * 8 + lane / 4);
+      const auto row = work.row(problem, first_row + half * 8 + lane / 4);
       KeyRange range = {0, int(problem.keys())};
-      if constexpr (IS_EDGE && Problem::IS_BOUNDED) range = problem.visible(task.batch, row);
+      if constexpr (IS_EDGE && Problem::IS_BOUNDED) range = problem.visible(work.batch, row);
       range = {range.first - 2 * first_pair, range.end - 2 * first_pair};  // so that each test is against a constant
 #pragma unroll
       for (int j = 0; j < SCORES / 4; ++j) {
         float* const pair = scores + 4 * j + 2 * half;
-        const Vec<float, 2> scored = IS_EDGE ? problem.edge_score(task.batch, row, first_pair + 4 * j, {pair[0], pair[1]})
-                                             : problem.score(task.batch, row, first_pair + 4 * j, {pair[0], pair[1]});
+        const Vec<float, 2> scored =
+            IS_EDGE ? problem.edge_score(work.batch, row, first_pair + 4 * j, {pair[0], pair[1]})
+                    : problem.score(work.batch, row, first_pair + 4 * j, {pair[0], pair[1]});
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           pair[i] = !IS_EDGE || (range.first <= 8 * j + i && 8 * j + i < range.end) ? scored[i] : -infinity();
@@ -276,30 +284,30 @@ struct OnlineSoftmax {
   }
 
   // Each thread takes consecutive columns, so that the epilogue loads and stores whole vectors.
-  LS_DEVICE static void drain(const Problem& problem, const AttentionTask<Problem>& task, int first_row,
-                              int first_column, const Strip& strip) {
-    constexpr int WIDTH = Problem::STORE_WIDTH, PER_ROW = STRIP_COLUMNS / WIDTH, PART = WIDTH < 4 ? WIDTH : 4;
+  LS_DEVICE static void drain(const Problem& problem, const AttentionWorkTile<Problem>& work, int first_row,
+                              int first_column, const Subtile& subtile) {
+    constexpr int WIDTH = Problem::STORE_WIDTH, PER_ROW = SUBTILE_COLUMNS / WIDTH, PART = WIDTH < 4 ? WIDTH : 4;
 #pragma unroll 1
-    for (int piece = thread_afresh() % 32; piece < Strip::ROWS * PER_ROW; piece += 32) {
+    for (int piece = thread_afresh() % 32; piece < Subtile::ROWS * PER_ROW; piece += 32) {
       const int within = piece % PER_ROW * WIDTH, column = first_column + within;
-      const auto row = task.first_row + (first_row + piece / PER_ROW);
+      const auto row = work.first_row + (first_row + piece / PER_ROW);
       if (row >= problem.rows() || column >= problem.columns()) continue;
       Vec<Vec<float, PART>, WIDTH / PART> parts;
 #pragma unroll
-      for (int i = 0; i < WIDTH / PART; ++i) parts[i] = load_vec<PART>(strip.at(piece / PER_ROW, within + i * PART));
+      for (int i = 0; i < WIDTH / PART; ++i) parts[i] = load_vec<PART>(subtile.at(piece / PER_ROW, within + i * PART));
       const auto results = bit_cast<Vec<float, WIDTH>>(parts);
-      if constexpr (Problem::STORES_PARTS) {
-        if (task.is_split(problem)) problem.store_part(task.batch, task.split, row, column / WIDTH, results);
+      if constexpr (Problem::STORES_PARTIALS) {
+        if (work.is_split(problem)) problem.store_partial(work.batch, work.split, row, column / WIDTH, results);
       }
       if constexpr (Problem::STORES_RESULTS) {
-        if (!task.is_split(problem)) store_results(problem, task.batch, row, column / WIDTH, results);
+        if (!work.is_split(problem)) store_results(problem, work.batch, row, column / WIDTH, results);
       }
     }
   }
 };
 
-// The second launch of a split. LANES threads weigh the parts of one vector of results, always in the same order.
-// The Problem supplies part() and statistics() for what store_part() and store_statistics() took.
+// The second launch of a split. LANES threads weigh the partials of one vector of results, always in the same order.
+// The Problem supplies partial() and statistics() for what store_partial() and store_statistics() took.
 template <class Problem>
 LS_DEVICE void merge_splits(const Problem& problem) {
   constexpr int WIDTH = Problem::STORE_WIDTH, LANES = Problem::LANES;
@@ -308,32 +316,36 @@ LS_DEVICE void merge_splits(const Problem& problem) {
   const int lane = threadIdx.x % LANES, column = item % per_row, batch = item / per_row / problem.rows();
   const typename Problem::Index row = item / per_row % problem.rows();
 
-  float peak = -infinity(), total = 0;
+  float row_max = -infinity(), total = 0;
 #pragma unroll 4
-  for (int split = lane; split < problem.splits(); split += LANES) peak = fmaxf(peak, problem.statistics(batch, split, row)[0]);
+  for (int split = lane; split < problem.splits(); split += LANES) {
+    row_max = fmaxf(row_max, problem.statistics(batch, split, row)[0]);
+  }
 #pragma unroll
-  for (int distance = LANES / 2; distance > 0; distance /= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, distance));
-  const float shift = peak == -infinity() ? 0 : peak;
-  Vec<float, WIDTH> sums = {};
+  for (int distance = LANES / 2; distance > 0; distance /= 2) {
+    row_max = fmaxf(row_max, __shfl_xor_sync(~0u, row_max, distance));
+  }
+  const float shift = row_max == -infinity() ? 0 : row_max;
+  Vec<float, WIDTH> acc = {};
 #pragma unroll 4
   for (int split = lane; split < problem.splits(); split += LANES) {
     const Vec<float, 2> statistics = problem.statistics(batch, split, row);
-    const Vec<float, WIDTH> part = problem.part(batch, split, row, column);
+    const Vec<float, WIDTH> partial = problem.partial(batch, split, row, column);
     const float decay = fast_exp2((statistics[0] - shift) * (Problem::SCALE * LOG2_E));
     total += statistics[1] * decay;
 #pragma unroll
-    for (int i = 0; i < WIDTH; ++i) sums[i] += part[i] * decay;
+    for (int i = 0; i < WIDTH; ++i) acc[i] += partial[i] * decay;
   }
 #pragma unroll
   for (int distance = LANES / 2; distance > 0; distance /= 2) {
     total += __shfl_xor_sync(~0u, total, distance);
 #pragma unroll
-    for (int i = 0; i < WIDTH; ++i) sums[i] += __shfl_xor_sync(~0u, sums[i], distance);
+    for (int i = 0; i < WIDTH; ++i) acc[i] += __shfl_xor_sync(~0u, acc[i], distance);
   }
   const float inverse = inverse_of(problem, total);
 #pragma unroll
-  for (int i = 0; i < WIDTH; ++i) sums[i] *= inverse;
-  if (lane == 0 && wanted < items) store_results(problem, batch, row, column, sums);
+  for (int i = 0; i < WIDTH; ++i) acc[i] *= inverse;
+  if (lane == 0 && wanted < items) store_results(problem, batch, row, column, acc);
 }
 
 }  // namespace ls

@@ -20,7 +20,7 @@ from lightsched.kernels.syntax import index_type, literal, value_type
 from lightsched.plan import MAX_BLOCKS, Launch
 
 MOST_KEYS = 2**30  # the skeletons count keys in 32 bits
-STRIP_BYTES = 16 * 64 * 4  # through which one warp's results leave
+SUBTILE_BYTES = 16 * 64 * 4  # through which one warp's results leave
 _MERGE_THREADS, _MERGE_LANES = 128, 8
 _SPLITS = dim("splits of the keys")  # which the host works out at each call
 
@@ -53,7 +53,7 @@ class AttentionForm:
     batch: tuple[Expr, ...]
     rows: tuple[Expr, ...]
     columns: tuple[Expr, ...]
-    depth: tuple[Expr, ...]
+    head_dim: tuple[Expr, ...]
     key: Expr
     scores: Scores
     serial: SerialForm | None
@@ -63,17 +63,17 @@ class AttentionForm:
     store_width: int = 1
 
     def has_edges(self, block_n: int) -> bool:
-        """Whether a mask of indices, or a ragged last step, may hide some of a step's keys."""
+        """Whether a mask of indices, or a ragged last KV tile, may hide some of a tile's keys."""
         return self.scores.mask.is_bounded(self.key) or linear(self.key.extent).alignment % block_n != 0
 
 
 @attrs.frozen
 class Split:
-    """How many blocks share a row's keys, and where they leave their parts if there are several."""
+    """How many blocks share a row's keys, and where they leave their partial results if there are several."""
 
     count: Expr
-    sums: Buffer  # split, batch, row, column
-    statistics: Buffer  # split, batch, row, then the peak and the total
+    acc: Buffer  # split, batch, row, column
+    statistics: Buffer  # split, batch, row, then row_max and the total
 
 
 class Place:
@@ -90,15 +90,15 @@ class Place:
         self.stores = [s.at(self.point | {form.total: variable("results", "float32", self.lane)}) for s in form.stores]
 
 
-class _Parts:
-    """Where one split's sums and statistics lie."""
+class _Partials:
+    """Where one split's accumulators and statistics lie."""
 
     def __init__(self, split: Split, place: Place) -> None:
         self.count = split.count if split.count.op == "const" else _SPLITS
         number, pair = axis("split", self.count), lane_axis(2)
         line, column = (number, place.batch, place.row), place.column * place.lane.extent + place.lane
-        offset = flatten((*line, column), split.sums.shape)
-        self.sums = Store(split.sums, offset, variable("sums", "float32", place.lane))
+        offset = flatten((*line, column), split.acc.shape)
+        self.acc = Store(split.acc, offset, variable("acc", "float32", place.lane))
         offset = flatten((*line, pair), split.statistics.shape)
         self.statistics = Store(split.statistics, offset, variable("statistics", "float32", pair))
         self.names = place.names | {number: "split"}
@@ -110,9 +110,9 @@ def start_attention(
 ) -> tuple[Problem, Expr]:
     """A Problem with all that attention.cuh asks for, and its number of blocks."""
     place, mask, keys = Place(form), form.scores.mask, form.key.extent
-    parts = None if split is None else _Parts(split, place)
-    stores_results = parts is None or parts.count is _SPLITS
-    stores = [*(form.stores if stores_results else ()), *((parts.sums, parts.statistics) if parts else ())]
+    partials = None if split is None else _Partials(split, place)
+    stores_results = partials is None or partials.count is _SPLITS
+    stores = [*(form.stores if stores_results else ()), *((partials.acc, partials.statistics) if partials else ())]
     reads = [*operands, mask.edge_score, mask.visible.first, mask.visible.end]
     problem = Problem(stores, reads, {_SPLITS: split.count} if split else None)
     _add_common(problem, form, place, block_m)
@@ -122,27 +122,29 @@ def start_attention(
         problem,
         IS_BOUNDED=is_bounded,
         HAS_EDGES=form.has_edges(block_n),
-        STORES_PARTS=parts is not None,
+        STORES_PARTIALS=partials is not None,
         STORES_RESULTS=stores_results,
     )
-    row_tiles, splits = simplify(ceil_div(place.row.extent, block_m)), parts.count if parts else ONE
-    problem.sizes(row_tiles=row_tiles, splits=splits, steps=simplify(ceil_div(keys, block_n)))
+    row_tiles, splits = simplify(ceil_div(place.row.extent, block_m)), partials.count if partials else ONE
+    problem.sizes(row_tiles=row_tiles, splits=splits, k_tiles=simplify(ceil_div(keys, block_n)))
     if is_bounded:
         _add_range(problem, "visible", place, mask.visible, mask.is_open)
     _add_score(problem, "score", form, place, mask.score, is_ragged=False)
     if mask.edge_score is mask.score and not (is_ragged and mask.score.has_load):
-        with problem.method(f"Vec<float, 2> edge_score({place.of_row}, int pair, Vec<float, 2> dots)", {}) as body:
-            body.line("return score(batch, row, pair, dots);")
+        with problem.method(f"Vec<float, 2> edge_score({place.of_row}, int pair, Vec<float, 2> scores)", {}) as body:
+            body.line("return score(batch, row, pair, scores);")
     else:
         _add_score(problem, "edge_score", form, place, mask.edge_score, is_ragged=is_ragged)
     if stores_results:
         _add_results(problem, form, place)
-    if parts is not None:
-        signature = f"void store_part({parts.of_row}, int column, const Vec<float, STORE_WIDTH>& sums)"
-        with problem.method(signature, parts.names) as body:
-            body.store_lanes(place.lane, [parts.sums])
-        with problem.method(f"void store_statistics({parts.of_row}, Vec<float, 2> statistics)", parts.names) as body:
-            body.store_lanes(lane_axis(2), [parts.statistics])
+    if partials is not None:
+        signature = f"void store_partial({partials.of_row}, int column, const Vec<float, STORE_WIDTH>& acc)"
+        with problem.method(signature, partials.names) as body:
+            body.store_lanes(place.lane, [partials.acc])
+        with problem.method(
+            f"void store_statistics({partials.of_row}, Vec<float, 2> statistics)", partials.names
+        ) as body:
+            body.store_lanes(lane_axis(2), [partials.statistics])
     # A call with too many keys asks for a grid that no GPU has, and is refused.
     blocks = if_then_else(at_most(keys, MOST_KEYS), place.batch.extent * row_tiles * splits, const(MAX_BLOCKS + 1))
     return problem, simplify(blocks)
@@ -150,17 +152,17 @@ def start_attention(
 
 def emit_merge(form: AttentionForm, split: Split) -> Launch:
     place = Place(form)
-    parts = _Parts(split, place)
-    reads = [fetch(store.buffer, store.offset) for store in (parts.sums, parts.statistics)]
+    partials = _Partials(split, place)
+    reads = [fetch(store.buffer, store.offset) for store in (partials.acc, partials.statistics)]
     problem = Problem(form.stores, reads, {_SPLITS: split.count})
     _add_common(problem, form, place, 1)
     problem.constants(THREADS=_MERGE_THREADS, LANES=_MERGE_LANES)
-    problem.sizes(splits=parts.count)
+    problem.sizes(splits=partials.count)
     for signature, store, lane in (
-        (f"Vec<float, STORE_WIDTH> part({parts.of_row}, int column)", parts.sums, place.lane),
-        (f"Vec<float, 2> statistics({parts.of_row})", parts.statistics, lane_axis(2)),
+        (f"Vec<float, STORE_WIDTH> partial({partials.of_row}, int column)", partials.acc, place.lane),
+        (f"Vec<float, 2> statistics({partials.of_row})", partials.statistics, lane_axis(2)),
     ):
-        with problem.method(signature, parts.names) as body:
+        with problem.method(signature, partials.names) as body:
             start = at(store.offset, {lane: const(0)})
             body.line(f"return {body.load_vector(store.buffer, start, lane.extent.value, store.guard)};")
     _add_results(problem, form, place)
@@ -210,14 +212,14 @@ def _add_score(problem: Problem, name: str, form: AttentionForm, place: Place, s
         return fetch(expr.value, expr.args[0], all_of([expr.args[1], less(key, keys)]))
 
     score = rewrite(substitute(score, {form.key: key}), guarded) if is_ragged else score
-    dots = {substitute(form.scores.dot, {form.key: key}): variable("dots", "float32", lane)}
-    score = at(score, place.point | {key: pair * 2 + lane} | dots)
-    signature = f"Vec<float, 2> {name}({place.of_row}, int pair, Vec<float, 2> dots)"
+    product = {substitute(form.scores.dot, {form.key: key}): variable("scores", "float32", lane)}
+    score = at(score, place.point | {key: pair * 2 + lane} | product)
+    signature = f"Vec<float, 2> {name}({place.of_row}, int pair, Vec<float, 2> scores)"
     with problem.method(signature, place.names | {pair: "pair"}) as body:
-        if score is variable("dots", "float32", lane):
-            body.line("return dots;")
+        if score is variable("scores", "float32", lane):
+            body.line("return scores;")
         else:
-            _return_vector(body, "scores", lane, score)
+            _return_vector(body, "modified", lane, score)
 
 
 def _return_vector(body: Body, name: str, lane: Expr, value: Expr) -> None:
@@ -233,15 +235,15 @@ def _add_results(problem: Problem, form: AttentionForm, place: Place) -> None:
         body.store_lanes(place.lane, place.stores)
     if (serial := form.serial) is None:
         return
-    depth = axis("depth", volume(form.depth))
+    head_dim = axis("depth", volume(form.head_dim))
     names, of_key = place.names | {form.key: "key", form.scores.dot: "dot"}, f"{place.of_row}, int key"
     _add_range(problem, "summed", place, serial.range)
     with problem.method(f"bool is_summed({of_key})", names) as body:
         body.line(f"return {body.value(at(serial.summed, place.point))};")
     with problem.method(f"float whole_score({of_key})", names) as body:
         body.line("float dot = 0;")
-        with body.loop(depth, "depth", unroll=1):
-            body.line(f"dot += {body.value(at(serial.term, place.point | unflatten(depth, form.depth)))};")
+        with body.loop(head_dim, "d", unroll=1):
+            body.line(f"dot += {body.value(at(serial.term, place.point | unflatten(head_dim, form.head_dim)))};")
         body.line(f"return {body.value(at(serial.score, place.point))};")
     with problem.method("Vec<float, STORE_WIDTH> values(int batch, int key, int column)", names) as body:
         _return_vector(body, "line", place.lane, at(serial.value, place.point))

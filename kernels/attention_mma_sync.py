@@ -6,7 +6,7 @@ import attrs
 
 from lightsched.analysis.addresses import volume
 from lightsched.analysis.simplify import linear
-from lightsched.kernels.attention import STRIP_BYTES, AttentionForm, Split, start_attention
+from lightsched.kernels.attention import SUBTILE_BYTES, AttentionForm, Split, start_attention
 from lightsched.kernels.loaders import Loader, add_loader
 from lightsched.plan import Launch
 
@@ -15,12 +15,12 @@ from lightsched.plan import Launch
 class Head:
     """The lengths of a query or a key, and of a value, in whole instructions."""
 
-    depth: int
+    head_dim: int
     columns: int
 
     @property
-    def depth_pitch(self) -> int:
-        return pitch_of(self.depth)
+    def head_dim_pitch(self) -> int:
+        return pitch_of(self.head_dim)
 
     @property
     def column_pitch(self) -> int:
@@ -34,7 +34,7 @@ def pitch_of(length: int) -> int:
 
 @attrs.frozen
 class AttentionTile:
-    """A block's rows, the keys of one step, and a warp's rows."""
+    """A block's rows, the keys of one KV tile, and a warp's rows."""
 
     block_m: int
     block_n: int
@@ -45,9 +45,9 @@ class AttentionTile:
         return 32 * max(self.block_m // self.warp_m, 4)
 
     def shared_bytes(self, head: Head, element_bytes: int) -> int:
-        """The three operands, or the result strips that reuse their memory if those are larger."""
-        elements = (self.block_m + self.block_n) * head.depth_pitch + self.block_n * head.column_pitch
-        return max(elements * element_bytes, self.block_m // self.warp_m * STRIP_BYTES)
+        """The three operands, or the result subtiles that reuse their memory if those are larger."""
+        elements = (self.block_m + self.block_n) * head.head_dim_pitch + self.block_n * head.column_pitch
+        return max(elements * element_bytes, self.block_m // self.warp_m * SUBTILE_BYTES)
 
 
 @attrs.frozen
@@ -74,8 +74,8 @@ def emit_mma_sync_attention(plan: MmaSyncAttention) -> Launch:
     problem.constants(
         THREADS=tile.threads,
         WARP_M=tile.warp_m,
-        DEPTH=head.depth,
-        DEPTH_PITCH=head.depth_pitch,
+        HEAD_DIM=head.head_dim,
+        HEAD_DIM_PITCH=head.head_dim_pitch,
         COLUMNS=head.columns,
         COLUMN_PITCH=head.column_pitch,
         K_STRIDE=plan.strides[0],
@@ -84,7 +84,7 @@ def emit_mma_sync_attention(plan: MmaSyncAttention) -> Launch:
         HAS_WIDE_WEIGHTS=plan.has_wide_weights,
     )
     is_ragged = linear(volume(plan.form.rows)).alignment % tile.block_m != 0
-    add_loader(problem, "Q", plan.q, head.depth_pitch, is_ragged)
+    add_loader(problem, "Q", plan.q, head.head_dim_pitch, is_ragged)
     add_loader(problem, "K", plan.k, tile.block_n, is_ragged=False)
     add_loader(problem, "V", plan.v, tile.block_n, is_ragged=False)
     return problem.launch(

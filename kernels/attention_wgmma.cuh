@@ -1,13 +1,13 @@
 // Attention for sm_90a. One warp of warpgroup 2, the producer, has TMA fill a pipeline of K and one of V. Warpgroups 0
-// and 1, the consumers, have 64 rows each. A consumer starts this step's Q K^T and the last step's weights V together,
-// and does the softmax while the second runs. The two start their products in ping-pong, so that one has the
-// tensor cores during the other's softmax. If IS_PERSISTENT a block takes several tasks, and the next one's operands
-// arrive while the results leave. If IS_CRAMPED the softmax needs the weights' registers, and waits for the second product.
+// and 1, the consumers, have 64 rows each. A consumer starts this KV tile's Q K^T and the last one's weights V
+// together, and does the softmax while the second runs. The two start their products in ping-pong, so that one has the
+// tensor cores during the other's softmax. If IS_PERSISTENT a block takes several work tiles, and the next one's
+// operands arrive while the results leave. If IS_CRAMPED the softmax needs the weights' registers, and waits for them.
 //
 // Besides what attention.cuh asks for, the Problem supplies
-//   constants  DEPTH, DEPTH_PITCH (a power of two), COLUMNS (a multiple of 64), STAGES, IS_PERSISTENT, IS_CRAMPED
+//   constants  HEAD_DIM, HEAD_DIM_PITCH (a power of two), COLUMNS (a multiple of 64), STAGES, IS_PERSISTENT, IS_CRAMPED
 //   operands   Q, K-major, with the hooks that shared_tile.cuh states
-//              key_corner(batch, box, panel) and value_corner(), where a box of 64 keys by 64 of the head comes from
+//              key_coordinates(batch, box, panel) and value_coordinates(), of a box of 64 keys by 64 of the head
 //   prefetch_maps()
 
 #include "attention.cuh"
@@ -22,19 +22,19 @@ template <class Problem>
 struct WgmmaAttention {
   using Element = typename Problem::Q::Element;
   using Softmax = OnlineSoftmax<Problem, Problem::IS_CRAMPED != 0>;
-  using Task = AttentionTask<Problem>;
+  using WorkTile = AttentionWorkTile<Problem>;
   static constexpr u32 BLOCK_N = Problem::BLOCK_N, COLUMNS = Problem::COLUMNS, STAGES = Problem::STAGES;
-  static constexpr u32 BOX_BYTES = 64 * 128, BOXES = BLOCK_N / 64, DEPTH_PANELS = (Problem::DEPTH + 63) / 64;
+  static constexpr u32 BOX_BYTES = 64 * 128, BOXES = BLOCK_N / 64, HEAD_DIM_PANELS = (Problem::HEAD_DIM + 63) / 64;
 
-  // Q and K lie in panels of 64 of the depth. V lies in tiles of 64 keys, which wgmma reads MN-major.
+  // Q and K lie in panels of 64 of the head dimension. V lies in tiles of 64 keys, which wgmma reads MN-major.
   struct TileQ : SwizzledTile<Element, 64, true> {
-    static constexpr int LINE_LENGTH = Problem::DEPTH_PITCH, BYTES = 64 * LINE_LENGTH * 2;
+    static constexpr int LINE_LENGTH = Problem::HEAD_DIM_PITCH, BYTES = 64 * LINE_LENGTH * 2;
   };
   using PanelK = SwizzledTile<Element, BLOCK_N, true>;
   using TileV = SwizzledTile<Element, COLUMNS, false>;
-  static constexpr u32 K_BYTES = DEPTH_PANELS * PanelK::BYTES, V_BYTES = BOXES * TileV::BYTES, CONSUMER_WARPS = 8;
-  static constexpr u32 KEYS = 2 * TileQ::BYTES, VALUES = KEYS + STAGES * K_BYTES, STRIPS = VALUES + STAGES * V_BYTES;
-  static constexpr u32 BARRIERS = STRIPS + CONSUMER_WARPS * Softmax::Strip::BYTES;
+  static constexpr u32 K_BYTES = HEAD_DIM_PANELS * PanelK::BYTES, V_BYTES = BOXES * TileV::BYTES, CONSUMER_WARPS = 8;
+  static constexpr u32 KEYS = 2 * TileQ::BYTES, VALUES = KEYS + STAGES * K_BYTES, SUBTILES = VALUES + STAGES * V_BYTES;
+  static constexpr u32 BARRIERS = SUBTILES + CONSUMER_WARPS * Softmax::Subtile::BYTES;
 
   const Problem& problem;
   u8* memory;  // Q, the stages of K, those of V, each consumer warp's results, then the barriers
@@ -52,18 +52,18 @@ struct WgmmaAttention {
     publish_mbarriers();
   }
 
-  // K stays a step ahead of V, as the consumers need them.
+  // K stays a KV tile ahead of V, as the consumers need them.
   LS_DEVICE void produce() const {
     Cursor k_cursor, v_cursor;
     u32 cleared = 0;
 #pragma unroll 1
-    for (u32 index = blockIdx.x; index < Task::count(problem); index += gridDim.x) {
-      const Task task(problem, index);
-      if (task.first_step < task.end_step) load_keys(k_cursor, task, task.first_step);
+    for (u32 index = blockIdx.x; index < WorkTile::count(problem); index += gridDim.x) {
+      const WorkTile work(problem, index);
+      if (work.first_kv_tile < work.end_kv_tile) load_keys(k_cursor, work, work.first_kv_tile);
 #pragma unroll 1
-      for (int step = task.first_step; step < task.end_step; ++step) {
-        if (step + 1 < task.end_step) load_keys(k_cursor, task, step + 1);
-        load_values(v_cursor, task, step, cleared);
+      for (int kv_tile = work.first_kv_tile; kv_tile < work.end_kv_tile; ++kv_tile) {
+        if (kv_tile + 1 < work.end_kv_tile) load_keys(k_cursor, work, kv_tile + 1);
+        load_values(v_cursor, work, kv_tile, cleared);
       }
     }
   }
@@ -73,78 +73,79 @@ struct WgmmaAttention {
     const int first_row = warp * 16;
     Cursor k_cursor, v_cursor;
     u32 parity = 1 - consumer;  // consumer 0 has the first turn
-    load_queries(Task(problem, blockIdx.x), consumer);
+    load_queries(WorkTile(problem, blockIdx.x), consumer);
 #pragma unroll 1
-    for (u32 index = blockIdx.x; index < Task::count(problem); index += gridDim.x) {
-      const Task task(problem, index);
+    for (u32 index = blockIdx.x; index < WorkTile::count(problem); index += gridDim.x) {
+      const WorkTile work(problem, index);
       Softmax softmax;
-      float sums[COLUMNS / 2] = {}, dots[BLOCK_N / 2];
+      float acc[COLUMNS / 2] = {}, scores[BLOCK_N / 2];
       u32 weights[BLOCK_N / 16][4];
       wait_copies<0>(), fence_async_proxy(), sync_consumer(consumer);
 
-      if (task.first_step < task.end_step) {
-        start_dots(dots, queries, k_cursor);
-        wait_wgmmas<0>(), pin(dots);
+      if (work.first_kv_tile < work.end_kv_tile) {
+        start_qk(scores, queries, k_cursor);
+        wait_wgmmas<0>(), pin(scores);
         keys().release(k_cursor.stage), k_cursor.next();
-        softmax.weigh(problem, task, first_row, task.first_step, dots);
-        round_weights(weights, dots);
-        // With just two steps the compiler would drop the loop, and then keep both steps' scores in registers.
+        softmax.weigh(problem, work, first_row, work.first_kv_tile, scores);
+        round_weights(weights, scores);
+        // With just two KV tiles the compiler would drop the loop, and then keep both tiles' scores in registers.
 #pragma unroll 1
-        for (int step = opaque(task.first_step + 1); step < task.end_step; ++step, parity ^= 1) {
+        for (int kv_tile = opaque(work.first_kv_tile + 1); kv_tile < work.end_kv_tile; ++kv_tile, parity ^= 1) {
           turn(consumer).wait(parity);
-          start_dots(dots, queries, k_cursor);
-          start_sums(sums, weights, v_cursor);
+          start_qk(scores, queries, k_cursor);
+          start_pv(acc, weights, v_cursor);
           turn(1 - consumer).arrive(threadIdx.x % 32 == 0);
-          wait_wgmmas<1>(), pin(dots);
+          wait_wgmmas<1>(), pin(scores);
           keys().release(k_cursor.stage), k_cursor.next();
-          if constexpr (Problem::IS_CRAMPED != 0) end_sums(sums, weights, v_cursor);
-          softmax.weigh(problem, task, first_row, step, dots);
+          if constexpr (Problem::IS_CRAMPED != 0) end_pv(acc, weights, v_cursor);
+          softmax.weigh(problem, work, first_row, kv_tile, scores);
           if constexpr (!Problem::IS_CRAMPED) {
             // ptxas would move the next wait ahead of the softmax. It cannot cross this loop, which ends at once.
-            pin(dots), values().wait(v_cursor);
-            end_sums(sums, weights, v_cursor);
+            pin(scores), values().wait(v_cursor);
+            end_pv(acc, weights, v_cursor);
           }
-          softmax.rescale(sums);
-          round_weights(weights, dots);
+          softmax.rescale(acc);
+          round_weights(weights, scores);
         }
-        start_sums(sums, weights, v_cursor);
-        end_sums(sums, weights, v_cursor);
+        start_pv(acc, weights, v_cursor);
+        end_pv(acc, weights, v_cursor);
       }
-      if (Problem::IS_PERSISTENT && index + gridDim.x < Task::count(problem)) {
+      if (Problem::IS_PERSISTENT && index + gridDim.x < WorkTile::count(problem)) {
         sync_consumer(consumer);
-        load_queries(Task(problem, index + gridDim.x), consumer);
+        load_queries(WorkTile(problem, index + gridDim.x), consumer);
       }
-      softmax.finish(problem, task, first_row, sums, memory + STRIPS + warp * Softmax::Strip::BYTES);
+      softmax.finish(problem, work, first_row, acc, memory + SUBTILES + warp * Softmax::Subtile::BYTES);
       if (!Problem::IS_PERSISTENT) break;
     }
   }
 
  private:
-  LS_DEVICE void load_keys(Cursor& cursor, const Task& task, int step) const {
+  LS_DEVICE void load_keys(Cursor& cursor, const WorkTile& work, int kv_tile) const {
     const Mbarrier full = keys().acquire(cursor);
     if (elect_one()) {
       full.arrive_expecting(K_BYTES);
 #pragma unroll
-      for (u32 i = 0; i < DEPTH_PANELS * BOXES; ++i) {
+      for (u32 i = 0; i < HEAD_DIM_PANELS * BOXES; ++i) {
         load_box<1>(shared_address(memory) + KEYS + cursor.stage * K_BYTES + i * BOX_BYTES,
-                    problem.key_corner(task.batch, step * BOXES + i % BOXES, i / BOXES), full);
+                    problem.key_coordinates(work.batch, kv_tile * BOXES + i % BOXES, i / BOXES), full);
       }
     }
     __syncwarp();
     cursor.next();
   }
 
-  // The one step that runs past the rows' keys lands on a barrier of its own, and is cleared before it is handed on.
-  LS_DEVICE void load_values(Cursor& cursor, const Task& task, int step, u32& cleared) const {
+  // The one KV tile that runs past the rows' keys lands on a barrier of its own, and is cleared before it is handed on.
+  LS_DEVICE void load_values(Cursor& cursor, const WorkTile& work, int kv_tile, u32& cleared) const {
     u8* const stage = memory + VALUES + cursor.stage * V_BYTES;
-    const u32 in_use = task.keys_in_use(step), lane = threadIdx.x % 32;
+    const u32 in_use = work.keys_in_use(kv_tile), lane = threadIdx.x % 32;
     const Mbarrier full = values().acquire(cursor), landed = in_use < BLOCK_N ? last_values() : full;
     if (elect_one()) {
       landed.arrive_expecting(V_BYTES);
 #pragma unroll
       for (u32 i = 0; i < V_BYTES / BOX_BYTES; ++i) {
         load_box<1>(shared_address(stage) + i * BOX_BYTES,
-                    problem.value_corner(task.batch, step * BOXES + i / (COLUMNS / 64), i % (COLUMNS / 64)), landed);
+                    problem.value_coordinates(work.batch, kv_tile * BOXES + i / (COLUMNS / 64), i % (COLUMNS / 64)),
+                    landed);
       }
     }
     __syncwarp();
@@ -164,49 +165,51 @@ struct WgmmaAttention {
     full.arrive(lane == 0);
   }
 
-  LS_DEVICE static void sync_consumer(u32 consumer) { asm volatile("bar.sync %0, 128;" ::"r"(1 + consumer) : "memory"); }
+  LS_DEVICE static void sync_consumer(u32 consumer) {
+    asm volatile("bar.sync %0, 128;" ::"r"(1 + consumer) : "memory");
+  }
 
-  LS_DEVICE void load_queries(const Task& task, u32 consumer) const {
+  LS_DEVICE void load_queries(const WorkTile& work, u32 consumer) const {
     using Index = typename Problem::Index;
     u8* const tile = memory + consumer * TileQ::BYTES;
     OperandLoad<typename Problem::Q, TileQ, 128> q;
-    q.start(problem, thread_afresh() % 128, task.batch, task.first_row + int(consumer * 64), Index(problem.rows()));
+    q.start(problem, thread_afresh() % 128, work.batch, work.first_row + int(consumer * 64), Index(problem.rows()));
     q.template begin<1>(problem, 0, tile, 0, true);
     q.end(problem, tile, 0, true);
     commit_copies();
   }
 
-  LS_DEVICE void start_dots(float (&dots)[BLOCK_N / 2], u32 queries, Cursor cursor) const {
+  LS_DEVICE void start_qk(float (&scores)[BLOCK_N / 2], u32 queries, Cursor cursor) const {
     const u32 stage = PanelK::describe(shared_address(memory) + KEYS + cursor.stage * K_BYTES);
     keys().wait(cursor);
     begin_wgmmas();
 #pragma unroll
-    for (int slice = 0; slice < Problem::DEPTH / 16; ++slice) {
-      wgmma<false, false>(Element{}, dots, TileQ::descriptor(queries, slice / 4 * 64, slice % 4),
-                          PanelK::descriptor(stage, slice / 4 * BLOCK_N, slice % 4), slice > 0);
+    for (int k_block = 0; k_block < Problem::HEAD_DIM / 16; ++k_block) {
+      wgmma<false, false>(Element{}, scores, TileQ::descriptor(queries, k_block / 4 * 64, k_block % 4),
+                          PanelK::descriptor(stage, k_block / 4 * BLOCK_N, k_block % 4), k_block > 0);
     }
     commit_wgmmas();
   }
 
-  LS_DEVICE void start_sums(float (&sums)[COLUMNS / 2], u32 (&weights)[BLOCK_N / 16][4], Cursor cursor) const {
+  LS_DEVICE void start_pv(float (&acc)[COLUMNS / 2], u32 (&weights)[BLOCK_N / 16][4], Cursor cursor) const {
     const u32 stage = TileV::describe(shared_address(memory) + VALUES + cursor.stage * V_BYTES);
     values().wait(cursor);
-    pin(sums), pin(weights), begin_wgmmas();
+    pin(acc), pin(weights), begin_wgmmas();
 #pragma unroll
-    for (int slice = 0; slice < BLOCK_N / 16; ++slice) {
-      wgmma<true>(Element{}, sums, weights[slice], TileV::descriptor(stage, slice / 4 * COLUMNS, slice % 4));
+    for (int k_block = 0; k_block < BLOCK_N / 16; ++k_block) {
+      wgmma<true>(Element{}, acc, weights[k_block], TileV::descriptor(stage, k_block / 4 * COLUMNS, k_block % 4));
     }
     commit_wgmmas();
   }
 
-  LS_DEVICE void end_sums(float (&sums)[COLUMNS / 2], u32 (&weights)[BLOCK_N / 16][4], Cursor& cursor) const {
-    wait_wgmmas<0>(), pin(sums), pin(weights);
+  LS_DEVICE void end_pv(float (&acc)[COLUMNS / 2], u32 (&weights)[BLOCK_N / 16][4], Cursor& cursor) const {
+    wait_wgmmas<0>(), pin(acc), pin(weights);
     values().release(cursor.stage), cursor.next();
   }
 
   LS_DEVICE static void round_weights(u32 (&weights)[BLOCK_N / 16][4], const float (&exact)[BLOCK_N / 2]) {
 #pragma unroll
-    for (int i = 0; i < BLOCK_N / 4; ++i) weights[i / 4][i % 4] = pack_pair<Element>(exact[2 * i], exact[2 * i + 1]);
+    for (int i = 0; i < BLOCK_N / 4; ++i) weights[i / 4][i % 4] = half2_bits<Element>(exact[2 * i], exact[2 * i + 1]);
   }
 };
 

@@ -8,12 +8,12 @@ from lightsched.analysis.addresses import unflatten, volume
 from lightsched.analysis.boxes import Boxes
 from lightsched.analysis.simplify import linear, simplify
 from lightsched.ir.expr import MAX_DIM, Expr, at_most, axis, binary, ceil_div, if_then_else
-from lightsched.kernels.attention import STRIP_BYTES, AttentionForm, Split, start_attention
+from lightsched.kernels.attention import SUBTILE_BYTES, AttentionForm, Split, start_attention
 from lightsched.kernels.attention_mma_sync import Head, pitch_of
 from lightsched.kernels.loaders import Loader, add_loader
-from lightsched.kernels.matmul_wgmma import THREADS, add_corner, tiled_map
+from lightsched.kernels.matmul_wgmma import THREADS, add_coordinates, tiled_map
 from lightsched.kernels.problem import Problem
-from lightsched.plan import Launch, TensorMap
+from lightsched.plan import Launch, SymbolicTensorMap
 
 BLOCK_M = 128
 BOX = 64  # keys, and elements of the head, that one TMA load brings
@@ -22,19 +22,19 @@ _ALIGNMENT, _BARRIER_BYTES, _CONSUMER_WARPS = 1024, 256, 8
 
 @attrs.frozen
 class WgmmaAttentionTile:
-    """The keys of one step, and how many steps of K and of V shared memory holds."""
+    """The keys of one KV tile, and how many KV tiles of K and of V shared memory holds."""
 
     block_n: int
     stages: int
 
     def shared_bytes(self, head: Head) -> int:
-        step = self.block_n * (_in_boxes(head.depth) + _in_boxes(head.columns))
-        operands = 2 * (BLOCK_M * query_pitch(head) + self.stages * step)
-        return _ALIGNMENT + operands + _CONSUMER_WARPS * STRIP_BYTES + _BARRIER_BYTES
+        stage = self.block_n * (_in_boxes(head.head_dim) + _in_boxes(head.columns))
+        operands = 2 * (BLOCK_M * query_pitch(head) + self.stages * stage)
+        return _ALIGNMENT + operands + _CONSUMER_WARPS * SUBTILE_BYTES + _BARRIER_BYTES
 
 
 def query_pitch(head: Head) -> int:
-    return max(pitch_of(head.depth), BOX)
+    return max(pitch_of(head.head_dim), BOX)
 
 
 def _in_boxes(length: int) -> int:
@@ -51,26 +51,28 @@ class WgmmaAttention:
     reads: tuple[Expr, ...]  # the keys and values that those describe
     head: Head
     tile: WgmmaAttentionTile
-    most_blocks: int | None  # which then take several tasks each
+    most_blocks: int | None  # which then take several work tiles each
     is_cramped: bool  # too few registers for a softmax while the second product runs
 
 
 def emit_wgmma_attention(plan: WgmmaAttention) -> Launch:
     form, tile, head = plan.form, plan.tile, plan.head
-    problem, tasks = start_attention(form, plan.split, BLOCK_M, tile.block_n, [plan.q.matrix.value, *plan.reads])
+    problem, work_tiles = start_attention(form, plan.split, BLOCK_M, tile.block_n, [plan.q.matrix.value, *plan.reads])
     pitch = query_pitch(head)
-    problem.constants(DEPTH=head.depth, DEPTH_PITCH=pitch, COLUMNS=_in_boxes(head.columns), STAGES=tile.stages)
+    problem.constants(HEAD_DIM=head.head_dim, HEAD_DIM_PITCH=pitch, COLUMNS=_in_boxes(head.columns), STAGES=tile.stages)
     problem.constants(IS_PERSISTENT=plan.most_blocks is not None, IS_CRAMPED=plan.is_cramped)
     add_loader(problem, "Q", plan.q, pitch, is_ragged=linear(volume(form.rows)).alignment % BLOCK_M != 0)
-    keys = _add_boxes(problem, "key_corner", plan.k, form, tile.block_n, head.depth)
-    values = _add_boxes(problem, "value_corner", plan.v, form, tile.block_n, head.columns)
+    keys = _add_boxes(problem, "key_coordinates", plan.k, form, tile.block_n, head.head_dim)
+    values = _add_boxes(problem, "value_coordinates", plan.v, form, tile.block_n, head.columns)
     with problem.method("void prefetch_maps()", {}) as body:
         if form.key.extent.op != "const":
             body.line("if (keys() == 0) return;  // an empty tensor has no map")
         body.line(*(f"prefetch_map({problem.argument(each)});" for each in dict.fromkeys([keys, values])))
-    blocks = tasks
-    if plan.most_blocks is not None:  # too many tasks are still too many, and refused
-        blocks = simplify(if_then_else(at_most(tasks, MAX_DIM), binary("min", tasks, plan.most_blocks), tasks))
+    blocks = work_tiles
+    if plan.most_blocks is not None:  # too many work tiles are still too many, and refused
+        blocks = simplify(
+            if_then_else(at_most(work_tiles, MAX_DIM), binary("min", work_tiles, plan.most_blocks), work_tiles)
+        )
     return problem.launch(
         ["wgmma_attention(problem);"],
         threads=THREADS,
@@ -81,10 +83,13 @@ def emit_wgmma_attention(plan: WgmmaAttention) -> Launch:
     )
 
 
-def _add_boxes(problem: Problem, name: str, boxes: Boxes, form: AttentionForm, block_n: int, length: int) -> TensorMap:
+def _add_boxes(
+    problem: Problem, name: str, boxes: Boxes, form: AttentionForm, block_n: int, length: int
+) -> SymbolicTensorMap:
     batch, panel = axis("batch", volume(form.batch)), axis("panel", _in_boxes(length) // BOX)
     box = axis("box", simplify(ceil_div(form.key.extent, block_n) * (block_n // BOX)))
-    corner, tensor_map = boxes.corner(panel * BOX, box * BOX, unflatten(batch, form.batch)), tiled_map(boxes, BOX)
+    coordinates = boxes.coordinates(panel * BOX, box * BOX, unflatten(batch, form.batch))
+    tensor_map = tiled_map(boxes, BOX)
     names = {batch: "batch", box: "box", panel: "panel"}
-    add_corner(problem, f"{name}(int batch, int box, int panel)", names, tensor_map, corner)
+    add_coordinates(problem, f"{name}(int batch, int box, int panel)", names, tensor_map, coordinates)
     return tensor_map

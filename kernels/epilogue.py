@@ -34,10 +34,10 @@ class GemmEpilogue:
     stores: tuple[Store, ...]
     total: Expr  # a slot for the sum
     width: int = 1  # columns that one thread stores
-    unroll: int = 1  # of the loop over a strip
+    unroll: int = 1  # of the loop over a subtile
     borders: tuple[Part, ...] = ()
     resum: Resum | None = None
-    partner: Expr | None = None  # a slot for the next column's sum, if the stores are made for each pair of columns
+    partner: Expr | None = None  # a slot for the next column's sum, in a gated epilogue
     residuals: tuple[Expr, ...] = ()  # fetches along the columns that are worth requesting ahead
 
     @property

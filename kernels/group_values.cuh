@@ -2,7 +2,7 @@
 // eight groups at a time, and has the next eight on their way in registers. So any layout or formula will do for them,
 // and the main loop only reads shared memory.
 //
-// A Value is an Operand of shared_tile.cuh that is not ASYNC. Its K counts groups, and its step is a table.
+// A Value is an Operand of shared_tile.cuh that is not ASYNC. Its K counts groups, and its k-tile is a table.
 
 #include "shared_tile.cuh"
 
@@ -62,7 +62,8 @@ struct GroupTables : GroupTable<Values, WARP_N>... {
   template <class Problem, class Index>
   LS_DEVICE void start(const Problem& problem, u8* memory, int batch, Index first_column) {
     (of<Values>().pieces.start(problem, threadIdx.x % 32, batch, first_column, Index(problem.columns())), ...);
-    ((of<Values>().table = reinterpret_cast<typename Values::Element*>(memory), memory += GroupTable<Values, WARP_N>::BYTES), ...);
+    ((of<Values>().table = reinterpret_cast<typename Values::Element*>(memory),
+      memory += GroupTable<Values, WARP_N>::BYTES), ...);
   }
 
   template <class Problem>

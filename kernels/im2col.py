@@ -1,4 +1,4 @@
-"""The `corner` hook of an operand whose windows TMA gathers."""
+"""The `coordinates` hook of an operand whose windows TMA gathers."""
 
 from __future__ import annotations
 
@@ -10,22 +10,22 @@ from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr, const
 from lightsched.kernels.problem import Problem
 from lightsched.kernels.syntax import value_type
-from lightsched.plan import Im2col, TensorMap
+from lightsched.plan import Im2col, SymbolicTensorMap
 
 
-def im2col_map(windows: Windows, line_bytes: int, pixels: int) -> TensorMap:
+def im2col_map(windows: Windows, line_bytes: int, pixels: int) -> SymbolicTensorMap:
     size, slides = dtypes.size_of(windows.buffer.dtype), windows.slides[::-1]
     strides = tuple(simplify(stride * size) for stride in windows.strides)
     walk = Im2col(*zip(*((slide.lower, slide.upper, slide.step) for slide in slides), strict=True))
     box = line_bytes // size, pixels
-    return TensorMap(windows.buffer, const(windows.start * size), windows.sizes, strides, box, line_bytes, walk)
+    return SymbolicTensorMap(windows.buffer, const(windows.start * size), windows.sizes, strides, box, line_bytes, walk)
 
 
 def add_windows(
     problem: Problem,
     signature: str,
     names: Mapping[Expr, str],
-    tensor_map: TensorMap,
+    tensor_map: SymbolicTensorMap,
     coordinates: list[Expr],
     offsets: list[Expr],
 ) -> None:

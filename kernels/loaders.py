@@ -1,4 +1,4 @@
-"""An operand's hooks for shared_tile.cuh: a set-up step, and what is left for each step of the sum."""
+"""An operand's hooks for shared_tile.cuh: a set-up, and what is left for each k-tile of the sum."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Loader:
 def add_loader(problem: Problem, name: str, loader: Loader, block_k: int, is_ragged: bool) -> None:
     """Add the struct `name`, and the methods that take its cursor."""
     piece = loader.matrix.piece(loader.k_major, loader.width, block_k)
-    moving = (piece.step, piece.lane)
+    moving = (piece.k_tile, piece.lane)
     if loader.is_async:
         start = contiguous_start(piece.value.value, piece.value.args[0], piece.value.args[1], piece.lane)
         assert start is not None, "the rule proved this copy contiguous"
@@ -69,12 +69,12 @@ def add_loader(problem: Problem, name: str, loader: Loader, block_k: int, is_rag
         body.declare(held)
         body.line(f"return {{{', '.join(body.stored(e) if e.op == 'fetch' else body.value(e) for e in held)}}};")
 
-    names = {expr: f"at.{field}" for expr, field in fields.items()} | {piece.step: "step"}
-    parameters = f"const {name}::Cursor& at, int step"
+    names = {expr: f"at.{field}" for expr, field in fields.items()} | {piece.k_tile: "k_tile"}
+    parameters = f"const {name}::Cursor& at, int k_tile"
     if loader.is_async:
         with problem.method(f"Source<{name}::Element> source({parameters})", names) as body:
-            if any(varies(index, piece.step) for index in loads_in(roots)):
-                body.line("if (step >= steps()) return {};  // the pipeline runs ahead of the last index")
+            if any(varies(index, piece.k_tile) for index in loads_in(roots)):
+                body.line("if (k_tile >= k_tiles()) return {};  // the pipeline runs ahead of the last index")
             body.declare(roots)
             body.line(f"return {{{body.pointer(piece.value.value, roots[0])}, {body.value(roots[1])}}};")
         return
@@ -118,7 +118,7 @@ class _Read:
             inner = (_Read.of(index, piece) for index in _outermost_fetches(fetch.args, piece))
             vectors = tuple(read for read in inner if read.position is not None)
             return _Read(fetch, count=piece.lane.extent.value, indices=vectors)
-        return _Read(fetch, _regroup(access.start, (piece.step,)), access.count, access.position)
+        return _Read(fetch, _regroup(access.start, (piece.k_tile,)), access.count, access.position)
 
     @property
     def uses(self) -> tuple[Expr, ...]:
@@ -172,13 +172,13 @@ def _stored_type(expr: Expr) -> str:
 
 
 def _outermost_fetches(roots: Sequence[Expr], piece: Piece) -> list[Expr]:
-    """The reads to start a step ahead. Of a look-up in a small table that is the code, not the entry."""
+    """The reads to start a k-tile ahead. Of a look-up in a small table that is the code, not the entry."""
 
     def is_read(expr: Expr) -> bool:
         return expr.op == "fetch" and not is_look_up(expr, piece.lane)
 
     parts = postorder(roots, lambda expr: expr.has_load and not is_read(expr))
-    return [expr for expr in parts if is_read(expr) and varies_with_any(expr, (piece.step, piece.lane))]
+    return [expr for expr in parts if is_read(expr) and varies_with_any(expr, (piece.k_tile, piece.lane))]
 
 
 def is_look_up(fetch: Expr, lane: Expr) -> bool:
@@ -188,7 +188,7 @@ def is_look_up(fetch: Expr, lane: Expr) -> bool:
 
 
 def _invariants(roots: Sequence[Expr], moving: Sequence[Expr], uses: dict[Expr, tuple[Expr, ...]]) -> list[Expr]:
-    """The largest parts of `roots` that the set-up step can compute. `uses` overrides a node's arguments."""
+    """The largest parts of `roots` that the set-up can compute. `uses` overrides a node's arguments."""
     roots = [*roots, *(part for parts in uses.values() for part in parts)]
     parts = postorder(roots, lambda expr: varies_with_any(expr, moving) and expr not in uses)
     return [e for e in parts if e.op not in ("const", "dim", "size", "scalar") and not varies_with_any(e, moving)]

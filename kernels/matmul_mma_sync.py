@@ -8,10 +8,10 @@ from lightsched.ir import dtypes
 from lightsched.kernels.epilogue import GemmEpilogue, add_epilogue, add_residuals
 from lightsched.kernels.loaders import Loader, add_loader
 from lightsched.kernels.promotion import Promotion, add_promotion
-from lightsched.kernels.tasks import Tasks, one_block_each, start_product
+from lightsched.kernels.tasks import WorkTiles, one_block_each, start_product
 from lightsched.plan import Launch
 
-_STRIP_ROWS = 16
+_SUBTILE_ROWS = 16
 
 
 @attrs.frozen
@@ -20,7 +20,7 @@ class MmaTile:
 
     block_m: int
     block_n: int
-    k_bytes: int  # of one step
+    k_bytes: int  # of one k-tile
     warp_m: int
     warp_n: int
 
@@ -33,16 +33,16 @@ class MmaTile:
         return 32 * self.warps
 
     def shared_bytes(self, stages: int, accumulator_bytes: int) -> int:
-        """The pipeline, or the result strips that reuse its memory if they are larger."""
-        strips = self.warps * _STRIP_ROWS * self.warp_n * accumulator_bytes
-        return max(stages * (self.block_m + self.block_n) * self.k_bytes, strips)
+        """The pipeline, or the result subtiles that reuse its memory if they are larger."""
+        subtiles = self.warps * _SUBTILE_ROWS * self.warp_n * accumulator_bytes
+        return max(stages * (self.block_m + self.block_n) * self.k_bytes, subtiles)
 
 
 @attrs.frozen
 class MmaSyncMatmul:
     a: Loader
     b: Loader
-    tasks: Tasks
+    work_tiles: WorkTiles
     epilogue: GemmEpilogue
     tile: MmaTile
     stages: int
@@ -52,8 +52,8 @@ class MmaSyncMatmul:
 
 
 def emit_mma_sync(plan: MmaSyncMatmul) -> Launch:
-    tile, epilogue, tasks = plan.tile, plan.epilogue, plan.tasks
-    problem, block_k = start_product(tasks, epilogue), tasks.task[2]
+    tile, epilogue, work_tiles = plan.tile, plan.epilogue, plan.work_tiles
+    problem, block_k = start_product(work_tiles, epilogue), work_tiles.work_shape[2]
     problem.constants(
         BLOCK_M=tile.block_m,
         BLOCK_N=tile.block_n,
@@ -62,15 +62,15 @@ def emit_mma_sync(plan: MmaSyncMatmul) -> Launch:
         WARP_N=tile.warp_n,
         STAGES=plan.stages,
     )
-    for name, loader, is_ragged in zip("AB", (plan.a, plan.b), tasks.is_ragged, strict=True):
+    for name, loader, is_ragged in zip("AB", (plan.a, plan.b), work_tiles.is_ragged, strict=True):
         add_loader(problem, name, loader, block_k, is_ragged)
     add_promotion(problem, plan.promotion, block_k)
     add_residuals(problem, epilogue, plan.a, plan.b)
-    if tasks.has_whole_tiles:
+    if work_tiles.has_whole_tiles:
         add_epilogue(problem, epilogue, plan.a, plan.b)
 
     call = f"matmul<{'TensorCoreWarp' if plan.uses_tensor_cores else 'FmaWarp'}>(problem);"
-    statements, blocks = one_block_each(problem, tasks, epilogue, tile.threads, call)
+    statements, blocks = one_block_each(problem, work_tiles, epilogue, tile.threads, call)
     return problem.launch(
         statements,
         threads=tile.threads,

@@ -11,26 +11,26 @@ from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr
 from lightsched.kernels.epilogue import GemmEpilogue, add_epilogue
 from lightsched.kernels.loaders import Loader, add_loader
-from lightsched.kernels.pairs import Pairs
+from lightsched.kernels.pairs import Half2
 from lightsched.kernels.problem import Problem
 from lightsched.kernels.syntax import STORED_TYPES
-from lightsched.kernels.tasks import Tasks, one_block_each, start_product
+from lightsched.kernels.tasks import WorkTiles, one_block_each, start_product
 from lightsched.plan import Launch
 
-PACKED_STEP = 128
+PACKED_K_TILE = 128
 TABLE_GROUPS = 8
-_STRIP_ROWS = 16
+_SUBTILE_ROWS = 16
 _SWIZZLE_ALIGNMENT = 1024
 
 
 @attrs.frozen
 class PackedTile:
-    """A block's share of the result, a warp's columns, and the teams of warps that divide its K."""
+    """A block's share of the result, a warp's columns, and the sliced-K warp groups that divide its K."""
 
     block_m: int
     block_n: int
     warp_n: int
-    teams: int
+    sliced_k_groups: int
 
     @property
     def uses_wgmma(self) -> bool:
@@ -38,22 +38,24 @@ class PackedTile:
 
     @property
     def warps(self) -> int:
-        return self.block_n // self.warp_n * self.teams
+        return self.block_n // self.warp_n * self.sliced_k_groups
 
     @property
     def threads(self) -> int:
         return 32 * self.warps
 
     def weight_bytes(self, bits: int) -> int:
-        """Of one step."""
-        return self.block_n * PACKED_STEP * bits // 8
+        """Of one k-tile."""
+        return self.block_n * PACKED_K_TILE * bits // 8
 
     def shared_bytes(self, stages: int, weights: Quantised) -> int:
-        """The pipelines and tables, or the sums that reuse their memory if those are larger."""
-        pipelines = self.teams * stages * (self.block_m * PACKED_STEP * 2 + self.weight_bytes(weights.bits))
-        tables = self.teams * self.block_n * TABLE_GROUPS * sum(dtypes.size_of(v.dtype) for v, _ in weights.shared)
-        sums = ((self.teams - 1) * self.block_m + _STRIP_ROWS) * self.block_n * 4
-        return max(pipelines + tables, sums) + _SWIZZLE_ALIGNMENT * self.uses_wgmma
+        """The pipelines and tables, or the accumulators that reuse their memory if those are larger."""
+        pipelines = self.sliced_k_groups * stages * (self.block_m * PACKED_K_TILE * 2 + self.weight_bytes(weights.bits))
+        tables = (
+            self.sliced_k_groups * self.block_n * TABLE_GROUPS * sum(dtypes.size_of(v.dtype) for v, _ in weights.shared)
+        )
+        acc = ((self.sliced_k_groups - 1) * self.block_m + _SUBTILE_ROWS) * self.block_n * 4
+        return max(pipelines + tables, acc) + _SWIZZLE_ALIGNMENT * self.uses_wgmma
 
 
 @attrs.frozen
@@ -82,7 +84,7 @@ class PackedMatmul:
     b: Loader
     padded_a: Loader  # with rows of zeros up to a whole tile
     loads: PackedLoads
-    tasks: Tasks
+    work_tiles: WorkTiles
     epilogue: GemmEpilogue
     tile: PackedTile
     stages: int
@@ -90,14 +92,14 @@ class PackedMatmul:
 
 
 def emit_packed(plan: PackedMatmul) -> Launch:
-    tile, tasks, weights, packing = plan.tile, plan.tasks, plan.loads.weights, plan.loads.packing
+    tile, work_tiles, weights, packing = plan.tile, plan.work_tiles, plan.loads.weights, plan.loads.packing
     reads = [loader.matrix.value for loader in (plan.loads.elements, *plan.loads.shared)]
-    problem = start_product(tasks, plan.epilogue, [tasks.a.value, *reads])
+    problem = start_product(work_tiles, plan.epilogue, [work_tiles.a.value, *reads])
     problem.constants(
         BLOCK_M=tile.block_m,
         BLOCK_N=tile.block_n,
         WARP_N=tile.warp_n,
-        TEAMS=tile.teams,
+        SLICED_K_GROUPS=tile.sliced_k_groups,
         STAGES=plan.stages,
         BITS=weights.bits,
         PACKED_ALONG_K=packing.along_k,
@@ -107,18 +109,20 @@ def emit_packed(plan: PackedMatmul) -> Launch:
     flip = sum(weights.flip << shift for shift in range(0, 32, weights.bits))
     problem.members(f"static constexpr u32 FIELD_ORDER = {order:#x}, FLIP = {flip:#x};")
     per_element = 8 * dtypes.size_of(packing.elements.value.dtype) // weights.bits if packing.along_k else 1
-    add_loader(problem, "A", plan.padded_a, PACKED_STEP, tasks.is_ragged[0])
-    add_loader(problem, "B", plan.loads.elements, PACKED_STEP // per_element, tasks.is_ragged[1])
+    add_loader(problem, "A", plan.padded_a, PACKED_K_TILE, work_tiles.is_ragged[0])
+    add_loader(problem, "B", plan.loads.elements, PACKED_K_TILE // per_element, work_tiles.is_ragged[1])
     names = [f"Value{number}" for number in range(len(plan.loads.shared))]
     for name, loader in zip(names, plan.loads.shared, strict=True):
-        add_loader(problem, name, loader, TABLE_GROUPS, tasks.is_ragged[1])
+        add_loader(problem, name, loader, TABLE_GROUPS, work_tiles.is_ragged[1])
     problem.members(f"using Tables = GroupTables<{', '.join(['WARP_N', *names])}>;")
     _add_weights(problem, weights)
-    if tasks.has_whole_tiles:
+    if work_tiles.has_whole_tiles:
         add_epilogue(problem, plan.epilogue, plan.a, plan.b)
 
     math, header = ("PackedWgmma", "packed_wgmma.cuh") if tile.uses_wgmma else ("PackedMmaSync", "packed_mma_sync.cuh")
-    statements, blocks = one_block_each(problem, tasks, plan.epilogue, tile.threads, f"packed_matmul<{math}>(problem);")
+    statements, blocks = one_block_each(
+        problem, work_tiles, plan.epilogue, tile.threads, f"packed_matmul<{math}>(problem);"
+    )
     return problem.launch(
         statements,
         threads=tile.threads,
@@ -138,12 +142,12 @@ def _add_weights(problem: Problem, weights: Quantised) -> None:
     with problem.method(f"{pair} weights(u32 word, int field{parameters})", {}) as body:
         arguments = f"{STORED_TYPES[dtype]}(), word, field"
         if code in dtypes.FP8:
-            unpacked = f"widen_pair<{STORED_TYPES[code]}>({arguments})"
+            unpacked = f"widen_half2<{STORED_TYPES[code]}>({arguments})"
         else:
-            unpacked = f"unpack_pair<BITS>({arguments}, {body.value(weights.zero)} * 0x10001)"
+            unpacked = f"unpack_half2<BITS>({arguments}, {body.value(weights.zero)} * 0x10001)"
         body.line(f"const auto centred = bit_cast<{pair}>({unpacked});")
-        pairs = Pairs(body, lane_axis(2), given | {weights.centred: "centred"})
-        body.line(f"return {pairs.stored(weights.formula)};")
+        half2 = Half2(body, lane_axis(2), given | {weights.centred: "centred"})
+        body.line(f"return {half2.stored(weights.formula)};")
 
 
 def _name_of(leaf: Expr) -> str:

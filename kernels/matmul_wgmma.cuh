@@ -5,11 +5,11 @@
 //
 // The Problem supplies
 //   constants  BLOCK_M, BLOCK_N, PING_PONG, CLUSTER_M, CLUSTER_N, STAGES, EPILOGUE_BYTES for each warp,
-//              PRODUCER_REGISTERS, CONSUMER_REGISTERS, MAY_HAVE_NO_STEPS
-//              LAST_SLICES, the quarters of each task's last step that are more than padding
-//   tasks      what tasks.cuh states. Clusters take them in turn
+//              PRODUCER_REGISTERS, CONSUMER_REGISTERS, MAY_HAVE_NO_K_TILES
+//              LAST_K_BLOCKS, the k-blocks of each work tile's last k-tile that are more than padding
+//   work tiles what tasks.cuh states. Clusters take them in turn
 //   operands   A and B. With an A_BOX or B_BOX of 0, the hooks of shared_tile.cuh; otherwise Element, K_MAJOR, RAGGED
-//              and corner(Operand, batch, box, step), where a box of that many rows or columns comes from
+//              and coordinates(Operand, batch, box, k_tile), where a box of that many rows or columns comes from
 //   promotion  PROMOTES, and then the hooks that promotion.cuh states
 //   epilogue   the hooks of wgmma_epilogue.cuh; with HAS_BORDER, border(block) for each of border_blocks()
 //   prefetch_maps()
@@ -43,11 +43,11 @@ struct ProducerLoad {
   }
 
   template <class Problem>
-  LS_DEVICE void request(const Problem& problem, u8* tile, int step, Mbarrier full) const {
+  LS_DEVICE void request(const Problem& problem, u8* tile, int k_tile, Mbarrier full) const {
 #pragma unroll
     for (int i = 0; i < BOXES; ++i) {
       load_box<SHARERS>(shared_address(tile) + first_offset + i * BOX * 128,
-                        problem.corner(Operand{}, batch, boxes[i], step), full);
+                        problem.coordinates(Operand{}, batch, boxes[i], k_tile), full);
     }
   }
 
@@ -70,8 +70,8 @@ struct ProducerLoad<Operand, Tile, 0, SHARERS> {
   LS_DEVICE void request(const Problem&, u8*, int, Mbarrier) const {}
 
   template <class Problem>
-  LS_DEVICE void copy(const Problem& problem, u8* tile, int step) {
-    load.template begin<1>(problem, 0, tile, step, true);
+  LS_DEVICE void copy(const Problem& problem, u8* tile, int k_tile) {
+    load.template begin<1>(problem, 0, tile, k_tile, true);
   }
 };
 
@@ -100,9 +100,11 @@ struct WgmmaMatmul {
   LS_DEVICE Stages pipeline() const { return {shared_address(memory) + BARRIERS}; }
   LS_DEVICE Mbarrier turn(u32 consumer) const { return {pipeline().end() + 8 * consumer}; }
 
-  // A cluster shares a task. Both its blocks make the same steps, even if one lies past the edge.
-  using Work = Task<Problem>;
-  LS_DEVICE static Index first_row(const Work& work) { return work.row + int(blockIdx.x % Problem::CLUSTER_M * TileA::OUTER); }
+  // A cluster shares a work tile. Both its blocks go through the same k-tiles, even if one lies past the edge.
+  using Work = WorkTile<Problem>;
+  LS_DEVICE static Index first_row(const Work& work) {
+    return work.row + int(blockIdx.x % Problem::CLUSTER_M * TileA::OUTER);
+  }
   LS_DEVICE static Index first_column(const Work& work) {
     return work.column + int(blockIdx.x % Problem::CLUSTER_N * TileB::OUTER);
   }
@@ -119,21 +121,21 @@ struct WgmmaMatmul {
     LoadA a;
     LoadB b;
 #pragma unroll 1
-    for (u32 task = blockIdx.x / CLUSTER; task < Work::count(problem); task += gridDim.x / CLUSTER) {
-      const Work work = Work::of(problem, task);
+    for (u32 index = blockIdx.x / CLUSTER; index < Work::count(problem); index += gridDim.x / CLUSTER) {
+      const Work work = Work::of(problem, index);
       a.start(problem, work.batch, first_row(work), Index(problem.rows()));
       b.start(problem, work.batch, first_column(work), Index(problem.columns()));
 #pragma unroll 1
-      for (int step = work.first_step; step < work.end_step; ++step, cursor.next()) {
+      for (int k_tile = work.first_k_tile; k_tile < work.end_k_tile; ++k_tile, cursor.next()) {
         u8* const stage = memory + cursor.stage * STAGE_BYTES;
         const Mbarrier full = pipeline().acquire(cursor);
         if (TMA_BYTES > 0 && (!COPIES || (is_first_warp && elect_one()))) {
           full.arrive_expecting(TMA_BYTES);
-          a.request(problem, stage, step, full);
-          b.request(problem, stage + TileA::BYTES, step, full);
+          a.request(problem, stage, k_tile, full);
+          b.request(problem, stage + TileA::BYTES, k_tile, full);
         }
-        a.copy(problem, stage, step);
-        b.copy(problem, stage + TileA::BYTES, step);
+        a.copy(problem, stage, k_tile);
+        b.copy(problem, stage + TileA::BYTES, k_tile);
         if (COPIES) full.arrive_after_copies();
       }
     }
@@ -148,43 +150,45 @@ struct WgmmaMatmul {
     return cursor.stage * (STAGE_BYTES / 16);
   }
 
-  // Starts the cursor's step, and frees the stage of the one before if there is one.
-  template <int SLICES, class Math>
+  // Starts the cursor's k-tile, and frees the stage of the one before if there is one.
+  template <int K_BLOCKS, class Math>
   LS_DEVICE void multiply(Math& math, Cursor& cursor, u32& previous, u32 a, u32 b, bool follows) const {
     const u32 shift = wait_for_stage(cursor);
-    math.template multiply<SLICES>(a + shift, b + shift, follows);
+    math.template multiply<K_BLOCKS>(a + shift, b + shift, follows);
     math.wait_for_all_but_last();
     pipeline().release(previous, follows);
     previous = cursor.stage, cursor.next();
   }
 
-  // A consumer's main loop, with one step in flight while it starts the next.
+  // A consumer's main loop, with one k-tile in flight while it starts the next.
   template <int ROWS>
-  LS_DEVICE auto sums(const Work& work, Cursor& cursor, u32 a, u32 b, u32 consumer) const {
+  LS_DEVICE auto accumulate(const Work& work, Cursor& cursor, u32 a, u32 b, u32 consumer) const {
     TensorCoreWarpgroup<typename Problem::Accumulator, TileA, TileB, ROWS> math;
-    if (Problem::MAY_HAVE_NO_STEPS) math.clear();
+    if (Problem::MAY_HAVE_NO_K_TILES) math.clear();
     u32 previous = 0;
-    constexpr bool ENDS_SHORT = Problem::LAST_SLICES < 4;
+    constexpr bool ENDS_SHORT = Problem::LAST_K_BLOCKS < 4;
 #pragma unroll 1
-    for (int step = work.first_step; step < work.end_step - ENDS_SHORT; ++step) {
-      multiply<4>(math, cursor, previous, a, b, step > work.first_step);
+    for (int k_tile = work.first_k_tile; k_tile < work.end_k_tile - ENDS_SHORT; ++k_tile) {
+      multiply<4>(math, cursor, previous, a, b, k_tile > work.first_k_tile);
     }
-    if (ENDS_SHORT) multiply<Problem::LAST_SLICES>(math, cursor, previous, a, b, work.end_step - 1 > work.first_step);
+    if (ENDS_SHORT) {
+      multiply<Problem::LAST_K_BLOCKS>(math, cursor, previous, a, b, work.end_k_tile - 1 > work.first_k_tile);
+    }
     if (PING_PONG) turn(1 - consumer).arrive(threadIdx.x % 32 == 0);
     math.wait_for_all();
-    pipeline().release(previous, work.first_step < work.end_step);
+    pipeline().release(previous, work.first_k_tile < work.end_k_tile);
     return math;
   }
 
-  // The same where each step's sums are promoted. The other consumer has the tensor cores meanwhile.
+  // The same where each k-tile's sums are promoted. The other consumer has the tensor cores meanwhile.
   template <int ROWS>
-  LS_DEVICE auto promoted_sums(const Work& work, Cursor& cursor, u32 a, u32 b, Index row) const {
+  LS_DEVICE auto accumulate_promoted(const Work& work, Cursor& cursor, u32 a, u32 b, Index row) const {
     static_assert(!PING_PONG, "both consumers must be in their main loops");
     Promotion<Problem, ROWS / 64, 64, TileB::OUTER> promotion;
     TensorCoreWarpgroup<float, TileA, TileB, 64> math;
 #pragma unroll 1
-    for (int step = work.first_step; step < work.end_step; ++step, cursor.next()) {
-      promotion.load(problem, work.batch, row, first_column(work), step);
+    for (int k_tile = work.first_k_tile; k_tile < work.end_k_tile; ++k_tile, cursor.next()) {
+      promotion.load(problem, work.batch, row, first_column(work), k_tile);
       const u32 shift = wait_for_stage(cursor);
 #pragma unroll
       for (int i = 0; i < ROWS / 64; ++i) {
@@ -206,24 +210,24 @@ struct WgmmaMatmul {
     Cursor cursor;
     u32 count = 0;
 #pragma unroll 1
-    for (u32 task = blockIdx.x / CLUSTER; task < Work::count(problem); task += gridDim.x / CLUSTER, ++count) {
-      const Work work = Work::of(problem, task);
+    for (u32 index = blockIdx.x / CLUSTER; index < Work::count(problem); index += gridDim.x / CLUSTER, ++count) {
+      const Work work = Work::of(problem, index);
       if (PING_PONG && count % 2 != consumer) {
-        cursor.skip(work.end_step - work.first_step);
+        cursor.skip(work.end_k_tile - work.first_k_tile);
         continue;
       }
       epilogue.prepare(problem, work, first_column(work));
       request_residuals<ROWS, TileB::OUTER, 128>(problem, work, first_row(work) + int(own_row), first_column(work));
-      // A parity names a phase only if the one before has ended, so the other's steps must come first.
+      // A parity names a phase only if the one before has ended, so the other's k-tiles must come first.
       if (PING_PONG) turn(consumer).wait((count + 3) / 2 % 2);
 
       const Index row = first_row(work) + int(own_row + warp % 4 * 16);
-      const auto write = [&](const auto& sums) {
+      const auto write = [&](const auto& acc) {
 #pragma unroll
-        for (int i = 0; i < ROWS / 64; ++i) epilogue.write(problem, sums[i], work, row + i * 64, first_column(work));
+        for (int i = 0; i < ROWS / 64; ++i) epilogue.write(problem, acc[i], work, row + i * 64, first_column(work));
       };
-      if constexpr (Problem::PROMOTES) write(promoted_sums<ROWS>(work, cursor, a, b, row).totals);
-      else write(sums<ROWS>(work, cursor, a, b, consumer).acc);
+      if constexpr (Problem::PROMOTES) write(accumulate_promoted<ROWS>(work, cursor, a, b, row).totals);
+      else write(accumulate<ROWS>(work, cursor, a, b, consumer).acc);
     }
     epilogue.close();
   }

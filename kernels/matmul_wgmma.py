@@ -21,9 +21,9 @@ from lightsched.kernels.loaders import Loader, add_loader
 from lightsched.kernels.problem import Problem
 from lightsched.kernels.promotion import Promotion, add_promotion
 from lightsched.kernels.syntax import STORED_TYPES, value_type
-from lightsched.kernels.tasks import Tasks, start_product
+from lightsched.kernels.tasks import WorkTiles, start_product
 from lightsched.kernels.wgmma_epilogue import add_result
-from lightsched.plan import Launch, TensorMap
+from lightsched.plan import Launch, SymbolicTensorMap
 
 THREADS = 384  # two consumer warpgroups and the producer
 LINE_BYTES = 128  # of every tile in shared memory, and the width of its swizzle
@@ -70,7 +70,7 @@ class WgmmaLoad:
 class WgmmaMatmul:
     a: WgmmaLoad
     b: WgmmaLoad
-    tasks: Tasks
+    work_tiles: WorkTiles
     epilogue: GemmEpilogue
     output: Boxes | None  # of the only store, if TMA makes it
     tile: WgmmaTile
@@ -82,7 +82,7 @@ class WgmmaMatmul:
     streams_output: bool  # it is too large to be worth keeping in L2
     has_heavy_epilogue: bool
     promotion: Promotion | None
-    last_slices: int  # the quarters of the last step that are multiplied
+    last_k_blocks: int  # of the last k-tile's four, those that are multiplied
 
 
 def consumer_registers(producer_registers: int) -> int:
@@ -90,8 +90,8 @@ def consumer_registers(producer_registers: int) -> int:
 
 
 def emit_wgmma(plan: WgmmaMatmul) -> Launch:
-    tile, epilogue, tasks = plan.tile, plan.epilogue, plan.tasks
-    problem = start_product(tasks, epilogue)
+    tile, epilogue, work_tiles = plan.tile, plan.epilogue, plan.work_tiles
+    problem = start_product(work_tiles, epilogue)
     problem.constants(
         BLOCK_M=tile.block_m,
         BLOCK_N=tile.block_n,
@@ -105,31 +105,31 @@ def emit_wgmma(plan: WgmmaMatmul) -> Launch:
         CONSUMER_REGISTERS=consumer_registers(plan.producer_registers),
         EPILOGUE_BYTES=plan.epilogue_bytes,
         STORES_BY_TMA=plan.output is not None,
-        MAY_HAVE_NO_STEPS=bounds(tasks.steps)[0] < 1 or tasks.runs is not None,
-        LAST_SLICES=plan.last_slices,
+        MAY_HAVE_NO_K_TILES=bounds(work_tiles.k_tiles)[0] < 1 or work_tiles.row_groups is not None,
+        LAST_K_BLOCKS=plan.last_k_blocks,
         HAS_BORDER=bool(epilogue.borders),
     )
 
     maps = []
-    for name, load, is_ragged in zip("AB", (plan.a, plan.b), tasks.is_ragged, strict=True):
+    for name, load, is_ragged in zip("AB", (plan.a, plan.b), work_tiles.is_ragged, strict=True):
         if load.boxes is None:
-            add_loader(problem, name, load.loader, tasks.task[2], is_ragged)
+            add_loader(problem, name, load.loader, work_tiles.work_shape[2], is_ragged)
         else:
             maps.append(_add_mapped_operand(problem, name, load.loader, load.boxes, load.box, is_ragged))
-    add_promotion(problem, plan.promotion, tasks.task[2])
+    add_promotion(problem, plan.promotion, work_tiles.work_shape[2])
     add_residuals(problem, epilogue, plan.a.loader, plan.b.loader)
     if plan.output is not None:
         problem.constants(STREAMS_OUTPUT=plan.streams_output, HEAVY_EPILOGUE=plan.has_heavy_epilogue)
         add_result(problem, epilogue, plan.a.loader, plan.b.loader, plan.column_inputs)
-        maps.append(_add_output_corner(problem, plan.output, tasks.a, tasks.b))
-    elif tasks.has_whole_tiles:
+        maps.append(_add_output_coordinates(problem, plan.output, work_tiles.a, work_tiles.b))
+    elif work_tiles.has_whole_tiles:
         add_epilogue(problem, epilogue, plan.a.loader, plan.b.loader)
     with problem.method("void prefetch_maps()", {}) as body:
-        if tasks.tiles.op != "const" or tasks.steps.op != "const":
-            body.line("if (tiles() == 0 || steps() == 0) return;  // an empty tensor has no map")
+        if work_tiles.tiles.op != "const" or work_tiles.k_tiles.op != "const":
+            body.line("if (tiles() == 0 || k_tiles() == 0) return;  // an empty tensor has no map")
         body.line(*(f"prefetch_map({problem.argument(tensor_map)});" for tensor_map in dict.fromkeys(maps)))
 
-    clusters = tasks.count
+    clusters = work_tiles.count
     if epilogue.borders:
         border_blocks = add_parts(problem, epilogue.borders, 32 * _CONSUMER_WARPS, "border")
         problem.sizes(border_blocks=border_blocks)
@@ -145,17 +145,21 @@ def emit_wgmma(plan: WgmmaMatmul) -> Launch:
     )
 
 
-def tiled_map(boxes: Boxes, lines: int) -> TensorMap:
+def tiled_map(boxes: Boxes, lines: int) -> SymbolicTensorMap:
     size = dtypes.size_of(boxes.buffer.dtype)
     strides = tuple(simplify(stride * size) for stride in boxes.strides)
     box = (LINE_BYTES // size, lines, 1)[: len(boxes.sizes)]
-    return TensorMap(boxes.buffer, const(boxes.start * size), boxes.sizes, strides, box, LINE_BYTES)
+    return SymbolicTensorMap(boxes.buffer, const(boxes.start * size), boxes.sizes, strides, box, LINE_BYTES)
 
 
-def add_corner(
-    problem: Problem, signature: str, names: Mapping[Expr, str], tensor_map: TensorMap, coordinates: Sequence[Expr]
+def add_coordinates(
+    problem: Problem,
+    signature: str,
+    names: Mapping[Expr, str],
+    tensor_map: SymbolicTensorMap,
+    coordinates: Sequence[Expr],
 ) -> None:
-    with problem.method(f"Corner<{len(coordinates)}> {signature}", names) as body:
+    with problem.method(f"TmaCoordinates<{len(coordinates)}> {signature}", names) as body:
         body.declare(coordinates)
         texts = [body.value(each) if value_type(each) == "int" else f"int({body.value(each)})" for each in coordinates]
         body.line(f"return {{{problem.argument(tensor_map)}, {{{', '.join(texts)}}}}};")
@@ -167,8 +171,8 @@ def _box_axis(name: str, axes: Sequence[Expr], extent: int) -> Expr:
 
 def _add_mapped_operand(
     problem: Problem, name: str, loader: Loader, boxes: Boxes | Windows, extent: int, is_ragged: bool
-) -> TensorMap:
-    """Add the struct `name` and its `corner` hook."""
+) -> SymbolicTensorMap:
+    """Add the struct `name` and its `coordinates` hook."""
     matrix, block_k = loader.matrix, LINE_BYTES // dtypes.size_of(loader.matrix.value.dtype)
     problem.members(
         f"struct {name} {{",
@@ -177,25 +181,26 @@ def _add_mapped_operand(
         "};",
     )
     batch = axis("batch", volume(matrix.batch))
-    box, step = _box_axis("box", matrix.outer, extent), _box_axis("step", matrix.k, block_k)
-    outer, k, point = box * extent, step * block_k, unflatten(batch, matrix.batch)
-    names, signature = {batch: "batch", box: "box", step: "step"}, f"corner({name}, int batch, int box, int step)"
+    box, k_tile = _box_axis("box", matrix.outer, extent), _box_axis("step", matrix.k, block_k)
+    outer, k, point = box * extent, k_tile * block_k, unflatten(batch, matrix.batch)
+    names = {batch: "batch", box: "box", k_tile: "k_tile"}
+    signature = f"coordinates({name}, int batch, int box, int k_tile)"
     if isinstance(boxes, Windows):
         tensor_map = im2col_map(boxes, LINE_BYTES, extent)
-        add_windows(problem, signature, names, tensor_map, *boxes.corner(k, outer, point))
+        add_windows(problem, signature, names, tensor_map, *boxes.coordinates(k, outer, point))
         return tensor_map
-    corner = boxes.corner(k, outer, point) if loader.k_major else boxes.corner(outer, k, point)
+    coordinates = boxes.coordinates(k, outer, point) if loader.k_major else boxes.coordinates(outer, k, point)
     tensor_map = tiled_map(boxes, extent if loader.k_major else block_k)
-    add_corner(problem, signature, names, tensor_map, corner)
+    add_coordinates(problem, signature, names, tensor_map, coordinates)
     return tensor_map
 
 
-def _add_output_corner(problem: Problem, boxes: Boxes, a: Matrix, b: Matrix) -> TensorMap:
+def _add_output_coordinates(problem: Problem, boxes: Boxes, a: Matrix, b: Matrix) -> SymbolicTensorMap:
     box_columns = LINE_BYTES // dtypes.size_of(boxes.buffer.dtype)
     batch = axis("batch", volume(a.batch))
     down, across = _box_axis("down", a.outer, OUTPUT_BOX_ROWS), _box_axis("across", b.outer, box_columns)
-    corner = boxes.corner(across * box_columns, down * OUTPUT_BOX_ROWS, unflatten(batch, a.batch))
+    coordinates = boxes.coordinates(across * box_columns, down * OUTPUT_BOX_ROWS, unflatten(batch, a.batch))
     tensor_map = tiled_map(boxes, OUTPUT_BOX_ROWS)
     names = {batch: "batch", down: "down", across: "across"}
-    add_corner(problem, "output_corner(int batch, int down, int across)", names, tensor_map, corner)
+    add_coordinates(problem, "output_coordinates(int batch, int down, int across)", names, tensor_map, coordinates)
     return tensor_map

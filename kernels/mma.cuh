@@ -23,8 +23,12 @@ LS_DEVICE void mma(f16, f16, float* c, const u32* a, const u32* b) {
 }
 
 #if __CUDA_ARCH__ >= 800
-LS_DEVICE void mma(bf16, bf16, float* c, const u32* a, const u32* b) { LS_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f"); }
-LS_DEVICE void mma(float, float, float* c, const u32* a, const u32* b) { LS_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f"); }
+LS_DEVICE void mma(bf16, bf16, float* c, const u32* a, const u32* b) {
+  LS_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+}
+LS_DEVICE void mma(float, float, float* c, const u32* a, const u32* b) {
+  LS_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+}
 #define LS_IMMA(TYPES) LS_MMA("m16n8k32.row.col.s32." TYPES ".s32", "+r")
 #else
 #define LS_IMMA(TYPES)                                                                                  \
@@ -39,33 +43,35 @@ LS_DEVICE void mma(u8, i8, int* c, const u32* a, const u32* b) { LS_IMMA("u8.s8"
 LS_DEVICE void mma(u8, u8, int* c, const u32* a, const u32* b) { LS_IMMA("u8.u8"); }
 
 #if __CUDA_ARCH__ >= 890
-#define LS_FP8_MMA(A, B) \
-  LS_DEVICE void mma(A, B, float* c, const u32* a, const u32* b) { LS_MMA("m16n8k32.row.col.f32." #A "." #B ".f32", "+f"); }
+#define LS_FP8_MMA(A, B)                                            \
+  LS_DEVICE void mma(A, B, float* c, const u32* a, const u32* b) {  \
+    LS_MMA("m16n8k32.row.col.f32." #A "." #B ".f32", "+f");         \
+  }
 LS_FP8_MMA(e4m3, e4m3) LS_FP8_MMA(e4m3, e5m2) LS_FP8_MMA(e5m2, e4m3) LS_FP8_MMA(e5m2, e5m2)
 #endif
 
 // Reads 16 rows (of A) or columns (of B) by 32 bytes of K, as four 8x8 matrices in operand order.
 template <class Tile, bool IS_A>
 struct FragmentReader {
-  static constexpr int SLICE = 32 / sizeof(typename Tile::Element);
+  static constexpr int K_BLOCK = 32 / sizeof(typename Tile::Element);
   u32 base;
 
   LS_DEVICE FragmentReader(u32 first) {
     const u32 lane = threadIdx.x % 32, minor = lane / 8 % 2, major = lane / 16;
-    const u32 outer = first + (IS_A ? minor : major) * 8, k = (IS_A ? major : minor) * (SLICE / 2);
+    const u32 outer = first + (IS_A ? minor : major) * 8, k = (IS_A ? major : minor) * (K_BLOCK / 2);
     base = Tile::K_MAJOR ? Tile::offset(outer + lane % 8, k) : Tile::offset(k + lane % 8, outer);
   }
 
-  LS_DEVICE void read(u32 (&r)[4], const u8* tile, int outer, int slice) const {
+  LS_DEVICE void read(u32 (&r)[4], const u8* tile, int outer, int k_block) const {
     if constexpr (Tile::K_MAJOR) {
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-                   : "r"(shared_address(tile) + Tile::moved(base, outer, slice * SLICE)) : "memory");
+                   : "r"(shared_address(tile) + Tile::moved(base, outer, k_block * K_BLOCK)) : "memory");
     } else {
       static_assert(sizeof(typename Tile::Element) == 2, "ldmatrix transposes 16-bit elements only");
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-                   : "r"(shared_address(tile) + Tile::moved(base, slice * SLICE, outer)) : "memory");
+                   : "r"(shared_address(tile) + Tile::moved(base, k_block * K_BLOCK, outer)) : "memory");
     }
   }
 };
@@ -82,7 +88,7 @@ LS_DEVICE void round_to_tf32(u32 (&fragments)[COUNT][4]) {
 
 template <class Accumulator, class TileA, class TileB, int ROWS, int COLUMNS>
 struct TensorCoreWarp {
-  static constexpr int SLICES = TileA::BLOCK_K / FragmentReader<TileA, true>::SLICE;
+  static constexpr int K_BLOCKS = TileA::BLOCK_K / FragmentReader<TileA, true>::K_BLOCK;
   struct Fragments {
     u32 a[ROWS / 16][4], b[COLUMNS / 16][4];
   };
@@ -93,11 +99,11 @@ struct TensorCoreWarp {
 
   LS_DEVICE TensorCoreWarp(u32 first_row, u32 first_column) : a_reader(first_row), b_reader(first_column) {}
 
-  LS_DEVICE void load(Fragments& fragments, const u8* a_tile, const u8* b_tile, int slice) const {
+  LS_DEVICE void load(Fragments& fragments, const u8* a_tile, const u8* b_tile, int k_block) const {
 #pragma unroll
-    for (int i = 0; i < ROWS / 16; ++i) a_reader.read(fragments.a[i], a_tile, i * 16, slice);
+    for (int i = 0; i < ROWS / 16; ++i) a_reader.read(fragments.a[i], a_tile, i * 16, k_block);
 #pragma unroll
-    for (int j = 0; j < COLUMNS / 16; ++j) b_reader.read(fragments.b[j], b_tile, j * 16, slice);
+    for (int j = 0; j < COLUMNS / 16; ++j) b_reader.read(fragments.b[j], b_tile, j * 16, k_block);
   }
 
   LS_DEVICE void multiply(Fragments& fragments) {
@@ -127,14 +133,14 @@ struct TensorCoreWarp {
   LS_DEVICE void take_totals(const Promotion& promotion) { memcpy(acc, promotion.totals, sizeof(acc)); }
 
   // Writes rows 16 * index to 16 * index + 15.
-  template <class Strip>
-  LS_DEVICE void write(const Strip& strip, int index) const {
+  template <class Subtile>
+  LS_DEVICE void write(const Subtile& subtile, int index) const {
     const u32 lane = threadIdx.x % 32;
 #pragma unroll
     for (int j = 0; j < COLUMNS / 8; ++j) {
       const Accumulator* c = acc[index][j];
-      store_shared(strip.at(lane / 4, j * 8 + lane % 4 * 2), Vec<Accumulator, 2>{c[0], c[1]});
-      store_shared(strip.at(lane / 4 + 8, j * 8 + lane % 4 * 2), Vec<Accumulator, 2>{c[2], c[3]});
+      store_shared(subtile.at(lane / 4, j * 8 + lane % 4 * 2), Vec<Accumulator, 2>{c[0], c[1]});
+      store_shared(subtile.at(lane / 4 + 8, j * 8 + lane % 4 * 2), Vec<Accumulator, 2>{c[2], c[3]});
     }
   }
 };

@@ -1,20 +1,22 @@
-// One step of packed weights in shared memory, and how a warp takes them from there as the tensor cores' A operand.
+// One k-tile of packed weights in shared memory, and how a warp takes them from there as the tensor cores' A operand.
 //
-// Lane 4 * g + c works on COLUMNS columns, whose place depends on g. Of each slice of 32 along K it has four pairs
+// Lane 4 * g + c works on COLUMNS columns, whose place depends on g. Of each k-block of 32 along K it has four pairs
 // for each column. They lie in the two halves of a word, where one mask frees both.
 
 #include "shared_tile.cuh"
 
 namespace ls {
 
-constexpr int PACKED_STEP = 128, PACKED_SLICE = 32;
+constexpr int PACKED_K_TILE = 128, PACKED_K_BLOCK = 32;
 
 template <class Problem>
 struct PackedTile {
   using Element = typename Problem::B::Element;
   static constexpr bool K_MAJOR = Problem::B::K_MAJOR, ALONG_K = Problem::PACKED_ALONG_K;
-  static constexpr int PER_ELEMENT = 8 * sizeof(Element) / Problem::BITS, COLUMNS_PER_ELEMENT = ALONG_K ? 1 : PER_ELEMENT;
-  static constexpr int OUTER = Problem::BLOCK_N / COLUMNS_PER_ELEMENT, BLOCK_K = PACKED_STEP / (ALONG_K ? PER_ELEMENT : 1);
+  static constexpr int PER_ELEMENT = 8 * sizeof(Element) / Problem::BITS;
+  static constexpr int COLUMNS_PER_ELEMENT = ALONG_K ? 1 : PER_ELEMENT;
+  static constexpr int OUTER = Problem::BLOCK_N / COLUMNS_PER_ELEMENT;
+  static constexpr int BLOCK_K = PACKED_K_TILE / (ALONG_K ? PER_ELEMENT : 1);
   static constexpr int LINES = K_MAJOR ? OUTER : BLOCK_K, LINE_LENGTH = K_MAJOR ? BLOCK_K : OUTER;
   static constexpr int LINE_BYTES = LINE_LENGTH * sizeof(Element), BYTES = LINES * LINE_BYTES;
 
@@ -47,7 +49,7 @@ template <class Problem, bool IN_ORDER>
 struct PackedReader {
   using Tile = PackedTile<Problem>;
   static constexpr int BITS = Problem::BITS, FIELDS = 32 / BITS, PAIRS = FIELDS / 2, COLUMNS = Problem::WARP_N / 8;
-  static constexpr int WORDS = PACKED_SLICE / FIELDS;  // of one column in a slice, if packed along K
+  static constexpr int WORDS = PACKED_K_BLOCK / FIELDS;  // of one column in a k-block, if packed along K
   static constexpr bool ALONG_K = Tile::ALONG_K, GATHERS = ALONG_K && IN_ORDER;
   u32 base, selector = 0;
 
@@ -77,13 +79,15 @@ struct PackedReader {
     }
   }
 
-  LS_DEVICE void read(u32 (&words)[COLUMNS][4], const u8* tile, int slice) const {
+  LS_DEVICE void read(u32 (&words)[COLUMNS][4], const u8* tile, int k_block) const {
     const auto line = [&](u32 lines, u32 bytes) { return tile + moved_by(base, Tile::at_byte(lines, bytes)); };
-    const auto chunk = [&](u32 lines, u32 bytes) { return load_vec<4>(reinterpret_cast<const u32*>(line(lines, bytes))); };
+    const auto chunk = [&](u32 lines, u32 bytes) {
+      return load_vec<4>(reinterpret_cast<const u32*>(line(lines, bytes)));
+    };
     if constexpr (!ALONG_K) {  // transposing 16-bit units puts two neighbours along K in each word
 #pragma unroll
       for (int i = 0; i < COLUMNS; i += PAIRS) {
-        const auto units = load_matrices<true>(line(slice * PACKED_SLICE, i / PAIRS * 16));
+        const auto units = load_matrices<true>(line(k_block * PACKED_K_BLOCK, i / PAIRS * 16));
 #pragma unroll
         for (int j = 0; j < 4 * PAIRS; ++j) words[i + j / 4][j % 4] = units[j % 4] ^ Problem::FLIP;
       }
@@ -96,7 +100,7 @@ struct PackedReader {
         for (int w = 0; w < COUNT; ++w) {
           // Across lines, a load gives one word of four columns. Along them, four words of one.
           const bool is_along = GATHERS && Tile::K_MAJOR;
-          const int word = slice * WORDS + (is_along ? w / 4 * 4 : GATHERS ? w : 4 * w);
+          const int word = k_block * WORDS + (is_along ? w / 4 * 4 : GATHERS ? w : 4 * w);
           const auto four = !Tile::K_MAJOR ? chunk(word, i * 32)
                             : GATHERS      ? chunk(i * 8 + w % 4, word * 4)
                                            : load_matrices<false>(line(i * 8, word * 4));

@@ -13,12 +13,12 @@ from lightsched.kernels.syntax import STORED_TYPES
 
 
 @attrs.define
-class Pairs:
+class Half2:
     """Writes a value for both lanes, with one instruction for the two wherever that gives the same bits."""
 
     body: Body
     lane: Expr
-    given: dict[Expr, str]  # values that the hook already has as pairs
+    given: dict[Expr, str]  # values that the hook already has for both lanes
     _done: dict[Expr, str] = attrs.Factory(dict)
     _variables: dict[Expr, Expr] = attrs.Factory(dict)
 
@@ -29,9 +29,9 @@ class Pairs:
         if value.op == "const" and value.dtype in HALVES:
             return f"Vec<{STORED_TYPES[value.dtype]}, 2>{{{', '.join([self.body.stored(value)] * 2)}}}"
         if value not in self._done:
-            if packed := as_packed(value):
-                op, operands = packed
-                self._done[value] = self._name(f"{op}_pairs({', '.join(map(self.stored, operands))})")
+            if instruction := as_half2(value):
+                op, operands = instruction
+                self._done[value] = self._name(f"{op}_half2({', '.join(map(self.stored, operands))})")
             else:
                 self._done[value] = self._by_lane(value)
         return self._done[value]
@@ -43,7 +43,7 @@ class Pairs:
 
     def _by_lane(self, value: Expr) -> str:
         def is_pair(part: Expr) -> bool:
-            return part in self.given or (part.op == "cast" and as_packed(part) is not None)
+            return part in self.given or (part.op == "cast" and as_half2(part) is not None)
 
         for part in postorder([value], lambda part: not is_pair(part)):
             if is_pair(part) and part not in self._variables:
@@ -57,7 +57,7 @@ class Pairs:
         return name
 
 
-def as_packed(value: Expr) -> tuple[str, list[Expr]] | None:
+def as_half2(value: Expr) -> tuple[str, list[Expr]] | None:
     """A 16-bit instruction, and its operands, that gives what computing in float32 and rounding would."""
     if value.dtype not in HALVES:
         return None

@@ -18,9 +18,9 @@ struct Pipeline {
       if (++stage == STAGES) stage = 0, parity ^= 1;
     }
 
-    LS_DEVICE void skip(u32 steps) {
-      parity ^= (stage + steps) / STAGES % 2;
-      stage = (stage + steps) % STAGES;
+    LS_DEVICE void skip(u32 k_tiles) {
+      parity ^= (stage + k_tiles) / STAGES % 2;
+      stage = (stage + k_tiles) % STAGES;
     }
   };
 

@@ -14,7 +14,7 @@ from lightsched.ir.expr import Buffer, Expr, JoinedBuffer, axis
 from lightsched.ir.traverse import loads_in, substitute
 from lightsched.kernels.body import Body
 from lightsched.kernels.syntax import STORED_TYPES, index_type, value_type
-from lightsched.plan import Argument, Launch, TensorMap, argument_type
+from lightsched.plan import Argument, Launch, SymbolicTensorMap, argument_type
 
 _FP8_TYPE = re.compile(r"\be(4m3|5m2)\b")
 _ENTRY = 'extern "C" __global__ void'
@@ -94,7 +94,7 @@ class Problem:
             member, parameter = _declarations(argument, self.writes)
             members.append(f"{member} {name};")
             parameters.append(f"    {parameter} {name}")
-            values.append(f"&{name}" if isinstance(argument, TensorMap) else name)
+            values.append(f"&{name}" if isinstance(argument, SymbolicTensorMap) else name)
         members += [
             f"{_joined_type(each)} {self.argument(each)}{{{{{', '.join(parts)}}}}};"
             for each, parts in self._joined.items()
@@ -169,7 +169,7 @@ class Prologue:
 
 def _declarations(argument: Argument, writes: Sequence[Buffer]) -> tuple[str, str]:
     """The argument's type as a member and as a kernel parameter."""
-    if isinstance(argument, TensorMap):
+    if isinstance(argument, SymbolicTensorMap):
         return "const TensorMap*", "const __grid_constant__ TensorMap"
     if isinstance(argument, Buffer):
         pointer = f"{'' if argument in writes else 'const '}{STORED_TYPES[argument.dtype]}*"

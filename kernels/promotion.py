@@ -13,7 +13,7 @@ from lightsched.kernels.problem import Problem, parameter
 
 @attrs.frozen
 class Promotion:
-    """The float32 factors of each step's sums. Neither changes within a step."""
+    """The float32 factors of each k-tile's sums. Neither changes within a k-tile."""
 
     row_scales: Matrix
     column_scales: Matrix
@@ -26,10 +26,10 @@ def add_promotion(problem: Problem, promotion: Promotion | None, block_k: int) -
         return
     problem.constants(PROMOTES=True, SCALE_SPAN=promotion.span)
     for side, matrix, span in ("row", promotion.row_scales, 1), ("column", promotion.column_scales, promotion.span):
-        batch, step = axis("batch", volume(matrix.batch)), axis("step", simplify(ceil_div(volume(matrix.k), block_k)))
+        batch, k_tile = axis("batch", volume(matrix.batch)), axis("step", simplify(ceil_div(volume(matrix.k), block_k)))
         outer = axis(side, simplify(ceil_div(volume(matrix.outer), span)))
         point = unflatten(batch, matrix.batch) | unflatten(outer * span, matrix.outer)
-        value = at(matrix.value, point | unflatten(step * block_k, matrix.k))
-        signature = f"float {side}_scale(int batch, {parameter(outer, side)}, int step)"
-        with problem.method(signature, {batch: "batch", outer: side, step: "step"}) as body:
+        value = at(matrix.value, point | unflatten(k_tile * block_k, matrix.k))
+        signature = f"float {side}_scale(int batch, {parameter(outer, side)}, int k_tile)"
+        with problem.method(signature, {batch: "batch", outer: side, k_tile: "k_tile"}) as body:
             body.line(f"return {body.value(value)};")

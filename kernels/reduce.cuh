@@ -133,7 +133,9 @@ struct RowThreads {
     merge_lanes(problem, total, lane_bits);
     if (warp_bits > 0) {
       const int pitch = THREADS >> lane_bits;
-      const auto place = [&](int warp) { return Problem::ACROSS ? (warp << low) + index : (index << warp_bits) + warp; };
+      const auto place = [&](int warp) {
+        return Problem::ACROSS ? (warp << low) + index : (index << warp_bits) + warp;
+      };
       const int own_warp = member >> lane_bits;
       if (member == own_warp << lane_bits) {
         map_words(total, [&](u32 word, int i) { return shared[i * pitch + place(own_warp)] = word; });

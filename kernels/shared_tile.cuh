@@ -2,18 +2,18 @@
 //
 // An Operand states Element, K_MAJOR, ASYNC, RAGGED, WIDTH (elements in a copy) and Cursor. Its hooks in the Problem:
 //   locate(Operand, batch, outer, k)  a Cursor, once for each of a thread's copies. The contiguous one of `outer` and
-//                                     `k` counts copies, and `k` lies within a step
-//   source(cursor, step)              if ASYNC: where the copy comes from. It may be asked about a step past the last
-//   fetch(cursor, step)               otherwise: the Raw loads, made a step ahead
-//   transform(cursor, step, raw)      and the WIDTH elements that they give, zeros past the end of K
+//                                     `k` counts copies, and `k` lies within a k-tile
+//   source(cursor, k_tile)            if ASYNC: where the copy comes from. `k_tile` may lie past the last
+//   fetch(cursor, k_tile)             otherwise: the Raw loads, made a k-tile ahead
+//   transform(cursor, k_tile, raw)    and the WIDTH elements that they give, zeros past the end of K
 
 namespace ls {
 
 extern __shared__ __align__(1024) u8 shared_memory[];
 
 // The sum of two places in a tile whose 16-byte chunks are permuted by XOR, if adding them carries no bit. With a
-// constant step this is an immediate on one of a few registers.
-LS_DEVICE u32 moved_by(u32 base, u32 step) { return (base ^ (step & 0x70)) + (step & ~0x70u); }
+// constant delta this is an immediate on one of a few registers.
+LS_DEVICE u32 moved_by(u32 base, u32 delta) { return (base ^ (delta & 0x70)) + (delta & ~0x70u); }
 
 // OUTER rows or columns of the result by BLOCK_K of K. Lines run along whichever of the two is
 // contiguous in global memory. The 16-byte chunks of each line are permuted, so that one chunk from
@@ -37,7 +37,7 @@ struct SharedTile {
   LS_DEVICE static u32 moved(u32 base, u32 line, u32 position) { return moved_by(base, offset(line, position)); }
 };
 
-// Where a thread's share of a tile comes from. It makes COPIES copies of Operand::WIDTH elements a step.
+// Where a thread's share of a tile comes from. It makes COPIES copies of Operand::WIDTH elements for each k-tile.
 template <class Operand, class Tile, int THREADS>
 struct Cursors {
   static constexpr u32 WIDTH = Operand::WIDTH;
@@ -87,7 +87,8 @@ LS_DEVICE void copy_async(u32 destination, const void* source, bool valid) {
   } else {
     asm volatile(
         "{ .reg .pred skip; setp.eq.u32 skip, %2, 0;\n"
-        "  cp.async.ca.shared.global [%0], [%1], %3, skip; }" ::"r"(destination), "l"(source), "r"(u32(valid)), "n"(BYTES)
+        "  cp.async.ca.shared.global [%0], [%1], %3, skip; }" ::"r"(destination), "l"(source), "r"(u32(valid)),
+        "n"(BYTES)
         : "memory");
   }
 }
@@ -106,8 +107,8 @@ LS_DEVICE void wait_copies() {
 #endif
 }
 
-// An OperandLoad brings one step of an operand: begin() in PARTS parts between the multiplications, then end().
-// A step that is not `live` lies past the end of the sum.
+// An OperandLoad brings one k-tile of an operand: begin() in PARTS parts between the multiplications, then end().
+// A k-tile that is not `live` lies past the end of the sum.
 template <class Operand, class Tile, int THREADS, bool ASYNC = Operand::ASYNC>
 struct OperandLoad;
 
@@ -115,11 +116,11 @@ struct OperandLoad;
 template <class Operand, class Tile, int THREADS>
 struct OperandLoad<Operand, Tile, THREADS, true> : Cursors<Operand, Tile, THREADS> {
   template <int PARTS, class Problem>
-  LS_DEVICE void begin(const Problem& problem, int part, u8* tile, int step, bool live) {
+  LS_DEVICE void begin(const Problem& problem, int part, u8* tile, int k_tile, bool live) {
 #pragma unroll
     for (int i = 0; i < this->COPIES; ++i) {
       if (i * PARTS / this->COPIES == part && this->has_work) {
-        const auto from = problem.source(this->cursors[i], step);
+        const auto from = problem.source(this->cursors[i], k_tile);
         copy_async<Operand::WIDTH * sizeof(*from.pointer)>(shared_address(tile) + this->offset(i), from.pointer,
                                                            live && from.valid);
       }
@@ -130,25 +131,25 @@ struct OperandLoad<Operand, Tile, THREADS, true> : Cursors<Operand, Tile, THREAD
   LS_DEVICE void end(const Problem&, u8*, int, bool) {}
 };
 
-// Anything else waits in registers while the step before it is multiplied, and is then transformed.
+// Anything else waits in registers while the k-tile before it is multiplied, and is then transformed.
 template <class Operand, class Tile, int THREADS>
 struct OperandLoad<Operand, Tile, THREADS, false> : Cursors<Operand, Tile, THREADS> {
   typename Operand::Raw raw[Cursors<Operand, Tile, THREADS>::COPIES];
 
   template <int PARTS, class Problem>
-  LS_DEVICE void begin(const Problem& problem, int part, u8*, int step, bool live) {
+  LS_DEVICE void begin(const Problem& problem, int part, u8*, int k_tile, bool live) {
     if (part != 0 || !live || !this->has_work) return;
 #pragma unroll
-    for (int i = 0; i < this->COPIES; ++i) raw[i] = problem.fetch(this->cursors[i], step);
+    for (int i = 0; i < this->COPIES; ++i) raw[i] = problem.fetch(this->cursors[i], k_tile);
   }
 
   template <class Problem>
-  LS_DEVICE void end(const Problem& problem, u8* tile, int step, bool live) {
+  LS_DEVICE void end(const Problem& problem, u8* tile, int k_tile, bool live) {
     if (!live || !this->has_work) return;
 #pragma unroll
     for (int i = 0; i < this->COPIES; ++i) {
       store_shared(reinterpret_cast<typename Tile::Element*>(tile + this->offset(i)),
-                   problem.transform(this->cursors[i], step, raw[i]));
+                   problem.transform(this->cursors[i], k_tile, raw[i]));
     }
   }
 };

@@ -26,7 +26,8 @@ struct Runs {
 };
 
 template <class Problem>
-LS_DEVICE void put(const Problem& problem, Runs runs, i64 row, i64 run, int position, typename Problem::Key key, int source) {
+LS_DEVICE void put(const Problem& problem, Runs runs, i64 row, i64 run, int position, typename Problem::Key key,
+                   int source) {
   if (position >= runs.size(run)) return;
   if (runs.count() == 1) problem.store(row, position, source);
   else problem.store_run(runs.start(row, run) + position, key, source);
@@ -106,7 +107,8 @@ LS_DEVICE void merge_runs(const Problem& problem) {
   int position = own;
 #pragma unroll
   for (int i = 0; i < FAN_IN; ++i) position += before[i];
-  put(problem, {runs.span * FAN_IN, runs.length, runs.kept}, row, run / FAN_IN, position, key, problem.run_source(item));
+  put(problem, {runs.span * FAN_IN, runs.length, runs.kept}, row, run / FAN_IN, position, key,
+      problem.run_source(item));
 }
 
 }  // namespace ls

@@ -8,7 +8,7 @@ struct alignas(128) TensorMap { u64 opaque[16]; };
 
 // A box's coordinates, innermost first. Outside the map a load gives zeros and a store does nothing.
 template <int RANK>
-struct Corner {
+struct TmaCoordinates {
   const TensorMap* map;
   int at[RANK];
 };
@@ -24,7 +24,7 @@ LS_DEVICE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tenso
 // The box lands at `destination`, and its bytes count on `barrier`, in each of the cluster's first BLOCKS
 // blocks; with 1, in this block.
 template <int BLOCKS, int RANK_>
-LS_DEVICE void load_box(u32 destination, const Corner<RANK_>& box, Mbarrier barrier) {
+LS_DEVICE void load_box(u32 destination, const TmaCoordinates<RANK_>& box, Mbarrier barrier) {
   if constexpr (BLOCKS == 1 && RANK_ == 2) LS_TMA_LOAD("2d", "", "{%4, %5}", "");
   if constexpr (BLOCKS == 1 && RANK_ == 3) LS_TMA_LOAD("3d", "", "{%4, %5, %6}", "");
   if constexpr (BLOCKS > 1 && RANK_ == 2) LS_TMA_LOAD("2d", ".multicast::cluster", "{%4, %5}", ", %3");
@@ -67,7 +67,7 @@ LS_DEVICE void load_box(u32 destination, const Windows<RANK_>& box, Mbarrier bar
 
 // A STREAMING store is the first that L2 evicts. A box in a negative plane is not stored.
 template <bool STREAMING, int RANK_>
-LS_DEVICE void store_box(u32 source, const Corner<RANK_>& box) {
+LS_DEVICE void store_box(u32 source, const TmaCoordinates<RANK_>& box) {
   constexpr u64 policy = STREAMING ? 0x12f0000000000000 : 0x1000000000000000;  // the encodings that CUTLASS uses
   if constexpr (RANK_ == 2) LS_TMA_STORE("2d", "{%3, %4}");
   else if (box.at[2] >= 0) LS_TMA_STORE("3d", "{%3, %4, %5}");

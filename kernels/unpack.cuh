@@ -10,7 +10,7 @@ template <> constexpr int FRACTION_BITS<bf16> = 7;
 template <> constexpr int FRACTION_BITS<e4m3> = 3;
 template <> constexpr int FRACTION_BITS<e5m2> = 2;
 
-LS_DEVICE u32 pair_of(u32 low, u32 high) { return low | high << 16; }
+LS_DEVICE u32 half2_of(u32 low, u32 high) { return low | high << 16; }
 
 // (bits & MASK) | base, which the compiler would spend two instructions on.
 template <u32 MASK>
@@ -20,14 +20,14 @@ LS_DEVICE u32 mask_into(u32 bits, u32 base) {
 }
 
 // a * b + c on pairs of T.
-template <class T> LS_DEVICE u32 fma_pairs(u32 a, u32 b, u32 c);
+template <class T> LS_DEVICE u32 fma_half2(u32 a, u32 b, u32 c);
 
-template <> LS_DEVICE u32 fma_pairs<f16>(u32 a, u32 b, u32 c) {
+template <> LS_DEVICE u32 fma_half2<f16>(u32 a, u32 b, u32 c) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
 
-template <> LS_DEVICE u32 fma_pairs<bf16>(u32 a, u32 b, u32 c) {
+template <> LS_DEVICE u32 fma_half2<bf16>(u32 a, u32 b, u32 c) {
 #if __CUDA_ARCH__ >= 800
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
@@ -36,35 +36,35 @@ template <> LS_DEVICE u32 fma_pairs<bf16>(u32 a, u32 b, u32 c) {
     const auto part = [&](u32 pair) { return to_float(bf16{u16(pair >> shift)}); };
     return to<bf16>(fmaf(part(a), part(b), part(c))).bits;
   };
-  return pair_of(half(0), half(16));
+  return half2_of(half(0), half(16));
 #endif
 }
 
 // Fields `field` and `field + 16 / BITS` of a word, each less its zero. `zeros` is a pair of integers.
 template <int BITS>
-LS_DEVICE u32 unpack_pair(f16, u32 word, int field, u32 zeros) {
+LS_DEVICE u32 unpack_half2(f16, u32 word, int field, u32 zeros) {
   if (BITS == 4 && field % 2) {  // left where it is, this one gives 1024 + 16 q, which saves a shift
     const u32 biased = mask_into<0x00f000f0>(word >> (field - 1) * 4, 0x64006400);
-    return fma_pairs<f16>(biased, 0x2c002c00, 0xd400d400 + (zeros << 4));  // biased / 16 - (64 + zero)
+    return fma_half2<f16>(biased, 0x2c002c00, 0xd400d400 + (zeros << 4));  // biased / 16 - (64 + zero)
   }
   const u32 biased = mask_into<BITS == 4 ? 0x000f000f : 0x00ff00ff>(word >> field * BITS, 0x64006400);
-  return fma_pairs<f16>(biased, 0x3c003c00, 0xe400e400 + zeros);  // biased - (1024 + zero)
+  return fma_half2<f16>(biased, 0x3c003c00, 0xe400e400 + zeros);  // biased - (1024 + zero)
 }
 
 template <int BITS>
-LS_DEVICE u32 unpack_pair(bf16, u32 word, int field, u32 zeros) {
+LS_DEVICE u32 unpack_half2(bf16, u32 word, int field, u32 zeros) {
   if (BITS == 8) {  // with seven bits of fraction the top bit must go apart, and the zeros can only be 128
     const u32 low = mask_into<0x007f007f>(word >> field * 8, 0x43004300);
     const u32 top = mask_into<0x00800080>(~word >> field * 8, 0x43004300);
-    return fma_pairs<bf16>(top, 0xbf80bf80, low);  // (128 + low bits) - (128 or 256)
+    return fma_half2<bf16>(top, 0xbf80bf80, low);  // (128 + low bits) - (128 or 256)
   }
   const u32 biased = mask_into<0x000f000f>(word >> field * 4, 0x43004300);
-  return fma_pairs<bf16>(biased, 0x3f803f80, 0xc300c300 + zeros);  // biased - (128 + zero)
+  return fma_half2<bf16>(biased, 0x3f803f80, 0xc300c300 + zeros);  // biased - (128 + zero)
 }
 
 // The same for 8-bit floats. Their bits move into T's fields, and a multiplication makes up for the other bias.
 template <class Code, class T>
-LS_DEVICE u32 widen_pair(T, u32 word, int field) {
+LS_DEVICE u32 widen_half2(T, u32 word, int field) {
   constexpr int FRACTION = FRACTION_BITS<T>, SHIFT = FRACTION - FRACTION_BITS<Code>;
   constexpr u32 BOTH = 0x10001, BIAS = (1 << (14 - FRACTION)) - 1, CODE_BIAS = (1 << (6 - FRACTION_BITS<Code>)) - 1;
   const u32 bytes = word << (1 - field) * 8;
@@ -74,7 +74,7 @@ LS_DEVICE u32 widen_pair(T, u32 word, int field) {
   constexpr u32 FIRST = FRACTION_BITS<Code> == 3 ? 0x7f : 0x7c, CARRY = 0x80 << SHIFT;
   const u32 filled = ((magnitudes + ((0x80 - FIRST) << SHIFT) * BOTH) & CARRY * BOTH) * (0x8000 / CARRY - 1);
   const u32 bits = mask_into<0x80008000>(bytes, magnitudes | filled);
-  return fma_pairs<T>(bits, ((2 * BIAS - CODE_BIAS) << FRACTION) * BOTH, 0x80008000);
+  return fma_half2<T>(bits, ((2 * BIAS - CODE_BIAS) << FRACTION) * BOTH, 0x80008000);
 }
 
 // (field - zero) * scale for each field of `packed`, lowest first. With no `scales`, field - zero.
@@ -87,8 +87,8 @@ LS_DEVICE Vec<T, N> unpack(const Source& packed, const Vec<int, N>& zeros, const
   for (int i = 0; i < N / 2; ++i) {
     const int low = i / APART * FIELDS + i % APART, high = low + APART;
     const u32 word = words[i / APART] ^ OFFSET * 0x01010101u;
-    u32 pair = unpack_pair<BITS>(T(), word, i % APART, pair_of(zeros[low] + OFFSET, zeros[high] + OFFSET));
-    if (scales) pair = fma_pairs<T>(pair, pair_of((*scales)[low].bits, (*scales)[high].bits), 0x80008000);
+    u32 pair = unpack_half2<BITS>(T(), word, i % APART, half2_of(zeros[low] + OFFSET, zeros[high] + OFFSET));
+    if (scales) pair = fma_half2<T>(pair, half2_of((*scales)[low].bits, (*scales)[high].bits), 0x80008000);
     result[low].bits = pair;
     result[high].bits = pair >> 16;
   }

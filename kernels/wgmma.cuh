@@ -19,8 +19,8 @@ struct SwizzledTile {
   }
 
   LS_DEVICE static u32 moved(u32 base, u32 line, u32 position) {
-    const u32 step = offset(line, position);
-    return (base ^ (step & 0x70)) + (step & ~0x70u);
+    const u32 delta = offset(line, position);
+    return (base ^ (delta & 0x70)) + (delta & ~0x70u);
   }
 
   // A descriptor counts in 16 bytes. Its low word holds the address and the distance between panels.
@@ -28,8 +28,8 @@ struct SwizzledTile {
 
   // The descriptor of 32 bytes of K, from a multiple of 64 along OUTER. Its high word says that the
   // swizzle is 128 bytes wide and that groups of eight lines lie 1024 bytes apart.
-  LS_DEVICE static u64 descriptor(u32 low_word, int outer, int slice) {
-    return u64(0x40000040) << 32 | (low_word + (outer * 128 + slice * (K_MAJOR ? 32 : 16 * 128)) / 16);
+  LS_DEVICE static u64 descriptor(u32 low_word, int outer, int k_block) {
+    return u64(0x40000040) << 32 | (low_word + (outer * 128 + k_block * (K_MAJOR ? 32 : 16 * 128)) / 16);
   }
 };
 
@@ -90,7 +90,8 @@ LS_WGMMA_WIDTHS(bf16)
 #define LS_FP8_WGMMA(A, B) LS_BYTE_WGMMA_WIDTHS(A, B, float, "+f", "f32." #A "." #B, ", 1, 1")
 #define LS_INT8_WGMMA(A, B, TYPES) LS_BYTE_WGMMA_WIDTHS(A, B, int, "+r", "s32." TYPES, "")
 LS_FP8_WGMMA(e4m3, e4m3) LS_FP8_WGMMA(e4m3, e5m2) LS_FP8_WGMMA(e5m2, e4m3) LS_FP8_WGMMA(e5m2, e5m2)
-LS_INT8_WGMMA(i8, i8, "s8.s8") LS_INT8_WGMMA(i8, u8, "s8.u8") LS_INT8_WGMMA(u8, i8, "u8.s8") LS_INT8_WGMMA(u8, u8, "u8.u8")
+LS_INT8_WGMMA(i8, i8, "s8.s8") LS_INT8_WGMMA(i8, u8, "s8.u8")
+LS_INT8_WGMMA(u8, i8, "u8.s8") LS_INT8_WGMMA(u8, u8, "u8.u8")
 
 LS_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 LS_DEVICE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
@@ -108,17 +109,17 @@ struct TensorCoreWarpgroup {
     for (int i = 0; i < WGMMAS * COLUMNS / 2; ++i) acc[i / (COLUMNS / 2)][i % (COLUMNS / 2)] = 0;
   }
 
-  // Starts one step, as one group. `a` and `b` are the low words of the tiles' descriptors.
-  template <int SLICES = 4>
+  // Starts one k-tile, as one group. `a` and `b` are the low words of the tiles' descriptors.
+  template <int K_BLOCKS = 4>
   LS_DEVICE void multiply(u32 a, u32 b, bool adds) {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-    for (int slice = 0; slice < SLICES; ++slice) {
+    for (int k_block = 0; k_block < K_BLOCKS; ++k_block) {
 #pragma unroll
       for (int i = 0; i < WGMMAS; ++i) {
-        const u64 left = TileA::descriptor(a, i * 64, slice), right = TileB::descriptor(b, 0, slice);
-        if constexpr (sizeof(A) == 1) wgmma(A{}, B{}, acc[i], left, right, adds || slice > 0);
-        else wgmma<!TileA::K_MAJOR, !TileB::K_MAJOR>(A{}, acc[i], left, right, adds || slice > 0);
+        const u64 left = TileA::descriptor(a, i * 64, k_block), right = TileB::descriptor(b, 0, k_block);
+        if constexpr (sizeof(A) == 1) wgmma(A{}, B{}, acc[i], left, right, adds || k_block > 0);
+        else wgmma<!TileA::K_MAJOR, !TileB::K_MAJOR>(A{}, acc[i], left, right, adds || k_block > 0);
       }
     }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");

@@ -5,7 +5,7 @@
 // HEAVY_EPILOGUE and
 //   column_inputs(batch, pair)                     what the epilogue reads for a pair of columns, if anything
 //   result(batch, row, pair, accumulators, inputs) a finished pair. Past the edge, the last row or pair is repeated
-//   output_corner(batch, down, across)             where a box of results goes
+//   output_coordinates(batch, down, across)        where a box of results goes
 
 #include "pairs.cuh"
 #include "pipeline.cuh"
@@ -14,31 +14,32 @@
 
 namespace ls {
 
-// Raw accumulators go through a strip, from which the `store` hook or the partial sums take them in vectors.
+// Raw accumulators go through a subtile, from which the `store` hook or the partial sums take them in vectors.
 template <class Problem, bool MAY_BE_WHOLE = true>
-struct StripEpilogue {
+struct SubtileEpilogue {
   using Index = typename Problem::Index;
   using Accumulator = typename Problem::Accumulator;
-  using Strip = ResultStrip<Accumulator, 64>;
-  static_assert(Strip::BYTES <= Problem::EPILOGUE_BYTES, "the strip must fit");
-  Strip strip;
+  using Subtile = EpilogueSubtile<Accumulator, 64>;
+  static_assert(Subtile::BYTES <= Problem::EPILOGUE_BYTES, "the subtile must fit");
+  Subtile subtile;
 
-  LS_DEVICE StripEpilogue(u8* memory) : strip{reinterpret_cast<Accumulator*>(memory)} {}
-  LS_DEVICE void prepare(const Problem&, const Task<Problem>&, Index) {}
+  LS_DEVICE SubtileEpilogue(u8* memory) : subtile{reinterpret_cast<Accumulator*>(memory)} {}
+  LS_DEVICE void prepare(const Problem&, const WorkTile<Problem>&, Index) {}
   LS_DEVICE void close() {}
 
-  LS_DEVICE void write(const Problem& problem, const Accumulator* acc, const Task<Problem>& task, Index row, Index column) {
+  LS_DEVICE void write(const Problem& problem, const Accumulator* acc, const WorkTile<Problem>& work, Index row,
+                       Index column) {
     const u32 lane = threadIdx.x % 32;
 #pragma unroll
-    for (int part = 0; part < Problem::BLOCK_N / 64; ++part) {
+    for (int piece = 0; piece < Problem::BLOCK_N / 64; ++piece) {
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
-        const Accumulator* c = acc + part * 32 + j * 4;
-        store_shared(strip.at(lane / 4, j * 8 + lane % 4 * 2), Vec<Accumulator, 2>{c[0], c[1]});
-        store_shared(strip.at(lane / 4 + 8, j * 8 + lane % 4 * 2), Vec<Accumulator, 2>{c[2], c[3]});
+        const Accumulator* c = acc + piece * 32 + j * 4;
+        store_shared(subtile.at(lane / 4, j * 8 + lane % 4 * 2), Vec<Accumulator, 2>{c[0], c[1]});
+        store_shared(subtile.at(lane / 4 + 8, j * 8 + lane % 4 * 2), Vec<Accumulator, 2>{c[2], c[3]});
       }
       __syncwarp();
-      strip.template drain<MAY_BE_WHOLE>(problem, task, row, column + part * 64);
+      subtile.template drain<MAY_BE_WHOLE>(problem, work, row, column + piece * 64);
       __syncwarp();
     }
   }
@@ -64,23 +65,24 @@ struct TmaEpilogue {
   LS_DEVICE TmaEpilogue(u8* memory) : memory(memory) {}
 
   // Loads what the epilogue needs for each column, such as a bias, so that the main loop hides the wait.
-  LS_DEVICE void prepare(const Problem& problem, const Task<Problem>& task, Index column) {
+  LS_DEVICE void prepare(const Problem& problem, const WorkTile<Problem>& work, Index column) {
     if constexpr (HAS_INPUTS) {
 #pragma unroll
       for (int j = 0; j < Problem::BLOCK_N / 8; ++j) {
-        inputs[j] = bit_cast<Vec<u32, sizeof(Inputs) / 4>>(problem.column_inputs(task.batch, pair(problem, column, j)));
+        inputs[j] = bit_cast<Vec<u32, sizeof(Inputs) / 4>>(problem.column_inputs(work.batch, pair(problem, column, j)));
         pin(inputs[j]);
       }
     }
   }
 
-  LS_DEVICE void write(const Problem& problem, const Accumulator* acc, const Task<Problem>& task, Index row, Index column) {
+  LS_DEVICE void write(const Problem& problem, const Accumulator* acc, const WorkTile<Problem>& work, Index row,
+                       Index column) {
     if (Problem::A::RAGGED && row >= problem.rows()) return;
-    if constexpr (Problem::HAS_PARTS) {
-      if (task.is_part()) {  // no whole tile follows, so the boxes need their memory no more
+    if constexpr (Problem::HAS_SLICES) {
+      if (work.is_slice()) {  // no whole tile follows, so the boxes need their memory no more
         close();
         __syncwarp();
-        return StripEpilogue<Problem, false>(memory).write(problem, acc, task, row, column);
+        return SubtileEpilogue<Problem, false>(memory).write(problem, acc, work, row, column);
       }
     }
     Index rows[2];
@@ -101,7 +103,7 @@ struct TmaEpilogue {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const Vec<Accumulator, 2> two = {acc[4 * j + 2 * half], acc[4 * j + 2 * half + 1]};
-          results[i][half] = problem.result(task.batch, rows[half], pair(problem, column, j), two, held);
+          results[i][half] = problem.result(work.batch, rows[half], pair(problem, column, j), two, held);
         }
       }
       u8* const staging = memory + buffer * BOX_BYTES;
@@ -113,7 +115,7 @@ struct TmaEpilogue {
       __syncwarp();
       if ((!Problem::B::RAGGED || first < problem.columns()) && elect_one()) {
         store_box<Problem::STREAMS_OUTPUT>(shared_address(staging),
-                                           problem.output_corner(task.batch, row / 16, first / BOX_COLUMNS));
+                                           problem.output_coordinates(work.batch, row / 16, first / BOX_COLUMNS));
       }
       commit_stores();
     }
@@ -167,7 +169,7 @@ struct TmaEpilogue {
 };
 
 template <class Problem, bool BY_TMA = Problem::STORES_BY_TMA>
-struct WgmmaEpilogue : StripEpilogue<Problem> { using StripEpilogue<Problem>::StripEpilogue; };
+struct WgmmaEpilogue : SubtileEpilogue<Problem> { using SubtileEpilogue<Problem>::SubtileEpilogue; };
 
 template <class Problem>
 struct WgmmaEpilogue<Problem, true> : TmaEpilogue<Problem> { using TmaEpilogue<Problem>::TmaEpilogue; };

@@ -1,4 +1,4 @@
-"""The hooks of wgmma_epilogue.cuh that finish a pair of sums for a TMA store."""
+"""The hooks of wgmma_epilogue.cuh that finish a pair of accumulators for a TMA store."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from lightsched.ir.expr import Expr, cast
 from lightsched.kernels.body import variable
 from lightsched.kernels.epilogue import GemmEpilogue
 from lightsched.kernels.loaders import Loader
-from lightsched.kernels.pairs import Pairs
+from lightsched.kernels.pairs import Half2
 from lightsched.kernels.problem import Problem, parameter
 from lightsched.kernels.syntax import STORED_TYPES
 
@@ -28,10 +28,10 @@ def add_result(problem: Problem, epilogue: GemmEpilogue, a: Loader, b: Loader, c
                 body.line(*(f"inputs.{field}[lane] = {body.stored(fetch)};" for fetch, field in held.items()))
             body.line("return inputs;")
 
-    sums = variable("acc", epilogue.total.dtype, lane)
+    acc = variable("acc", epilogue.total.dtype, lane)
     given = {fetch: f"inputs.{field}" for fetch, field in held.items()}
-    if sums.dtype == "float32":
-        given |= {cast(sums, half): f"round_pair<{STORED_TYPES[half]}>(acc)" for half in HALVES}
+    if acc.dtype == "float32":
+        given |= {cast(acc, half): f"round_half2<{STORED_TYPES[half]}>(acc)" for half in HALVES}
     parameters = f"int batch, {parameter(row, 'row')}, {place}, Vec<Accumulator, 2> acc, const ColumnInputs& inputs"
     with problem.method(f"Vec<Output, 2> result({parameters})", names, "`column` counts pairs.") as body:
-        body.line(f"return {Pairs(body, lane, given).stored(store.value)};")
+        body.line(f"return {Half2(body, lane, given).stored(store.value)};")

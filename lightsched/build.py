@@ -18,7 +18,7 @@ from lightsched.runtime.program import (
     Argument,
     Array,
     Im2colMapArgument,
-    Launch,
+    LaunchRecord,
     Origin,
     PointerArgument,
     Program,
@@ -140,7 +140,7 @@ def _describe_function(scheduled: ScheduledFunction) -> Routine:
     def argument(value: plan.Argument) -> Argument:
         if isinstance(value, Buffer):
             return PointerArgument(index[value])
-        if isinstance(value, plan.TensorMap):
+        if isinstance(value, plan.SymbolicTensorMap):
             extents, strides = (tuple(map(sizes.from_expr, part)) for part in (value.sizes, value.strides))
             tiled = (
                 index[value.buffer],
@@ -157,8 +157,8 @@ def _describe_function(scheduled: ScheduledFunction) -> Routine:
             return ScalarArgument(scalars[value])
         return SizeArgument(plan.argument_type(value), sizes.from_expr(value))
 
-    def launch(each: ScheduledLaunch) -> Launch:
-        return Launch(
+    def launch(each: ScheduledLaunch) -> LaunchRecord:
+        return LaunchRecord(
             kernel=each.kernel.name,
             when=sizes.from_expr(each.launch.when),
             blocks=sizes.from_expr(each.launch.blocks),

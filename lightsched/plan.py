@@ -26,7 +26,7 @@ class Im2col:
 
 
 @attrs.frozen
-class TensorMap:
+class SymbolicTensorMap:
     """A kernel argument that describes a buffer to Hopper's TMA unit. Dimensions run innermost first."""
 
     buffer: Buffer
@@ -39,7 +39,7 @@ class TensorMap:
 
 
 # A buffer is passed as a pointer, a size (any index over dims) as an int, and a `scalar` as its stored type.
-Argument = Buffer | Expr | TensorMap
+Argument = Buffer | Expr | SymbolicTensorMap
 
 
 def argument_type(value: Expr) -> str:
@@ -104,7 +104,7 @@ class Launch:
     @property
     def buffers(self) -> list[Buffer]:
         """Every buffer that the launch reads or writes."""
-        passed = (each.buffer if isinstance(each, TensorMap) else each for each in self.arguments)
+        passed = (each.buffer if isinstance(each, SymbolicTensorMap) else each for each in self.arguments)
         return list(dict.fromkeys(each for each in passed if isinstance(each, Buffer)))
 
     def described(self, label: str, *choices: Choice) -> Launch:

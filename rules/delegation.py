@@ -37,7 +37,7 @@ def delegate(by: str, to: str, answer: Plan | Decline) -> list[Launch]:
 
 
 def preparing(launches: Iterable[Launch], purpose: str, label: str | None = None) -> list[Launch]:
-    """Launches that only serve another, as a pack does. They count as the served rule's own."""
+    """Launches that only serve another, as a repack does. They count as the served rule's own."""
     return [
         attrs.evolve(
             each, label=label or each.label, stages=(), rule=None, choices=(Preparation(purpose), *each.choices)

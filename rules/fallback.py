@@ -11,7 +11,7 @@ from lightsched.analysis.simplify import simplify
 from lightsched.ir.expr import Expr
 from lightsched.kernels.elementwise import Part
 from lightsched.plan import Launch, Plan
-from lightsched.rules.pointwise.filters import pack_filters
+from lightsched.rules.pointwise.filters import repack_filters
 from lightsched.rules.pointwise.regions import plan_parts, plan_regions, spread, spread_all
 from lightsched.rules.pointwise.serial import serial_reduction
 from lightsched.rules.pointwise.windows import overlap_windows
@@ -44,7 +44,7 @@ def _plan_reduction(group: Group, epilogue: Epilogue, target: Target) -> list[La
     if anchor.reduction and anchor.reduction.sorts:
         return plan_sort(group, epilogue, target)
     region = Region(anchor.axes, epilogue.stores)
-    serial, packs = pack_filters(region, serial_reduction(group, anchor, epilogue), target)
+    serial, repacks = repack_filters(region, serial_reduction(group, anchor, epilogue), target)
     parts: list[Part] = []
     windows = 1
     if region.stores and (overlapped := overlap_windows(region, serial, target)) is not None:
@@ -57,7 +57,7 @@ def _plan_reduction(group: Group, epilogue: Epilogue, target: Target) -> list[La
     launch = plan_parts(parts, target, "window", windows)
     if serial.reduction.combiner.simple_ops == ("add",) and serial.values[0].op == "mul":
         launch = attrs.evolve(launch, operations=simplify(2 * volume(anchor.axes + serial.reduction.axes)), math="fma")
-    return [*packs, launch]
+    return [*repacks, launch]
 
 
 def _regions(group: Group) -> list[Region]:

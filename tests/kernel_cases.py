@@ -16,7 +16,7 @@ from lightsched.rules.rowwise.launches import RowChoices
 
 
 def free_launches(arch="sm_80", sms=4):
-    """A GPU so slow that a launch costs nothing beside the work: small problems get packs and splits."""
+    """A GPU so slow that a launch costs nothing beside the work: small problems get repacks and splits."""
     target = as_target(arch)
     share = sms / target.sms / 1e4
     rates = {
@@ -75,7 +75,7 @@ def rules_of(schedule, dims=None):
 
 
 def labels_of(schedule, dims=None):
-    """What each launch is: "pack", "matmul", "finish", "elementwise"..."""
+    """What each launch is: "repack", "matmul", "finish", "elementwise"..."""
     return [launch["name"].split("_")[-2] for launch in schedule.report(dims)]
 
 

@@ -1,4 +1,4 @@
-"""Random products that one launch may run together: siblings, gates, rotations and runs of rows, against NumPy.
+"""Random products that one launch may run together: horizontal fusion, gates, rotations and groups, against NumPy.
 
 python tests/random_combined.py 0 500
 """
@@ -42,20 +42,20 @@ class Case:
         else:
             w, ws = self.given((columns, k) if self.layout == "NK" else (k, columns), self.dtype)
         want = xs @ (ws if self.layout == "KN" else ws.T)
-        if self.dtype == "float16" and self.draw.random() < 0.3:  # rounded, though its siblings may not be
+        if self.dtype == "float16" and self.draw.random() < 0.3:  # rounded, though the others may not be
             y = ops.cast(ops.matmul(x, w, transpose_b=self.layout != "KN"), self.wide)
             return self.biased(y, want.astype("float16").astype(int))
         return self.biased(ops.matmul(x, w, transpose_b=self.layout != "KN", out_dtype=self.wide), want)
 
     def grouped(self, columns):
-        (x, xs), runs, is_turned = self.x, self.draw.choice([1, 3, 9]), self.draw.random() < 0.6
-        ends = self.numbers.integers(-3, self.rows + 4, runs)
+        (x, xs), groups, is_turned = self.x, self.draw.choice([1, 3, 9]), self.draw.random() < 0.6
+        ends = self.numbers.integers(-3, self.rows + 4, groups)
         ends = np.sort(ends) if self.draw.random() < 0.8 else ends
-        w, ws = self.given((runs, columns, self.depth) if is_turned else (runs, self.depth, columns), self.dtype)
+        w, ws = self.given((groups, columns, self.depth) if is_turned else (groups, self.depth, columns), self.dtype)
         stops, _ = self.given((), self.draw.choice(["int32", "int64"]), ends)
         want = np.zeros((self.rows, columns), int)
-        for run in reversed(range(runs)):
-            want[: max(ends[run], 0)] = xs[: max(ends[run], 0)] @ (ws[run].T if is_turned else ws[run])
+        for group in reversed(range(groups)):
+            want[: max(ends[group], 0)] = xs[: max(ends[group], 0)] @ (ws[group].T if is_turned else ws[group])
         return self.biased(ops.grouped_mm(x, w, stops, is_turned, self.wide), want)
 
     def biased(self, y, want):
@@ -106,10 +106,10 @@ class Case:
 
     def results(self):
         draw = self.draw
-        head, kind = draw.choice([4, 16, 64]), draw.choice(["siblings", "siblings", "gate", "gate", "runs"])
+        head, kind = draw.choice([4, 16, 64]), draw.choice(["horizontal", "horizontal", "gate", "gate", "groups"])
         style = draw.choice([None, "halves", "halves", "neighbours", "partial", "joined"])
         columns = head * draw.randint(1, 5)
-        if kind == "runs":
+        if kind == "groups":
             y = self.grouped(2 * columns)
             return [self.gated(*self.halves(*y)) if draw.random() < 0.4 else y]
         if kind == "gate":

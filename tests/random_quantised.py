@@ -107,7 +107,7 @@ def check(seed, device, must_be_packed=True):
     draw, numbers, inputs = random.Random(seed), np.random.default_rng(seed), Inputs()
     dtype, arch = draw.choice(["float16", "bfloat16"]), draw.choice(["sm_80", "sm_89", "sm_90a", "sm_90a"])
     tile = draw.choice(WGMMA_TILES if arch == "sm_90a" and draw.random() < 0.8 else MMA_TILES)
-    arch = "sm_80" if arch == "sm_89" and (tile.teams > 2 or tile.block_m > 16) else arch
+    arch = "sm_80" if arch == "sm_89" and (tile.sliced_k_groups > 2 or tile.block_m > 16) else arch
     m, n = draw.randint(2, tile.block_m + 9), 8 * draw.randint(1, tile.block_n // 8 + 3)
     k = draw.choice([128, 256, 384, 1152, 32 * draw.randint(1, 40), 8 * draw.randint(1, 60)])
     weights, values = quantised_weights(draw, numbers, inputs, n, k, dtype)

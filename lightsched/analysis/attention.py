@@ -38,8 +38,8 @@ class Attended:
     stages: tuple[Stage, ...]  # from the first product to the second
     key: Expr
     dot: Expr  # the slot through which `score` reads the first product, unrounded and without its initial value
-    term: Expr  # that it sums over `depth`
-    depth: tuple[Expr, ...]
+    term: Expr  # that it sums over `head_dim`
+    head_dim: tuple[Expr, ...]
     score: Expr
     summed: Expr  # the keys that the softmax and the second product range over
     value: Expr
@@ -157,8 +157,8 @@ class _Matcher:
 
         first = self.stages[0]
         assert first.reduction is not None
-        depth = {old: axis(f"depth {old.value}", old.extent) for old in long_axes(first.reduction.axes)}
-        point = dict(zip(first.axes, products[0].args, strict=True)) | depth
+        head_dim = {old: axis(f"depth {old.value}", old.extent) for old in long_axes(first.reduction.axes)}
+        point = dict(zip(first.axes, products[0].args, strict=True)) | head_dim
         dot = node("slot", "float32", (self.key,), "dot")
         initial = at(first.reduction.initial[0], point)
         product = cast(dot if _is(initial, 0) else dot + cast(initial, "float32"), first.outputs[0].dtype)
@@ -167,7 +167,7 @@ class _Matcher:
             key=self.key,
             dot=dot,
             term=at(first.values[0], point),
-            depth=tuple(depth.values()),
+            head_dim=tuple(head_dim.values()),
             score=cast(replace(score, {products[0]: product}), "float32"),
             summed=self.summed,
             value=reduce(Expr.__mul__, (factor for factor in factors if factor is not weights[0])),
@@ -205,15 +205,15 @@ class _Matcher:
         return found if found.where == frozenset(conjuncts(self.summed)) else None
 
     def _score_of(self, weight: Expr, guard: Expr | None) -> Expr | None:
-        """The score, if `weight` is exp(score - peak) / total and `guard` says that every score is -inf."""
+        """The score, if `weight` is exp(score - row_max) / total and `guard` says that every score is -inf."""
         power, total = _quotient(weight) or (weight, weight)
         if (summed := self._reduced(total, "add")) is None or not _is(summed.initial, 0):
             return None
         (kept, power), (kept_in_total, term) = _zero_unless(power), _zero_unless(summed.term)
         if (shifted := _shifted(power)) is None or _shifted(term) != shifted or kept is not kept_in_total:
             return None
-        score, peak = shifted
-        greatest = self._reduced(peak, "max")
+        score, row_max = shifted
+        greatest = self._reduced(row_max, "max")
         if greatest is None or _unrounded(greatest.term) is not _unrounded(score) or greatest.initial.op != "const":
             return None
         # TVM starts from the lowest finite number, which changes nothing. A higher start could underflow the sum.
@@ -226,7 +226,7 @@ class _Matcher:
             return select(kept, shown, const(-float("inf"), shown.dtype)) if is_mask else None
         if guard is None:
             return score
-        if guard.op == "eq" and _unrounded(guard.args[0]) is peak and _is(guard.args[1], -float("inf")):
+        if guard.op == "eq" and _unrounded(guard.args[0]) is row_max and _is(guard.args[1], -float("inf")):
             return score if _is(greatest.initial, -float("inf")) else None
         seen = self._reduced(guard.args[0], "or") if guard.op == "not" else None
         hidden = binary("eq", score, const(-float("inf"), score.dtype))
@@ -265,7 +265,7 @@ def _quotient(expr: Expr) -> tuple[Expr, Expr] | None:
 
 
 def _shifted(power: Expr) -> tuple[Expr, Expr] | None:
-    """The score and the peak of exp(score - peak)."""
+    """The score and the row maximum of exp(score - row_max)."""
     if (power := _unrounded(power)).op != "exp" or (difference := _unrounded(power.args[0])).op != "sub":
         return None
     return (_unwidened(difference.args[0]), _unrounded(difference.args[1])) if difference.dtype in _FLOATS else None

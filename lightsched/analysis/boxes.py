@@ -73,7 +73,7 @@ class Boxes:
     def strides(self) -> tuple[Expr, ...]:
         return (self.lines.stride, self.plane_stride) if self.has_planes else (self.lines.stride,)
 
-    def corner(self, within: Expr, line: Expr, point: dict[Expr, Expr]) -> list[Expr]:
+    def coordinates(self, within: Expr, line: Expr, point: dict[Expr, Expr]) -> list[Expr]:
         """The coordinates of the box at these positions along its sides. A box that is not valid is in plane -1."""
         (x, first), (y, second) = self.within.split(within), self.lines.split(line)
         plane = at(select(self.valid, self.plane, const(-1)), point | first | second)

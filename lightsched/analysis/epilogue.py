@@ -46,7 +46,7 @@ class Epilogue:
     results: tuple[Expr, ...]  # slots for the finished, unrounded results, the initial value included
     stores: tuple[Store, ...]
     borders: tuple[Region, ...]
-    pair: Expr | None = None  # an axis of extent 2 that the stores lack: they have a result for each of its values
+    gate_axis: Expr | None = None  # of extent 2. The stores lack it, and have a result for each of its values
 
 
 @attrs.frozen

@@ -63,7 +63,7 @@ class Windows:
     def strides(self) -> tuple[Expr, ...]:
         return *(slide.stride for slide in reversed(self.slides)), self.image_stride
 
-    def corner(self, k: Expr, line: Expr, point: dict[Expr, Expr]) -> tuple[list[Expr], list[Expr]]:
+    def coordinates(self, k: Expr, line: Expr, point: dict[Expr, Expr]) -> tuple[list[Expr], list[Expr]]:
         """The coordinates of the window of the pixel `line`, and the offsets of the tap at `k`, innermost first."""
         point = point | unflatten(line, self.matrix.outer) | unflatten(k, self.matrix.k)
         slides = self.slides[::-1]

@@ -66,29 +66,29 @@ class Matrix:
         """`width` elements along K if `k_major`, else along the outer axes."""
         size, k_size = volume(self.outer), volume(self.k)
         batch, lane = axis("batch", volume(self.batch)), lane_axis(width)
-        step = axis("step", simplify(ceil_div(k_size, block_k)))
+        k_tile = axis("step", simplify(ceil_div(k_size, block_k)))
         if k_major:
             outer, inner = axis("outer", size), axis("depth", block_k // width)
-            position, along = outer, step * block_k + inner * width + lane
+            position, along = outer, k_tile * block_k + inner * width + lane
         else:
             outer, inner = axis("outer", simplify(ceil_div(size, width))), axis("depth", block_k)
-            position, along = outer * width + lane, step * block_k + inner
+            position, along = outer * width + lane, k_tile * block_k + inner
             if linear(size).alignment % width:
                 position = binary("min", position, size - 1)
         point = unflatten(batch, self.batch) | unflatten(position, self.outer) | unflatten(along, self.k)
         value = masked(at(self.value, point), NO_FACTS.remainder(less(along, k_size)))
-        return Piece(value, batch, outer, inner, step, lane)
+        return Piece(value, batch, outer, inner, k_tile, lane)
 
 
 @attrs.frozen
 class Piece:
-    """The elements of one copy into a tile. Only `step` changes in the main loop."""
+    """The elements of one copy into a tile. Only `k_tile` changes in the main loop."""
 
     value: Expr
     batch: Expr
     outer: Expr  # counts pieces if they run along the outer axes, else elements
-    k: Expr  # within the step; counts pieces if they run along K
-    step: Expr
+    k: Expr  # within the k-tile; counts pieces if they run along K
+    k_tile: Expr
     lane: Expr
 
 

@@ -1,4 +1,4 @@
-"""Consumers that read a product's results two at a time, as a gated activation and a rotary embedding do.
+"""Gated epilogues, which read a product's results two at a time, as a gated activation and a rotary embedding do.
 
 The columns are reordered so that the two of a pair are neighbours, and one thread then holds both.
 """
@@ -23,7 +23,7 @@ Point = dict[Expr, Expr]
 _MEMBER = axis("member of a pair", 2)
 
 
-def find_pairs(group: Group) -> tuple[Group, Epilogue] | None:
+def find_gated_epilogue(group: Group) -> tuple[Group, Epilogue] | None:
     """The same work with the pair as its one reduction's last axis, and the stores for each pair."""
     (anchor,) = group.reductions
     assert anchor.reduction is not None
@@ -32,7 +32,7 @@ def find_pairs(group: Group) -> tuple[Group, Epilogue] | None:
         return None
     high, low = axis("pairs", simplify(column.extent // (2 * distance))), axis("pair", distance)
     axes, point = (*anchor.axes[:-1], high, low, _MEMBER), {column: (high * 2 + _MEMBER) * distance + low}
-    paired = attrs.evolve(
+    gated = attrs.evolve(
         anchor,
         outputs=(Buffer(f"pairs of {sums.name}", tuple(each.extent for each in axes), sums.dtype),),
         axes=axes,
@@ -40,25 +40,25 @@ def find_pairs(group: Group) -> tuple[Group, Epilogue] | None:
         reduction=attrs.evolve(anchor.reduction, initial=(at(anchor.reduction.initial[0], point),)),
     )
     place = (*anchor.axes[:-1], column // (2 * distance), column % distance, column // distance % 2)
-    view = attrs.evolve(anchor, values=(simplify(load(paired.outputs[0], place)),), reduction=None)
-    stages = tuple(each for stage in group.stages for each in ((paired, view) if stage is anchor else (stage,)))
+    view = attrs.evolve(anchor, values=(simplify(load(gated.outputs[0], place)),), reduction=None)
+    stages = tuple(each for stage in group.stages for each in ((gated, view) if stage is anchor else (stage,)))
     group = attrs.evolve(group, stages=stages)
-    epilogue = _epilogue(group, paired, distance)
+    epilogue = _epilogue(group, gated, distance)
     return None if epilogue is None else (group, epilogue)
 
 
-def as_two_sums(paired: Stage) -> Stage:
+def as_two_sums(gated: Stage) -> Stage:
     """A reduction with one output for each member of a pair."""
-    assert paired.reduction is not None
-    (sums,), members = paired.outputs, [{_MEMBER: ZERO}, {_MEMBER: ONE}]
-    initial = tuple(at(paired.reduction.initial[0], member) for member in members)
+    assert gated.reduction is not None
+    (sums,), members = gated.outputs, [{_MEMBER: ZERO}, {_MEMBER: ONE}]
+    initial = tuple(at(gated.reduction.initial[0], member) for member in members)
     return attrs.evolve(
-        paired,
+        gated,
         outputs=tuple(Buffer(f"{sums.name} ({number})", sums.shape[:-1], sums.dtype) for number in range(2)),
-        axes=paired.axes[:-1],
-        values=tuple(at(paired.values[0], member) for member in members),
+        axes=gated.axes[:-1],
+        values=tuple(at(gated.values[0], member) for member in members),
         reduction=attrs.evolve(
-            paired.reduction, combiner=Combiner.simple(["add"] * 2, [sums.dtype] * 2), initial=initial
+            gated.reduction, combiner=Combiner.simple(["add"] * 2, [sums.dtype] * 2), initial=initial
         ),
     )
 
@@ -76,14 +76,14 @@ def _distance(group: Group, sums: Buffer) -> int | None:
     return min((gap.value for gap in gaps if gap.op == "const" and gap.value > 0), default=None)
 
 
-def _epilogue(group: Group, paired: Stage, distance: int) -> Epilogue | None:
-    both = as_two_sums(paired)
+def _epilogue(group: Group, gated: Stage, distance: int) -> Epilogue | None:
+    both = as_two_sums(gated)
     results, placed = place_results(both)
     stores: list[Store] = []
     borders = []
     for output in group.outputs:
         axes, value = group.definitions[output]
-        if not _reads(value, paired.outputs[0]):
+        if not _reads(value, gated.outputs[0]):
             borders.append(Region(axes, (group.store(output, axes, lower(value)),)))
             continue
         whole: tuple[Box, Point] = tuple(axes), {}
@@ -94,7 +94,7 @@ def _epilogue(group: Group, paired: Stage, distance: int) -> Epilogue | None:
         else:
             return None
         stores += (store for piece in found for store in piece if store.guard is not FALSE)
-    return Epilogue(results, tuple(stores), tuple(borders), pair=_MEMBER)
+    return Epilogue(results, tuple(stores), tuple(borders), gate_axis=_MEMBER)
 
 
 def _sides(axes: Sequence[Expr], value: Expr) -> list[tuple[Box, Point]]:

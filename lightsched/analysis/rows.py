@@ -120,7 +120,7 @@ def find_rows(group: Group) -> Rows | Obstacle:
 def rows_ending_in(group: Group, epilogue: Epilogue) -> Rows:
     """The group's one reduction with stores that are known already."""
     (anchor,) = group.reductions
-    stage = anchor if epilogue.pair is None else as_two_sums(anchor)
+    stage = anchor if epilogue.gate_axis is None else as_two_sums(anchor)
     assert stage.reduction is not None
     passes: list[Pass] = []
     results: dict[Buffer, Expr] = {}

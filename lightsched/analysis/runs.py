@@ -1,6 +1,6 @@
-"""A product whose rows come in runs, each with a matrix of its own, as in a mixture of experts.
+"""A grouped GEMM: its rows come in groups, each with a matrix of its own, as in a mixture of experts.
 
-One stage finds each row's run, the first that ends after it, and the product indexes its matrices by that.
+One stage finds each row's group, the first that ends after it, and the product indexes its matrices by that.
 """
 
 from __future__ import annotations
@@ -18,22 +18,22 @@ from lightsched.ir.traverse import loads_in, replace
 
 
 @attrs.frozen
-class Runs:
-    """A run has the rows before its `end` that no earlier run has. The last run has all that are left."""
+class RowGroups:
+    """A group has the rows before its `end` that no earlier group has. The last group has all that are left."""
 
-    numbers: Buffer  # of each row's run; never stored
-    run: Expr  # an axis
+    numbers: Buffer  # of each row's group; never stored
+    index: Expr  # an axis
     row: Expr  # the product's axis
-    end: Expr  # lowered, over `run`, and from 0 to the number of rows
+    end: Expr  # lowered, over `index`, and from 0 to the number of rows
 
     def known(self, expr: Expr) -> Expr:
-        """`expr` for the rows of `run`."""
+        """`expr` for the rows of the group `index`."""
         reads = (read for read in loads_in([expr]) if read.value == self.numbers and read.args[0] is self.row)
-        return simplify(replace(expr, dict.fromkeys(reads, cast(self.run, self.numbers.dtype))))
+        return simplify(replace(expr, dict.fromkeys(reads, cast(self.index, self.numbers.dtype))))
 
 
 def numbering_of(group: Group, stage: Stage) -> tuple[Expr, Expr] | None:
-    """An axis over the runs and each one's end, if `stage` gives the first run that ends after each row."""
+    """An axis over the groups and each one's end, if `stage` gives the first group that ends after each row."""
     reduction = stage.reduction
     if (
         reduction is None
@@ -54,18 +54,18 @@ def numbering_of(group: Group, stage: Stage) -> tuple[Expr, Expr] | None:
     rows, understood = key_range([(condition, True)], row)
     if not understood or rows.first is not ZERO:
         return None
-    run = axis("run", listed.extent + 1)
-    return run, lower(select(less(run, listed.extent), at(rows.end, {listed: run}), row.extent))
+    index = axis("run", listed.extent + 1)
+    return index, lower(select(less(index, listed.extent), at(rows.end, {listed: index}), row.extent))
 
 
-def find_runs(group: Group) -> tuple[Group, Runs] | None:
-    """The group without the stage that numbers the rows of its product, and the runs."""
+def find_row_groups(group: Group) -> tuple[Group, RowGroups] | None:
+    """`group` without the stage that numbers the rows of its product, and the groups of rows."""
     if len(group.reductions) != 2 or (found := numbering_of(group, group.reductions[0])) is None:
         return None
     numbering, product = group.reductions
-    (numbers,), (run, end) = numbering.outputs, found
+    (numbers,), (index, end) = numbering.outputs, found
     rest = attrs.evolve(group, stages=tuple(stage for stage in group.stages if stage is not numbering))
     rows = {read.args[0] for read in loads_in([rest.inline(product.values[0])]) if read.value == numbers}
     if len(rows) != 1 or (row := rows.pop()) not in product.axes or row.extent is not numbering.axes[0].extent:
         return None
-    return rest, Runs(numbers, run, row, end)
+    return rest, RowGroups(numbers, index, row, end)

@@ -1,4 +1,4 @@
-"""Products that share an operand, such as Q, K and V, as one product with all their columns.
+"""Horizontal fusion: products that share an operand, such as Q, K and V, as one product with all their columns.
 
 The joined term is checked against each product's own, so whatever does not match exactly is left apart.
 """
@@ -32,13 +32,13 @@ def plain_product(group: Group) -> Stage | None:
 
 
 def family_of(stage: Stage, term: Expr) -> Hashable:
-    """What siblings have in common: their rows, their sum, and the loads that no column changes."""
+    """What products must share to be fused: their rows, their sum, and the loads that no column changes."""
     assert stage.reduction is not None
     shared = frozenset(read for read in loads_in([term]) if not varies(read, stage.axes[-1]))
     return stage.axes[:-1], stage.reduction.axes, dtypes.compute_type(stage.outputs[0].dtype), shared
 
 
-def join_siblings(group: Group) -> Group | None:
+def fuse_horizontally(group: Group) -> Group | None:
     """The same work with one reduction, of which the group's products are slices."""
     products = group.reductions
     if len(products) == 1:
@@ -57,7 +57,7 @@ def join_siblings(group: Group) -> Group | None:
         initial = own if initial is None else simplify(if_then_else(less(column, end), own, initial))
     assert initial is not None
     axes = (*first.axes[:-1], column)
-    sums = Buffer(f"{first.outputs[0].name} and its siblings", tuple(a.extent for a in axes), dtype)
+    sums = Buffer(f"{first.outputs[0].name} and the products fused with it", tuple(a.extent for a in axes), dtype)
     is_coarse = all(stage.reduction and stage.reduction.is_coarse for stage in products)
     reduction = attrs.evolve(widest.reduction, initial=(initial,), is_coarse=is_coarse)
     slices = {

@@ -57,7 +57,7 @@ def _matmul(call: Call, a: Array, b: Array, *_: Any) -> Array:
 @lowers(aten._grouped_mm.default, "transformers.grouped_mm_fallback.default")
 def _grouped_product(call: Call, a: Array, b: Array, ends: Array | None, bias: Array | None = None, *_: Any) -> Tensor:
     if bias is not None or b.ndim != 3 or (a.ndim == 2) != (ends is not None):
-        raise Unsupported("with a bias, or with runs of anything but rows")
+        raise Unsupported("with a bias, or with groups of anything but rows")
     if ends is None:
         return _product(a, b, call.dtype, call.name)
     weights, is_transposed = _stored(b)

@@ -38,7 +38,7 @@ class _Input:
     order: tuple[int, ...] | None = None  # of a placeholder
 
 
-class Region:
+class GraphRegion:
     """`views` are the nodes of the graph that every reader lowers again, so that no view is ever stored."""
 
     def __init__(self, symbols: Symbols, views: Collection[Node], name_of: Callable[[Node], str]) -> None:

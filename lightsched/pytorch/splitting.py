@@ -23,7 +23,7 @@ from lightsched.pytorch.fakes import SYMBOLIC, Unsupported, fake_of, is_host_sca
 from lightsched.pytorch.mutations import is_changed, is_for_kernels, is_mutation, memory_of, move_mutations_early
 from lightsched.pytorch.names import stage_name
 from lightsched.pytorch.options import Options
-from lightsched.pytorch.region import Region
+from lightsched.pytorch.region import GraphRegion
 from lightsched.pytorch.retyping import retype_updated_inputs
 from lightsched.pytorch.symbols import Symbols
 from lightsched.pytorch.table import aten
@@ -51,7 +51,7 @@ class Split:
         self._made_on_host: set[Node] = set()  # these count as views
         self._held: set[Node] = set()  # by PyTorch
         self._numbers: dict[Node, Size | None] = {}  # with its formula over dims, if it has one
-        self._steps: list[Node | Region] = []
+        self._steps: list[Node | GraphRegion] = []
         self._region = self._new_region()
         for node in nodes:
             self._place(node)
@@ -59,8 +59,8 @@ class Split:
         self.regions = [self._finished[step][0] for step in self._steps if step in self._finished]
         self.module = self._assemble(source)
 
-    def _new_region(self) -> Region:
-        return Region(self.symbols, self._views, self.name_of)
+    def _new_region(self) -> GraphRegion:
+        return GraphRegion(self.symbols, self._views, self.name_of)
 
     def name_of(self, node: Node) -> str:
         position = getattr(node.meta.get("desc"), "idx", None) if node.op == "placeholder" else None
@@ -171,7 +171,7 @@ class Split:
         """Last first, because a region knows its outputs once all its readers are known."""
         needed: set[Node] = set()
         finished = {}
-        regions = [step for step in self._steps if isinstance(step, Region) and step.members]
+        regions = [step for step in self._steps if isinstance(step, GraphRegion) and step.members]
         for step in reversed(self._steps):
             if isinstance(step, Node):
                 needed |= self._needs(step.all_input_nodes)

@@ -16,7 +16,7 @@ from lightsched.plan import MAX_BLOCKS, Im2col
 from lightsched.runtime.program import (
     Argument,
     Im2colMapArgument,
-    Launch,
+    LaunchRecord,
     PointerArgument,
     Routine,
     ScalarArgument,
@@ -36,7 +36,7 @@ class Step:
     """A launch that runs at these sizes."""
 
     position: int  # in Routine.launches
-    launch: Launch
+    launch: LaunchRecord
     blocks: int
     slots: tuple[int, ...]  # where each argument lies in the list that `CallPlan.values` returns
 
@@ -87,14 +87,14 @@ class CallPlan:
             values[slot] = encode(tensor_map, addresses[buffer])
         return values
 
-    def _step(self, position: int, launch: Launch, blocks: int) -> Step:
+    def _step(self, position: int, launch: LaunchRecord, blocks: int) -> Step:
         if not 0 < blocks <= MAX_BLOCKS:
             raise self._refusal(launch, f"it would need {blocks} blocks, and the limit is {MAX_BLOCKS}")
         if blocks % launch.cluster:
             raise self._refusal(launch, f"{blocks} blocks do not make whole clusters of {launch.cluster}")
         return Step(position, launch, blocks, tuple(self._slot(launch, argument) for argument in launch.arguments))
 
-    def _slot(self, launch: Launch, argument: Argument) -> int:
+    def _slot(self, launch: LaunchRecord, argument: Argument) -> int:
         if isinstance(argument, PointerArgument):
             return argument.buffer
         if isinstance(argument, ScalarArgument):
@@ -111,7 +111,7 @@ class CallPlan:
                 self._maps.append((slot, argument.buffer, tensor_map))
         return slot
 
-    def _tensor_map(self, launch: Launch, argument: TensorMapArgument) -> TensorMap | None:
+    def _tensor_map(self, launch: LaunchRecord, argument: TensorMapArgument) -> TensorMap | None:
         """None for an empty tensor, which has no map and from which a kernel has nothing to load."""
         array = self.routine.buffers[argument.buffer]
         extents, strides = (tuple(evaluate(s, self.dims) for s in part) for part in (argument.sizes, argument.strides))
@@ -126,6 +126,6 @@ class CallPlan:
             raise self._refusal(launch, f"{array.name!r} cannot have {tensor_map}: {rule}")
         return tensor_map
 
-    def _refusal(self, launch: Launch, reason: str) -> Error:
+    def _refusal(self, launch: LaunchRecord, reason: str) -> Error:
         at = "".join(f", {dim} = {value}" for dim, value in self.dims.items())
         return Error(f"cannot launch {launch.kernel} of {self.routine.name}{at}: {reason}")

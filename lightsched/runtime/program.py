@@ -90,7 +90,7 @@ class Origin:
 
 
 @attrs.frozen(kw_only=True)
-class Launch:
+class LaunchRecord:
     kernel: str
     when: Size
     blocks: Size
@@ -117,8 +117,8 @@ class Routine:
     dims: tuple[str, ...]
     parameters: tuple[Parameter, ...]
     buffers: tuple[Array, ...]
-    launches: tuple[Launch, ...]
-    setup: tuple[Launch, ...] = ()  # run once on each device, before the first call
+    launches: tuple[LaunchRecord, ...]
+    setup: tuple[LaunchRecord, ...] = ()  # run once on each device, before the first call
     returns: tuple[str, ...] = ()  # the outputs in the order that a call returns them, if not that of the parameters
     requires: tuple[Size, ...] = ()  # conditions on the dims
     in_place: tuple[str, ...] = ()  # parameters whose input may be their output, with no copy of it made first
@@ -199,7 +199,7 @@ def _record(cls: Any, data: dict[str, Any], **converted: Any) -> Any:
 
 def _launch_from_json(data: dict[str, Any]) -> Any:
     arguments = tuple(_record(_KINDS[a["kind"]], a) for a in data["arguments"])
-    return _record(Launch, data, arguments=arguments, origin=_record(Origin, data.get("origin", {})))
+    return _record(LaunchRecord, data, arguments=arguments, origin=_record(Origin, data.get("origin", {})))
 
 
 def _routine_from_json(data: dict[str, Any]) -> Routine:

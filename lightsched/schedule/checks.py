@@ -15,7 +15,7 @@ from lightsched.ir.dtypes import BOOL, INDEX
 from lightsched.ir.expr import Buffer, Expr
 from lightsched.ir.function import Function, Stage
 from lightsched.ir.traverse import postorder
-from lightsched.plan import MAX_BLOCKS, Decline, Launch, Plan, TensorMap, argument_type
+from lightsched.plan import MAX_BLOCKS, Decline, Launch, Plan, SymbolicTensorMap, argument_type
 from lightsched.target import Target
 
 _MOST_ARGUMENT_BYTES = 32_764
@@ -99,7 +99,7 @@ def _is_size(value: Any, dtype: str) -> bool:
 
 def _is_argument(value: Any) -> bool:
     if not isinstance(value, Expr):
-        return isinstance(value, Buffer | TensorMap)
+        return isinstance(value, Buffer | SymbolicTensorMap)
     return value.op == "scalar" or not any(part.op in ("axis", "scalar", "slot", "load") for part in postorder([value]))
 
 
@@ -118,7 +118,7 @@ def _check_limits(launch: Launch, target: Target, rule: str, stage: Stage) -> No
             raise Error(f"{rule} needs {wanted} {what} for '{stage.name}'; {target.name} has {most}", stage.location)
     end = 0
     for argument in launch.arguments:
-        size = _TENSOR_MAP_BYTES if isinstance(argument, TensorMap) else _POINTER_BYTES
+        size = _TENSOR_MAP_BYTES if isinstance(argument, SymbolicTensorMap) else _POINTER_BYTES
         size = dtypes.size_of(argument_type(argument)) if isinstance(argument, Expr) else size
         end = -(-end // size) * size + size
     _check_argument_bytes(end, stage)

@@ -21,7 +21,7 @@ from lightsched.plan import Plan
 from lightsched.schedule.scheduled import modelled_seconds
 from lightsched.target import Target
 
-_MOST_SIBLINGS = 4  # each one more costs every load a comparison
+_MOST_FUSED_PRODUCTS = 4  # each one more costs every load a comparison
 _ROW_LIMITS = (1, 16, 64, 128, 512, 2048)  # of the ranges of a symbolic row count that are judged apart
 _MANY_ROWS = 8192
 
@@ -33,7 +33,7 @@ class Cluster:
     groups: list[Group]
     products: list[Stage] = attrs.Factory(list)
     terms: list[Expr] = attrs.Factory(list)
-    numbering: Group | None = None  # of the product's runs of rows
+    numbering: Group | None = None  # of the product's groups of rows
 
     def combined(self, whole: Group, readers: Mapping[Buffer, Collection[Group]]) -> Group:
         members = {stage for group in (self.numbering, *self.groups) if group for stage in group.stages}
@@ -62,7 +62,7 @@ def readers_of(groups: Iterable[Group]) -> dict[Buffer, list[Group]]:
 
 
 def find_clusters(groups: Sequence[Group], outputs: Collection[Buffer]) -> list[Cluster]:
-    """All the groups, in an order in which they can run: a product moves up to the first of its siblings."""
+    """All the groups, in an order in which they can run: a product moves up to the first that it is fused with."""
     clusters: list[Cluster] = []
     place: dict[Buffer, int] = {}  # the cluster that gives a buffer
     families: dict[Hashable, int] = {}
@@ -92,10 +92,10 @@ def find_clusters(groups: Sequence[Group], outputs: Collection[Buffer]) -> list[
 def _can_join(
     cluster: Cluster, position: int, group: Group, term: Expr, needed: set[Buffer], place: Mapping[Buffer, int]
 ) -> bool:
-    """Only the consumers of a product may read what its siblings give, and that must be no version of a buffer."""
+    """Only the consumers of a product may read what those fused with it give, which must be no buffer's version."""
     (product,) = group.reductions
     assert product.reduction is not None
-    if len(cluster.products) == _MOST_SIBLINGS or any(place.get(buffer, -1) > position for buffer in needed):
+    if len(cluster.products) == _MOST_FUSED_PRODUCTS or any(place.get(buffer, -1) > position for buffer in needed):
         return False
     shared = {buffer for buffer in needed if place.get(buffer) == position}
     summed = {read.value for read in loads_in([term, group.inline(product.reduction.initial[0])])}
@@ -108,7 +108,7 @@ def _can_join(
 
 
 def _numbering(term: Expr, clusters: Sequence[Cluster], place: Mapping[Buffer, int]) -> Cluster | None:
-    """The cluster that does nothing but number the runs of rows for this term."""
+    """The cluster that does nothing but number the groups of rows for this term."""
     for read in loads_in([term]):
         groups = clusters[place[read.value]].groups if read.value in place else []
         if len(groups) == 1 and groups[0].outputs == groups[0].stages[-1].outputs:

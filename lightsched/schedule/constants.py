@@ -16,7 +16,7 @@ from lightsched.ir import dtypes
 from lightsched.ir.expr import MATH, TRUE, Buffer, Expr, is_rounded, load, symbols_of
 from lightsched.ir.function import Function, Stage
 from lightsched.ir.traverse import loads_in, postorder, replace
-from lightsched.plan import Launch, TensorMap
+from lightsched.plan import Launch, SymbolicTensorMap
 from lightsched.schedule.scheduled import ScheduledLaunch
 
 _LARGEST_TABLE_BYTES = 2**20  # of values that are costly to compute; it stays in any L2
@@ -186,7 +186,7 @@ def _rewritten_for_other_sizes(launches: Sequence[Launch]) -> set[Buffer]:
 def _numbers(launch: Launch) -> list[Expr]:
     numbers = [launch.blocks, *(extent for buffer in launch.buffers for extent in buffer.shape)]
     for argument in launch.arguments:
-        if isinstance(argument, TensorMap):
+        if isinstance(argument, SymbolicTensorMap):
             numbers += [argument.offset, *argument.sizes, *argument.strides]
         elif isinstance(argument, Expr):
             numbers.append(argument)

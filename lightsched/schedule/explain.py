@@ -136,7 +136,7 @@ def _draw_function(function: Function, launches: Sequence[ScheduledLaunch], pref
         sources = {buffer: stored[buffer] for buffer in read} | local
         for node, stage in zip(nodes, stages, strict=False):
             yield from (f"  {sources[buffer]} -> {node};" for buffer in stage.reads if buffer in sources)
-        # Packed operands and partial sums are read by no stage; they feed the launch's reduction.
+        # Repacked operands and partial sums are read by no stage; they feed the launch's reduction.
         anchor = next((node for node, stage in zip(nodes, stages, strict=False) if stage.reduction), nodes[0])
         by_stages = {buffer for stage in stages for buffer in stage.reads}
         yield from (f"  {stored[buffer]} -> {anchor};" for buffer in read if buffer not in by_stages)

@@ -1,4 +1,4 @@
-"""Stores the temporaries around convolutions with their channels last, so that no launch has to pack them.
+"""Stores the temporaries around convolutions with their channels last, so that no launch has to repack them.
 
 Buffers that are joined element by element, by pads and by pools move together. The change only renames indices, so a
 poor choice costs time and never a value.
@@ -103,7 +103,7 @@ def _changes_memory(buffer: Buffer, dimension: int) -> bool:
 
 
 def _normalised(stages: Sequence[Stage]) -> set[Buffer]:
-    """What a norm over whole lines computes. With its rows in one launch, it is faster as it is, pack included."""
+    """What a norm over whole lines computes. With its rows in one launch, it is faster as it is, repack included."""
     found: set[Buffer] = set()
     for stage in stages:
         if stage.reduction is None:

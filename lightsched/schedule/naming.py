@@ -18,7 +18,7 @@ from string import Template
 from lightsched.ir.expr import Buffer
 from lightsched.ir.function import Function
 from lightsched.kernels.source import Kernel
-from lightsched.plan import Argument, Launch, TensorMap
+from lightsched.plan import Argument, Launch, SymbolicTensorMap
 
 _LONGEST_WORD = 32
 
@@ -78,7 +78,7 @@ def _argument_names(launch: Launch) -> list[str]:
 
 
 def _prefix_and_name(argument: Argument, launch: Launch) -> tuple[str, str]:
-    if isinstance(argument, TensorMap):
+    if isinstance(argument, SymbolicTensorMap):
         return "map", argument.buffer.name
     if isinstance(argument, Buffer):
         return "out" if argument in launch.writes else "in", argument.name

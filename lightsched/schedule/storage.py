@@ -16,7 +16,7 @@ from lightsched.analysis.simplify import simplify
 from lightsched.ir.expr import Buffer, load
 from lightsched.ir.function import Function, Stage
 from lightsched.ir.traverse import loads_in
-from lightsched.plan import Argument, TensorMap
+from lightsched.plan import Argument, SymbolicTensorMap
 from lightsched.schedule.scheduled import ScheduledLaunch
 
 Planner = Callable[[Group], list[ScheduledLaunch]]
@@ -86,7 +86,7 @@ def _in_last_version(scheduled: ScheduledLaunch, successors: Mapping[Buffer, Buf
         return buffer
 
     def argument(value: Argument) -> Argument:
-        if isinstance(value, TensorMap):
+        if isinstance(value, SymbolicTensorMap):
             return attrs.evolve(value, buffer=last(value.buffer))
         return last(value) if isinstance(value, Buffer) else value
 

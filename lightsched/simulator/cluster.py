@@ -12,7 +12,7 @@ from lightsched.simulator.clock_order import ASYNCHRONOUS, IN_FLIGHT, WHOLE_WARP
 from lightsched.simulator.faults import Fault
 from lightsched.simulator.memory import SHARED_BASE
 from lightsched.simulator.shared_memory import SharedMemory
-from lightsched.simulator.threads import Group, Launch, Team, coordinates
+from lightsched.simulator.threads import LaunchState, Team, ThreadGroup, coordinates
 from lightsched.simulator.values import WARP, Mask, Value, spread
 
 WARPGROUP = 128
@@ -24,7 +24,7 @@ _REGISTER_FILE = 65536
 
 
 class Cluster:
-    def __init__(self, launch: Launch, indices: list[int]) -> None:
+    def __init__(self, launch: LaunchState, indices: list[int]) -> None:
         warps = launch.padded_threads // WARP
         self.agents = Agents(len(indices) * (3 * warps + _MBARRIERS_PER_BLOCK))
         self.events = 0  # counts everything that another thread could notice, to tell deadlock from progress
@@ -41,7 +41,7 @@ class Cluster:
 
 
 class Block:
-    def __init__(self, cluster: Cluster, launch: Launch, index: int) -> None:
+    def __init__(self, cluster: Cluster, launch: LaunchState, index: int) -> None:
         self.cluster = cluster
         self.name = f"block {coordinates(index, launch.grid)}"
         self.shared = SharedMemory(1, launch.shared_bytes)
@@ -111,7 +111,7 @@ class Block:
 class Warpgroup:
     """The clocks of up to four warps. It is its team's `order`: instructions report their shared accesses here."""
 
-    def __init__(self, block: Block, launch: Launch, index: int, threads: range, numbers: np.ndarray) -> None:
+    def __init__(self, block: Block, launch: LaunchState, index: int, threads: range, numbers: np.ndarray) -> None:
         self.block = block
         agents = block.cluster.agents
         warps = range(threads.start // WARP, threads.stop // WARP)
@@ -242,7 +242,7 @@ class Warpgroup:
         else:
             records.note_write(access.index, size, barrier.agent, barrier.phase + 1, ASYNCHRONOUS, needs_fence=True)
 
-    def barrier(self, group: Group, waits: bool, number: Value, threads: Value = None) -> None:
+    def barrier(self, group: ThreadGroup, waits: bool, number: Value, threads: Value = None) -> None:
         """bar.sync and bar.arrive."""
         block, met = self.block, {}
         for warp, _, (which, *count) in self.alike(group.mask, number, *([] if threads is None else [threads])):
@@ -259,7 +259,7 @@ class Warpgroup:
         if waits:
             self.attend(group, met)
 
-    def attend(self, group: Group, meetings: dict[int, Meeting]) -> None:
+    def attend(self, group: ThreadGroup, meetings: dict[int, Meeting]) -> None:
         """Parks the group until each warp's meeting is over."""
 
         def finish() -> None:

@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from lightsched.simulator.flow import BasicBlock
-from lightsched.simulator.threads import Group, Launch, Team
+from lightsched.simulator.threads import LaunchState, Team, ThreadGroup
 from lightsched.simulator.values import WARP, Mask, Value, by_warp
 
 SECTOR_BYTES = 32
@@ -57,7 +57,7 @@ class Tally:
         self._figures: dict[BasicBlock, Figures] = collections.defaultdict(Figures)
         self._current = Figures()
 
-    def enter(self, block: BasicBlock, group: Group) -> None:
+    def enter(self, block: BasicBlock, group: ThreadGroup) -> None:
         active, copies = _active_lanes(group.team, group.mask, np.False_)
         self._warps[block] += int(active.any(axis=1).sum()) * copies
         self._current = self._figures[block]
@@ -97,7 +97,7 @@ class Tally:
         self._current.shared_wavefronts += int(wavefronts.sum()) * copies
         self._current.bank_conflicts += int((wavefronts - phases).sum()) * copies
 
-    def summarise(self, launch: Launch) -> Counters:
+    def summarise(self, launch: LaunchState) -> Counters:
         return Counters(len(launch.started), self._sum(self._warps), self._sum(self._main_loop(launch.kernel.loops)))
 
     def _main_loop(self, loops: list[set[BasicBlock]]) -> set[BasicBlock]:

@@ -9,11 +9,11 @@ import numpy as np
 
 from lightsched.simulator.faults import Fault
 from lightsched.simulator.syntax import Address, Immediate, Instruction, Negated, Operand, Register, Special, Symbol
-from lightsched.simulator.threads import Group
+from lightsched.simulator.threads import ThreadGroup
 from lightsched.simulator.values import BOOL, DTYPES, U32, UNSIGNED, Value, blend, both, collapse, reinterpret
 
-Step = Callable[[Group], None]
-Reader = Callable[[Group], Value]
+Step = Callable[[ThreadGroup], None]
+Reader = Callable[[ThreadGroup], Value]
 Decoder = Callable[["Op"], Step]
 
 _DECODERS: dict[str, Decoder] = {}
@@ -94,7 +94,7 @@ class Op:
         if kind is Register:
             slot = self._slots[operand]
 
-            def read(group: Group) -> Value:
+            def read(group: ThreadGroup) -> Value:
                 value = group.registers[slot]
                 return value if value.dtype is dtype else reinterpret(value, dtype)
 
@@ -134,27 +134,27 @@ def _computation(result: int, function: Callable[..., Value], readers: Sequence[
     if len(readers) == 1:
         (a,) = readers
 
-        def step(group: Group) -> None:
+        def step(group: ThreadGroup) -> None:
             group.registers[result] = function(a(group))
     elif len(readers) == 2:
         a, b = readers
 
-        def step(group: Group) -> None:
+        def step(group: ThreadGroup) -> None:
             group.registers[result] = function(a(group), b(group))
     elif len(readers) == 3:
         a, b, c = readers
 
-        def step(group: Group) -> None:
+        def step(group: ThreadGroup) -> None:
             group.registers[result] = function(a(group), b(group), c(group))
     else:
 
-        def step(group: Group) -> None:
+        def step(group: ThreadGroup) -> None:
             group.registers[result] = function(*[read(group) for read in readers])
 
     return step
 
 
-def no_effect(group: Group) -> None:
+def no_effect(group: ThreadGroup) -> None:
     """The step of a hint."""
 
 
@@ -186,7 +186,7 @@ def decode(instruction: Instruction, slots: dict[Any, int]) -> Step:
 
 
 def _guarded(step: Step, read_guard: Reader, results: list[int]) -> Step:
-    def guarded(group: Group) -> None:
+    def guarded(group: ThreadGroup) -> None:
         guard = read_guard(group)
         passing = np.count_nonzero(guard)
         if passing == guard.size:

@@ -26,13 +26,13 @@ from lightsched.simulator.faults import Fault, SimulatorError
 from lightsched.simulator.flow import BasicBlock
 from lightsched.simulator.kernel import COMMITS_SLOT, HIDDEN_SLOTS, Kernel
 from lightsched.simulator.syntax import Instruction
-from lightsched.simulator.threads import Group, Team
+from lightsched.simulator.threads import Team, ThreadGroup
 from lightsched.simulator.values import BOOL, U32, UNDEFINED, WARP, Mask, blend, both, by_warp, collapse, from_warps
 
 _SINK_SLOT = -1
 
 
-def located(fault: Fault, group: Group, instruction: Instruction) -> SimulatorError:
+def located(fault: Fault, group: ThreadGroup, instruction: Instruction) -> SimulatorError:
     team, kernel = group.team, group.team.launch.kernel
     thread = team.name_thread(group.mask if fault.lanes is None else fault.lanes)
     return SimulatorError(
@@ -55,7 +55,7 @@ def run_ready(team: Team, most_blocks: int | None = None) -> None:
             run_block(group)
 
 
-def straddled(group: Group) -> Mask:
+def straddled(group: ThreadGroup) -> Mask:
     """The group's lanes whose warp (or warpgroup) has live threads elsewhere, or None if there are none."""
     team = group.team
     elsewhere = both(team.alive, ~group.mask)
@@ -64,18 +64,18 @@ def straddled(group: Group) -> Mask:
     return _in_warps_of(group, elsewhere)
 
 
-def shares_warps(group: Group, others: list[Group]) -> Mask:
+def shares_warps(group: ThreadGroup, others: list[ThreadGroup]) -> Mask:
     """The group's lanes whose warp has threads in one of `others`, or None if there are none."""
     return _in_warps_of(group, functools.reduce(operator.or_, [other.mask for other in others]))
 
 
-def _in_warps_of(group: Group, lanes: Mask) -> Mask:
+def _in_warps_of(group: ThreadGroup, lanes: Mask) -> Mask:
     width = group.team.width
     found = by_warp(lanes, width).any(axis=2, keepdims=True) & by_warp(group.mask, width)
     return from_warps(found) if found.any() else None
 
 
-def run_block(group: Group) -> None:
+def run_block(group: ThreadGroup) -> None:
     block, team = group.block, group.team
     if block.steps is None:
         _decode_block(block, team.launch.kernel, group)
@@ -101,13 +101,13 @@ def run_block(group: Group) -> None:
         _retire(group)
 
 
-def resume(group: Group) -> None:
+def resume(group: ThreadGroup) -> None:
     """Lets a parked group go on. The caller takes it off the team's list."""
     group.wait = None
     send(group, group.block.successors[0])
 
 
-def send(group: Group, block: BasicBlock) -> None:
+def send(group: ThreadGroup, block: BasicBlock) -> None:
     team = group.team
     group.block = block
     for waiting in (team.ready, team.incomplete):
@@ -116,14 +116,14 @@ def send(group: Group, block: BasicBlock) -> None:
     team.ready[block.rank] = group
 
 
-def split(group: Group, lanes: Mask) -> Group:
+def split(group: ThreadGroup, lanes: Mask) -> ThreadGroup:
     """Moves `lanes`, some but not all of the group's, into a new group."""
-    part = Group(group.team, collapse(lanes), group.registers.copy(), group.block)
+    part = ThreadGroup(group.team, collapse(lanes), group.registers.copy(), group.block)
     group.mask = collapse(both(group.mask, ~lanes))
     return part
 
 
-def _join(group: Group, other: Group) -> None:
+def _join(group: ThreadGroup, other: ThreadGroup) -> None:
     block = group.block
     if block.live_slots is None:
         block.live_slots = [COMMITS_SLOT, *(slot for slot, bit in enumerate(bin(block.live)[:1:-1]) if bit == "1")]
@@ -138,7 +138,7 @@ def _join(group: Group, other: Group) -> None:
     group.mask = None if mask.all() else collapse(mask)
 
 
-def _retire(group: Group) -> None:
+def _retire(group: ThreadGroup) -> None:
     team = group.team
     team.alive = np.False_ if group.mask is None else both(team.alive, ~group.mask)
     # The threads that an incomplete group waited for may just have left.
@@ -147,7 +147,7 @@ def _retire(group: Group) -> None:
         send(waiting, waiting.block)
 
 
-def _branch(group: Group, block: BasicBlock) -> None:
+def _branch(group: ThreadGroup, block: BasicBlock) -> None:
     assert block.selector is not None and block.jump is not None
     choice = block.selector(group)
     if block.jump.base == "bra":
@@ -169,7 +169,7 @@ def _branch(group: Group, block: BasicBlock) -> None:
             send(split(group, lanes), target)
 
 
-def _decode_block(block: BasicBlock, kernel: Kernel, group: Group) -> None:
+def _decode_block(block: BasicBlock, kernel: Kernel, group: ThreadGroup) -> None:
     """Registers that do not outlive the block share a few slots, so their arrays are freed while still in cache."""
     instructions = block.instructions
     last_use = {

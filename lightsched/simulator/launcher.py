@@ -13,7 +13,7 @@ from lightsched.simulator.faults import SimulatorError
 from lightsched.simulator.kernel import Kernel
 from lightsched.simulator.memory import Memory
 from lightsched.simulator.program import Program
-from lightsched.simulator.threads import Extents, Launch
+from lightsched.simulator.threads import Extents, LaunchState
 
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _LARGEST_BLOCK = (1024, 1024, 64)
@@ -45,7 +45,7 @@ def launch(
     chosen = list(range(math.prod(grid))) if blocks is None else sorted({int(index) for index in blocks})
     if chosen and not 0 <= chosen[0] <= chosen[-1] < math.prod(grid):
         raise _refusal(kernel, f"blocks {chosen[0]} to {chosen[-1]} are not all in the grid {grid}")
-    state = Launch(kernel, grid, block, _pack(kernel, args), shared_bytes, memory)
+    state = LaunchState(kernel, grid, block, _pack(kernel, args), shared_bytes, memory)
     state.tally = Tally() if count else None
     # Inactive lanes compute on garbage, and integers are meant to wrap.
     with np.errstate(all="ignore"):

@@ -6,21 +6,21 @@ from lightsched.simulator import executor
 from lightsched.simulator.barrier_order import BarrierOrder
 from lightsched.simulator.faults import Fault
 from lightsched.simulator.shared_memory import SharedMemory
-from lightsched.simulator.threads import Launch, Team
+from lightsched.simulator.threads import LaunchState, Team
 
 # Enough lanes to bury the interpreter's cost per instruction, and few enough to stay in cache.
 _LANES = 16384
 _SHARED_BYTES = 4 << 20
 
 
-def run_blocks(launch: Launch, blocks: list[int]) -> None:
+def run_blocks(launch: LaunchState, blocks: list[int]) -> None:
     most = max(1, min(_LANES // launch.padded_threads, _SHARED_BYTES // max(launch.shared_bytes, 1)))
     batches = -(-len(blocks) // most)
     for number in range(batches):
         _run_batch(launch, blocks[number * len(blocks) // batches : (number + 1) * len(blocks) // batches])
 
 
-def _run_batch(launch: Launch, blocks: list[int]) -> None:
+def _run_batch(launch: LaunchState, blocks: list[int]) -> None:
     shared = SharedMemory(len(blocks), launch.shared_bytes)
     order = BarrierOrder(len(blocks), launch.padded_threads, shared.data.shape[1])
     team = Team(launch, blocks, range(launch.padded_threads), launch.start(blocks), shared, order)

@@ -21,8 +21,8 @@ from lightsched.simulator.faults import Fault
 from lightsched.simulator.memory import LOCAL_REGION, REGION_SHIFT, SHARED_BASE
 from lightsched.simulator.ops_memory import load
 from lightsched.simulator.syntax import Address
-from lightsched.simulator.tensor_map import CORNER_BITS, MAP_BYTES, TensorMap, decode_tensor_map
-from lightsched.simulator.threads import Group, Team
+from lightsched.simulator.tensor_map import CORNER_BITS, MAP_BYTES, DecodedTensorMap, decode_tensor_map
+from lightsched.simulator.threads import Team, ThreadGroup
 from lightsched.simulator.values import ITEM, S32, U8, U16, U32, U64, WARP, spread
 
 CHUNK = 16
@@ -53,7 +53,7 @@ def _chunks(offset: int, count: int, swizzle_bytes: int) -> np.ndarray:
     return (swizzle(SHARED_BASE + offset + CHUNK * np.arange(count), swizzle_bytes) - SHARED_BASE) // CHUNK
 
 
-def _read_map(team: Team, address: int) -> TensorMap:
+def _read_map(team: Team, address: int) -> DecodedTensorMap:
     if address % 64:
         raise Fault("misaligned", "a tensor map must be aligned to 64 bytes")
     if address >> REGION_SHIFT == LOCAL_REGION:
@@ -62,44 +62,44 @@ def _read_map(team: Team, address: int) -> TensorMap:
     return decode_tensor_map(load(team, "generic", pieces, None, CHUNK).tobytes()[:MAP_BYTES])
 
 
-def _box(tensor: TensorMap, corner: list[int], tap: list[int], is_store: bool) -> _Region:
+def _box(tensor: DecodedTensorMap, coords: list[int], tap: list[int], is_store: bool) -> _Region:
     """`tap` has the offsets of an im2col load."""
     row_bytes = tensor.box[0] * tensor.item_size
     if bool(tap) != bool(tensor.im2col):
         raise Fault("tensor-map", "the instruction's mode, tiled or im2col, is not that of the map")
-    if len(corner) != len(tensor.dims):
-        raise Fault("tensor-map", f"{len(corner)} coordinates for a map of rank {len(tensor.dims)}")
-    if corner[0] * tensor.item_size % CHUNK:
-        raise Fault("misaligned", f"the box at {tuple(corner)} does not start on a 16-byte boundary")
-    if is_store and min(corner) < 0:
-        raise Fault("out-of-bounds", f"a TMA store may not start at negative coordinates: {tuple(corner)}")
+    if len(coords) != len(tensor.dims):
+        raise Fault("tensor-map", f"{len(coords)} coordinates for a map of rank {len(tensor.dims)}")
+    if coords[0] * tensor.item_size % CHUNK:
+        raise Fault("misaligned", f"the box at {tuple(coords)} does not start on a 16-byte boundary")
+    if is_store and min(coords) < 0:
+        raise Fault("out-of-bounds", f"a TMA store may not start at negative coordinates: {tuple(coords)}")
     if tensor.swizzle_bytes not in (CHUNK, row_bytes):
         raise Fault("unsupported", "the simulator does not model a box narrower than its swizzle")
-    offsets = corner[0] * tensor.item_size + np.arange(0, row_bytes, CHUNK)
+    offsets = coords[0] * tensor.item_size + np.arange(0, row_bytes, CHUNK)
     inside = np.minimum(np.maximum(tensor.dims[0] * tensor.item_size - offsets, 0), CHUNK) * (offsets >= 0)
     if tap:
-        rows = _pixels(tensor, corner, tap)
+        rows = _pixels(tensor, coords, tap)
     else:
-        rows = np.indices(tensor.box[:0:-1]).reshape(len(corner) - 1, math.prod(tensor.box[1:])).T[:, ::-1]
-        rows = rows + np.array(corner[1:], np.int64)
+        rows = np.indices(tensor.box[:0:-1]).reshape(len(coords) - 1, math.prod(tensor.box[1:])).T[:, ::-1]
+        rows = rows + np.array(coords[1:], np.int64)
     offsets = ((rows @ np.array(tensor.strides[1:], np.int64))[:, None] + offsets).reshape(-1)
     inside = np.outer(((rows >= 0) & (rows < tensor.dims[1:])).all(axis=1), inside).reshape(-1)
     addresses = offsets.view(U64) + np.uint64(tensor.address)
     return _Region(addresses, inside, tensor.swizzle_bytes, 8 * tensor.swizzle_bytes)
 
 
-def _pixels(tensor: TensorMap, corner: list[int], tap: list[int]) -> np.ndarray:
+def _pixels(tensor: DecodedTensorMap, coords: list[int], tap: list[int]) -> np.ndarray:
     """The coordinates, but for the channel, of each pixel. Windows go along W, then H and D, then the images."""
-    if max(tap) >> CORNER_BITS[len(corner)]:
-        raise Fault("out-of-bounds", f"the im2col offsets {tuple(tap)} do not fit {CORNER_BITS[len(corner)]} bits")
+    if max(tap) >> CORNER_BITS[len(coords)]:
+        raise Fault("out-of-bounds", f"the im2col offsets {tuple(tap)} do not fit {CORNER_BITS[len(coords)]} bits")
     carried, coordinates = np.arange(tensor.box[1]), []
-    for start, offset, size, lower, upper, step in zip(corner[1:], tap, tensor.dims[1:], *tensor.im2col, strict=False):
+    for start, offset, size, lower, upper, step in zip(coords[1:], tap, tensor.dims[1:], *tensor.im2col, strict=False):
         starts = range(lower, size + upper, step)
         if start not in starts:
-            raise Fault("out-of-bounds", f"no window of the im2col map starts at {tuple(corner)}")
+            raise Fault("out-of-bounds", f"no window of the im2col map starts at {tuple(coords)}")
         carried, position = np.divmod(carried + starts.index(start), len(starts))
         coordinates.append(lower + position * step + offset)
-    return np.stack([*coordinates, corner[-1] + carried], axis=1)
+    return np.stack([*coordinates, coords[-1] + carried], axis=1)
 
 
 _RegionMaker = Callable[[Team, list[int]], _Region]
@@ -120,10 +120,10 @@ def _global_side(op: Op, operand: Address, is_store: bool) -> tuple[list[Reader]
                 op.refuse()
 
         def box(team: Team, values: list[int]) -> _Region:
-            (address, *corner), maps = values, team.launch.tensor_maps
+            (address, *coords), maps = values, team.launch.tensor_maps
             if address not in maps:
                 maps[address] = _read_map(team, address)
-            return _box(maps[address], corner[:rank], corner[rank:], is_store)
+            return _box(maps[address], coords[:rank], coords[rank:], is_store)
 
         return [op.address(operand, U64), *(op.reader(item, S32) for item in operand.coordinates), *tap], box
 
@@ -167,7 +167,7 @@ def _deliver(team: Team, lane: int, region: _Region, chunks: np.ndarray) -> None
 
 
 def _for_each_thread(readers: list[Reader], copy: Callable[[Warpgroup, int, list[int]], None]) -> Step:
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         warpgroup: Warpgroup = group.team.order
         warpgroup.block.cluster.events += 1
         for _, lanes, values in warpgroup.alike(group.mask, *[read(group) for read in readers]):
@@ -245,7 +245,7 @@ def _prefetch(op: Op) -> Step:
 
 @decodes("cp.async.bulk.commit_group")
 def _commit_group(op: Op) -> Step:
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         warpgroup: Warpgroup = group.team.order
         warpgroup.store_commits[warpgroup.lanes(group.mask)] += 1
 
@@ -257,7 +257,7 @@ def _wait_group(op: Op) -> Step:
     op.ignore("read")
     allowed = op.constant(op.operands[0])
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         warpgroup: Warpgroup = group.team.order
         waiting = set(warpgroup.lanes(group.mask).tolist())
         warpgroup.stores = [

@@ -11,7 +11,7 @@ from lightsched.simulator import rounding
 from lightsched.simulator.decode import Op, Step, decodes
 from lightsched.simulator.rounding import MODES, flush, narrow, widen
 from lightsched.simulator.syntax import Register
-from lightsched.simulator.threads import Group
+from lightsched.simulator.threads import ThreadGroup
 from lightsched.simulator.values import BOOL, DTYPES, F32, F64, S32, U16, U32, UNSIGNED, Value, select
 
 Function = Callable[..., Value]
@@ -30,7 +30,7 @@ def _move(op: Op) -> Step:
     origin = op.slot(source)
 
     # The contents move unread: ptxas removes copies of a wgmma's accumulators, so they are no early use.
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         group.registers[result] = group.registers[origin]
 
     return step
@@ -41,7 +41,7 @@ def _pack(op: Op) -> Step:
     size = whole.itemsize // len(op.operands[1])
     first, *rest = (op.reader(part, UNSIGNED[size]) for part in op.operands[1])
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         value = first(group).astype(whole)
         for position, read in enumerate(rest, 1):
             value = value | read(group).astype(whole) << 8 * size * position
@@ -55,7 +55,7 @@ def _unpack(op: Op) -> Step:
     size = op.dtype.itemsize // len(op.operands[0])
     parts = [(op.slot(part), 8 * size * position) for position, part in enumerate(op.operands[0]) if part is not None]
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         value = read(group)
         for slot, shift in parts:
             group.registers[slot] = (value >> shift if shift else value).astype(UNSIGNED[size])
@@ -109,7 +109,7 @@ def _set_predicate(op: Op) -> Step:
     combine = _COMBINATIONS[combination or "and"]
     c = op.reader(op.operands[3], BOOL) if combination else lambda group: np.True_
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         outcome, other = compare(a(group), b(group)), c(group)
         group.registers[direct], group.registers[opposite] = combine(outcome, other), combine(~outcome, other)
 

@@ -10,7 +10,7 @@ import numpy as np
 from lightsched.simulator import rounding
 from lightsched.simulator.decode import Op, Step, decodes
 from lightsched.simulator.rounding import MODES, flush, narrow, widen
-from lightsched.simulator.threads import Group
+from lightsched.simulator.threads import ThreadGroup
 from lightsched.simulator.values import F32, F64, UNSIGNED, Value
 
 Function = Callable[..., Value]
@@ -91,7 +91,7 @@ def _fma_f32(op: Op) -> Step:
     result, read_c = op.slot(op.operands[0]), op.reader(op.operands[3], F32)
     read_a, read_b = (op.reader(operand, F32) for operand in op.operands[1:3])
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         recent = group.team.widened
         a, b = _as_f64(read_a(group), recent), _as_f64(read_b(group), recent)
         group.registers[result] = rounding.fma_f32(a, b, read_c(group))

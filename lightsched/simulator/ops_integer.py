@@ -11,7 +11,7 @@ import numpy as np
 from lightsched.simulator.decode import Op, Step, decodes
 from lightsched.simulator.kernel import CARRY_SLOT
 from lightsched.simulator.syntax import Immediate
-from lightsched.simulator.threads import Group
+from lightsched.simulator.threads import ThreadGroup
 from lightsched.simulator.values import S8, S16, S32, S64, SIGNED, U8, U16, U32, U64, UNSIGNED, Value, reinterpret
 
 Function = Callable[..., Value]
@@ -40,7 +40,7 @@ def _with_carry(op: Op, read_a: Function, read_b: Function, subtracts: bool = Fa
     result, dtype = op.slot(op.operands[0]), op.bits_dtype
     carries_in, carries_out = op.name.endswith("c"), op.take("cc")
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         a, b = read_a(group), read_b(group)
         carry = reinterpret(group.registers[CARRY_SLOT], dtype) if carries_in else dtype.type(0)
         partial = a - b if subtracts else a + b

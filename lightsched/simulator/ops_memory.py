@@ -13,7 +13,7 @@ from lightsched.simulator.kernel import COMMITS_SLOT
 from lightsched.simulator.memory import LOCAL_REGION, PARAMETER_REGION, REGION_SHIFT, SHARED_REGION
 from lightsched.simulator.shared_memory import item_index
 from lightsched.simulator.syntax import Address, Negated, Operand, Register, Symbol
-from lightsched.simulator.threads import Group, Team
+from lightsched.simulator.threads import Team, ThreadGroup
 from lightsched.simulator.values import BOOL, ITEM, S32, U8, U32, U64, UNSIGNED, Mask, Value, both, collapse
 
 _SPACES = {
@@ -115,7 +115,7 @@ def _load(op: Op) -> Step:
     unused = op.instruction.unused_results
     used = np.int64(size - unused * dtype.itemsize) if unused else None
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         items = load(group.team, space, read_address(group), group.mask, size, used)
         if len(slots) == 1:
             values = items.view(dtype)
@@ -143,7 +143,7 @@ def _store(op: Op) -> Step:
     space, read_address, parts, size = _access(op, op.operands[0], op.operands[1])
     readers = [op.reader(part, op.bits_dtype) for part in parts]
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         values = [read(group) for read in readers]
         items = values[0].view(ITEM[size]) if len(values) == 1 else pack_items(values, size)
         store(group.team, space, read_address(group), group.mask, size, items)
@@ -174,7 +174,7 @@ def _create_policy(op: Op) -> Step:
     op.ignore("fractional", *_HINTS)
     result = op.slot(op.operands[0])
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         group.registers[result] = np.uint64(0)  # there are no caches for a policy to steer
 
     return step
@@ -206,7 +206,7 @@ def _copy_async(op: Op) -> Step:
         op.refuse()
     read_length = _source_length(op, operands[-1], size)
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         team, mask = group.team, group.mask
         index = team.shared.index(read_target(group), mask, size, "cp.async")
         items = _fetch(team, read_source(group), mask, size, read_length(group))
@@ -247,7 +247,7 @@ def _fetch(team: Team, address: Value, mask: Mask, size: int, length: Value) -> 
     return kept.view(ITEM[size])[..., 0]
 
 
-def _commit(group: Group) -> None:
+def _commit(group: ThreadGroup) -> None:
     group.registers[COMMITS_SLOT] = group.registers[COMMITS_SLOT] + S32.type(1)
 
 
@@ -262,7 +262,7 @@ def _wait_group(op: Op) -> Step:
     # wait_all also covers the copies that are not yet committed.
     allowed = op.constant(op.operands[0]) if op.name.endswith("group") else -1
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         team, limit = group.team, group.registers[COMMITS_SLOT] - allowed
         waiting = []
         for copy in team.copies:

@@ -16,7 +16,7 @@ from lightsched.simulator.ops_memory import shared_address
 from lightsched.simulator.ops_warp import require_whole_warps
 from lightsched.simulator.rounding import FP8, narrow, widen
 from lightsched.simulator.syntax import Address, Operand, Register
-from lightsched.simulator.threads import Group
+from lightsched.simulator.threads import ThreadGroup
 from lightsched.simulator.values import DTYPES, F32, ITEM, S32, S64, U16, U32, WARP, Mask, Value, both, spread
 
 _ROW_BYTES = 16
@@ -33,7 +33,7 @@ _FORMS = {
 }
 
 
-def _matrix_rows(op: Op, address: Address, verb: str) -> tuple[int, bool, Callable[[Group], tuple[Value, Mask]]]:
+def _matrix_rows(op: Op, address: Address, verb: str) -> tuple[int, bool, Callable[[ThreadGroup], tuple[Value, Mask]]]:
     """The number of matrices, whether they are transposed, and a reader of the rows' indices and lanes."""
     op.ignore("sync", "aligned")
     op.require("m8n8")
@@ -42,7 +42,7 @@ def _matrix_rows(op: Op, address: Address, verb: str) -> tuple[int, bool, Callab
     count, transposed = int(op.require("x1", "x2", "x4")[1]), bool(op.take("trans"))
     read_address = shared_address(op, address, bool(op.take("shared", "shared::cta")))
 
-    def rows(group: Group) -> tuple[Value, Mask]:
+    def rows(group: ThreadGroup) -> tuple[Value, Mask]:
         require_whole_warps(group)
         team = group.team
         mask = group.mask if count == 4 else both(group.mask, team.special("%laneid") < 8 * count)
@@ -68,7 +68,7 @@ def _load_matrix(op: Op) -> Step:
     count, transposed, read_rows = _matrix_rows(op, op.operands[1], "ldmatrix")
     slots = [op.slot(register) for register in _as_tuple(op.operands[0])]
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         team = group.team
         index, mask = read_rows(group)
         team.order.read(index, mask, _ROW_BYTES, whole_warp=True)
@@ -87,7 +87,7 @@ def _store_matrix(op: Op) -> Step:
     _, transposed, read_rows = _matrix_rows(op, op.operands[0], "stmatrix")
     readers = [op.reader(register, U32) for register in _as_tuple(op.operands[1])]
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         team = group.team
         index, mask = read_rows(group)
         team.order.write(index, mask, _ROW_BYTES, whole_warp=True)
@@ -118,14 +118,14 @@ def as_numbers(rows: np.ndarray, kind: str) -> np.ndarray:
     return widen(rows.view(DTYPES[kind]), kind).astype(F32, copy=False)
 
 
-def _fragment(op: Op, operand: Operand, kind: str, row_pieces: int, is_b: bool) -> Callable[[Group], np.ndarray]:
+def _fragment(op: Op, operand: Operand, kind: str, row_pieces: int, is_b: bool) -> Callable[[ThreadGroup], np.ndarray]:
     """Reads an operand as matrices. A warp tile uses each fragment several times, so the last unpacking is kept."""
     parts = _as_tuple(operand)
     readers = [op.reader(part, U32) for part in parts]
     slots = [op.slot(part) for part in parts if isinstance(part, Register)]
     key = (kind, row_pieces, is_b, *slots) if len(slots) == len(parts) else object()
 
-    def read(group: Group) -> np.ndarray:
+    def read(group: ThreadGroup) -> np.ndarray:
         contents = [group.registers[slot] for slot in slots]
         known = group.team.fragments.get(key)
         if known is not None and all(map(operator.is_, known[0], contents)):
@@ -157,7 +157,7 @@ def _multiply(op: Op) -> Step:
     dtype = {"f32": F32, "s32": S32, "f16": U32}[result_kind]
     addends = [op.reader(register, dtype) for register in op.operands[3]]
 
-    def step_of_fp8(group: Group) -> None:
+    def step_of_fp8(group: ThreadGroup) -> None:
         require_whole_warps(group)
         shape = group.team.shape
         held = np.stack([spread(read(group), shape) for read in addends]).reshape(2, 2, -1, WARP)
@@ -166,7 +166,7 @@ def _multiply(op: Op) -> Step:
         for slot, total in zip(slots, results, strict=True):
             group.registers[slot] = total
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         require_whole_warps(group)
         shape = group.team.shape
         product = np.matmul(read_a(group), read_b(group)).reshape(-1, row_pieces, WARP, 2)

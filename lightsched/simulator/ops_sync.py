@@ -13,7 +13,7 @@ from lightsched.simulator.decode import Op, Reader, Step, decodes
 from lightsched.simulator.faults import Fault
 from lightsched.simulator.ops_memory import shared_address
 from lightsched.simulator.syntax import Address
-from lightsched.simulator.threads import Group
+from lightsched.simulator.threads import ThreadGroup
 from lightsched.simulator.values import BOOL, U32, U64, Value, both
 
 
@@ -25,7 +25,7 @@ def _barrier_address(op: Op, operand: Address) -> tuple[Reader, bool]:
 
 
 def _barriers(
-    group: Group, may_be_remote: bool, address: Value, *values: Value
+    group: ThreadGroup, may_be_remote: bool, address: Value, *values: Value
 ) -> Iterator[tuple[int, Any, Block, Mbarrier, list[int]]]:
     """For lanes that do alike: their warp, the lanes, the barrier's block, the barrier and the other operands."""
     warpgroup: Warpgroup = group.team.order
@@ -44,7 +44,7 @@ def _barriers(
 def _initialise(op: Op) -> Step:
     (read_address, _), read_count = _barrier_address(op, op.operands[0]), op.reader(op.operands[1], U32)
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         warpgroup: Warpgroup = group.team.order
         block, agents = warpgroup.block, warpgroup.block.cluster.agents
         for warp, _, (address, count) in warpgroup.alike(group.mask, read_address(group), read_count(group)):
@@ -62,7 +62,7 @@ def _initialise(op: Op) -> Step:
 def _invalidate(op: Op) -> Step:
     read_address, _ = _barrier_address(op, op.operands[0])
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         for _, _, block, barrier, _ in list(_barriers(group, False, read_address(group))):
             block.mbarriers = {offset: other for offset, other in block.mbarriers.items() if other is not barrier}
 
@@ -75,7 +75,7 @@ def _arrive(op: Op) -> Step:
     state, (read_address, may_be_remote) = op.slot(op.operands[0]), _barrier_address(op, op.operands[1])
     readers = [op.reader(operand, U32) for operand in op.operands[2:]]
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         warpgroup: Warpgroup = group.team.order
         phases = np.zeros(group.team.width, U64)
         values = [read(group) for read in readers]
@@ -99,7 +99,7 @@ def _expect(op: Op) -> Step:
     op.ignore("relaxed")
     (read_address, may_be_remote), read_bytes = _barrier_address(op, op.operands[0]), op.reader(op.operands[1], U32)
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         for _, lanes, _, barrier, (nbytes,) in _barriers(group, may_be_remote, read_address(group), read_bytes(group)):
             barrier.expect(nbytes * len(lanes))
 
@@ -113,7 +113,7 @@ def _try_wait(op: Op) -> Step:
     read_phase = op.reader(op.operands[2], U32 if op.take("parity") else U64)
     result, (read_address, _) = op.slot(op.operands[0]), _barrier_address(op, op.operands[1])
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         clocks = group.team.order.clocks
         passed, failures = [], []
         for warp, lanes, _, barrier, (phase,) in _barriers(group, False, read_address(group), read_phase(group)):
@@ -141,7 +141,7 @@ def _arrive_after_copies(op: Op) -> Step:
     """Without .noinc the pending count is raised first, so the arrival only holds the phase open for the copies."""
     counts, (read_address, _) = op.take("noinc"), _barrier_address(op, op.operands[0])
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         team = group.team
         arrivals: dict[Mbarrier, list[np.ndarray]] = {}
         for _, lanes, _, barrier, _ in _barriers(group, False, read_address(group)):
@@ -177,7 +177,7 @@ def _fence(op: Op) -> Step:
         proxy = op.take("global", "shared::cta", "shared::cluster") != "global"
     op.ignore("cta", "gl", "sys", "gpu", "cluster", "sc", "acq_rel", "acquire", "release", "mbarrier_init")
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         # Between barriers alone, a fence orders nothing that the race checks would otherwise refuse.
         if group.team.launch.kernel.is_specialised:
             group.team.order.fence(group.mask, proxy)
@@ -190,7 +190,7 @@ def _cluster_arrive(op: Op) -> Step:
     op.ignore("aligned")
     relaxed = op.take("release", "relaxed") == "relaxed"
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         warpgroup: Warpgroup = group.team.order
         cluster = warpgroup.block.cluster
         for warp in warpgroup.warps(group.mask):
@@ -208,7 +208,7 @@ def _cluster_arrive(op: Op) -> Step:
 def _cluster_wait(op: Op) -> Step:
     op.ignore("aligned", "acquire")
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         warpgroup: Warpgroup = group.team.order
         warps = warpgroup.warps(group.mask)
         if not all(warp in warpgroup.cluster_meetings for warp in warps):
@@ -218,7 +218,7 @@ def _cluster_wait(op: Op) -> Step:
     return step
 
 
-def require_whole_warpgroup(group: Group) -> Warpgroup:
+def require_whole_warpgroup(group: ThreadGroup) -> Warpgroup:
     if group.mask is not None or group.team.width != WARPGROUP:
         raise Fault("divergence", "only part of a warpgroup runs this instruction")
     return group.team.order
@@ -230,7 +230,7 @@ def _set_register_count(op: Op) -> Step:
     op.require("inc", "dec")
     wanted = op.constant(op.operands[0])
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         warpgroup = require_whole_warpgroup(group)
         block, more = warpgroup.block, wanted - warpgroup.registers_per_thread
 

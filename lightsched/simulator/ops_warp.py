@@ -8,7 +8,7 @@ from lightsched.simulator.decode import Op, Reader, Step, decodes, no_effect
 from lightsched.simulator.faults import Fault
 from lightsched.simulator.memory import REGION_SHIFT
 from lightsched.simulator.syntax import Operand
-from lightsched.simulator.threads import Group
+from lightsched.simulator.threads import ThreadGroup
 from lightsched.simulator.values import BOOL, S32, U32, U64, WARP, Value, both, by_warp, from_warps
 
 _LANES = np.arange(WARP, dtype=S32)
@@ -25,7 +25,7 @@ def _to_lanes(per_warp: np.ndarray) -> Value:
     return from_warps(np.broadcast_to(per_warp, (*per_warp.shape[:2], WARP)))
 
 
-def require_whole_warps(group: Group) -> None:
+def require_whole_warps(group: ThreadGroup) -> None:
     if group.mask is not None:
         active = _ballot(group.mask, group.team.width)
         partial = (active != 0) & (active != _EVERY_LANE)
@@ -37,7 +37,7 @@ def _members(op: Op, operand: Operand) -> Reader:
     """Reads a member mask, checks that all its live lanes are here, and returns those lanes' bits by warp."""
     read = op.reader(operand, U32)
 
-    def members(group: Group) -> Value:
+    def members(group: ThreadGroup) -> Value:
         named, team = read(group), group.team
         if group.mask is None and named.ndim == 0 and named == _EVERY_LANE:
             return named
@@ -63,7 +63,7 @@ def _shuffle(op: Op) -> Step:
     read_value, read_members = op.reader(op.operands[1], U32), _members(op, op.operands[4])
     read_lane, read_bounds = (op.reader(operand, S32) for operand in op.operands[2:4])
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         width, members = group.team.width, read_members(group)
         lane, bounds = (x if x.ndim == 0 else by_warp(x, width) for x in (read_lane(group), read_bounds(group)))
         lane, segment = lane & 31, bounds >> 8 & 31
@@ -95,7 +95,7 @@ def _vote(op: Op) -> Step:
     mode, result = op.require("all", "any", "uni", "ballot"), op.slot(op.operands[0])
     read_flag, read_members = op.reader(op.operands[1], BOOL), _members(op, op.operands[2])
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         members = read_members(group)
         ayes = _ballot(read_flag(group), group.team.width) & members
         outcome = {"ballot": ayes, "all": ayes == members, "any": ayes != 0, "uni": (ayes == 0) | (ayes == members)}
@@ -123,7 +123,7 @@ def _reduce(op: Op) -> Step:
     limits = np.iinfo(dtype)
     neutral = dtype.type({"min": limits.max, "max": limits.min, "and": limits.max}.get(name, 0))
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         included = read_members(group)[..., None] & _LANE_BITS != 0
         values = np.where(included, by_warp(read_value(group), group.team.width)[:, :, None, :], neutral)
         group.registers[result] = _to_lanes(_REDUCTIONS[name].reduce(values, axis=3, dtype=dtype))
@@ -136,7 +136,7 @@ def _elect(op: Op) -> Step:
     leader_slot, elected_slot = map(op.slot, op.operands[0])
     read_members = _members(op, op.operands[1])
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         members = read_members(group)
         leader = np.bitwise_count(~members & (members - 1)).astype(U32)
         leader = _to_lanes(leader) if leader.ndim else leader
@@ -150,7 +150,7 @@ def _elect(op: Op) -> Step:
 def _active_mask(op: Op) -> Step:
     result = op.slot(op.operands[0])
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         mask = group.mask
         group.registers[result] = _EVERY_LANE if mask is None else _to_lanes(_ballot(mask, group.team.width))
 
@@ -161,7 +161,7 @@ def _active_mask(op: Op) -> Step:
 def _sync_warp(op: Op) -> Step:
     read_members = _members(op, op.operands[0])
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         read_members(group)
         group.team.order.sync_warp(group.mask)
 
@@ -174,7 +174,7 @@ def _barrier(op: Op) -> Step:
     waits = op.require("sync", "arrive") == "sync"
     readers = [op.reader(operand, U32) for operand in op.operands]
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         team = group.team
         if team.launch.kernel.is_specialised:
             team.order.barrier(group, waits, *[read(group) for read in readers])
@@ -197,7 +197,7 @@ def _assertfail(op: Op) -> Step:
     """The linker makes this of a call of `__assertfail`."""
     read_address = op.reader(op.operands[0], U64)
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         addresses, active = np.broadcast_arrays(read_address(group), True if group.mask is None else group.mask)
         address = int(addresses[active][0])
         text = group.team.launch.kernel.constants[address >> REGION_SHIFT]
@@ -209,7 +209,7 @@ def _assertfail(op: Op) -> Step:
 
 @decodes("trap")
 def _trap(op: Op) -> Step:
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         raise Fault("trap", "the kernel trapped")
 
     return step

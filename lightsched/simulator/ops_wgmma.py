@@ -19,7 +19,7 @@ from lightsched.simulator.ops_mma import as_numbers, unpack_fragment
 from lightsched.simulator.ops_sync import require_whole_warpgroup
 from lightsched.simulator.rounding import FP8
 from lightsched.simulator.syntax import Operand
-from lightsched.simulator.threads import Group
+from lightsched.simulator.threads import ThreadGroup
 from lightsched.simulator.values import BOOL, DTYPES, ITEM, U32, U64, Deferred, Value, reinterpret
 
 _ROWS = 64
@@ -106,14 +106,14 @@ def _uniform(value: Value, what: str) -> int:
     return int(value.flat[0])
 
 
-def _operand(op: Op, operand: Operand, kind: str, rows: int, k_major: bool) -> Callable[[Group], np.ndarray]:
+def _operand(op: Op, operand: Operand, kind: str, rows: int, k_major: bool) -> Callable[[ThreadGroup], np.ndarray]:
     """Reads A or B as a (rows, k) matrix of float32."""
     if isinstance(operand, tuple):
         readers = [op.reader(register, U32) for register in operand]
         return lambda group: unpack_fragment([read(group) for read in readers], kind, 2, (WARPGROUP,)).reshape(rows, -1)
     read_descriptor = op.reader(operand, U64)
 
-    def read(group: Group) -> np.ndarray:
+    def read(group: ThreadGroup) -> np.ndarray:
         warpgroup: Warpgroup = group.team.order
         block = warpgroup.block
         index, least, greatest = _chunks(_uniform(read_descriptor(group), "a descriptor"), rows, k_major)
@@ -147,7 +147,7 @@ def _multiply(op: Op) -> Step:
     slots = [op.slot(register) for register in registers]
     read_contents = operator.itemgetter(*slots)
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         warpgroup = require_whole_warpgroup(group)
         contents = read_contents(group.registers)
         previous = _chained_tile(contents, warpgroup)
@@ -179,7 +179,7 @@ def _multiply(op: Op) -> Step:
 def _fence(op: Op) -> Step:
     op.ignore("sync", "aligned")
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         require_whole_warpgroup(group).wgmma_fenced = True
 
     return step
@@ -189,7 +189,7 @@ def _fence(op: Op) -> Step:
 def _commit_group(op: Op) -> Step:
     op.ignore("sync", "aligned")
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         require_whole_warpgroup(group).wgmma_commits += 1
 
     return step
@@ -200,7 +200,7 @@ def _wait_group(op: Op) -> Step:
     op.ignore("sync", "aligned")
     allowed = op.constant(op.operands[0])
 
-    def step(group: Group) -> None:
+    def step(group: ThreadGroup) -> None:
         warpgroup = require_whole_warpgroup(group)
         finished = warpgroup.clocks[:, warpgroup.wgmma_agent]
         np.maximum(finished, warpgroup.wgmma_commits - allowed, out=finished)

@@ -8,14 +8,14 @@ import random
 from lightsched.simulator import executor
 from lightsched.simulator.cluster import Cluster, Warpgroup
 from lightsched.simulator.faults import SimulatorError
-from lightsched.simulator.threads import Group, Launch, Team, coordinates
+from lightsched.simulator.threads import LaunchState, Team, ThreadGroup, coordinates
 from lightsched.simulator.values import WARP, both, by_warp
 
 # How often a failed try_wait is let go on, with nothing changed, before its loop counts as stuck.
 _IDLE_POLLS = 16
 
 
-def run_blocks(launch: Launch, blocks: list[int], order: int) -> None:
+def run_blocks(launch: LaunchState, blocks: list[int], order: int) -> None:
     """Order 0 runs each warpgroup in turn as far as it can go, 1 does so from the last, and others seed a shuffle."""
     shuffler = random.Random(order) if order not in (0, 1) else None
     for indices in _clusters(launch, blocks):
@@ -24,7 +24,7 @@ def run_blocks(launch: Launch, blocks: list[int], order: int) -> None:
         _run_cluster(cluster, warpgroups[::-1] if order == 1 else warpgroups, shuffler)
 
 
-def _clusters(launch: Launch, blocks: list[int]) -> list[list[int]]:
+def _clusters(launch: LaunchState, blocks: list[int]) -> list[list[int]]:
     """The clusters that hold `blocks`, each as flat block indices by rank."""
     (width, height, _), shape = launch.grid, launch.kernel.cluster
     origins = dict.fromkeys(
@@ -111,7 +111,7 @@ def _notice_exits(warpgroup: Warpgroup) -> None:
 def _deadlock(teams: list[Team]) -> SimulatorError:
     kernel = teams[0].launch.kernel
 
-    def line(group: Group, reason: str) -> str:
+    def line(group: ThreadGroup, reason: str) -> str:
         place = kernel.describe(group.block.instructions[-1 if group.wait else 0])
         return f"\n  {group.team.name_thread(group.mask)} waits for {reason} ({place})"
 

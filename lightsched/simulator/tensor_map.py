@@ -21,7 +21,7 @@ _SWIZZLE_BYTES = {0: 16, 1: 32, 2: 64, 3: 128}
 
 
 @attrs.frozen
-class TensorMap:
+class DecodedTensorMap:
     address: int
     item_size: int
     dims: tuple[int, ...]  # innermost first, as are the next two
@@ -81,12 +81,12 @@ def encode_tensor_map(
 
 
 @functools.lru_cache(maxsize=64)
-def decode_tensor_map(encoded: bytes) -> TensorMap:
+def decode_tensor_map(encoded: bytes) -> DecodedTensorMap:
     magic, item_size, rank, swizzle_bytes, is_im2col, address, *rest = _LAYOUT.unpack_from(encoded)
     if magic != _MAGIC:
         raise Fault("tensor-map", "the operand does not point at a map from encode_tensor_map")
     dims, strides, box = tuple(rest[:rank]), (item_size, *rest[5 : 4 + rank]), tuple(rest[9 : 9 + rank])
     if is_im2col:
         walk = tuple(tuple(rest[at : at + rank - 2]) for at in (14, 17, 20))
-        return TensorMap(address, item_size, dims, strides, box[:2], swizzle_bytes, walk)
-    return TensorMap(address, item_size, dims, strides, box, swizzle_bytes)
+        return DecodedTensorMap(address, item_size, dims, strides, box[:2], swizzle_bytes, walk)
+    return DecodedTensorMap(address, item_size, dims, strides, box, swizzle_bytes)

@@ -26,7 +26,7 @@ def coordinates(flat: Any, extents: Extents) -> tuple[Any, Any, Any]:
     return flat % extents[0], flat // extents[0] % extents[1], flat // (extents[0] * extents[1])
 
 
-class Launch:
+class LaunchState:
     """What all threads of a launch share."""
 
     def __init__(
@@ -69,7 +69,13 @@ class Team:
     """The threads that lane values range over: a batch of whole blocks, or one warpgroup of one block."""
 
     def __init__(
-        self, launch: Launch, blocks: list[int], threads: range, numbers: np.ndarray, shared: SharedMemory, order: Any
+        self,
+        launch: LaunchState,
+        blocks: list[int],
+        threads: range,
+        numbers: np.ndarray,
+        shared: SharedMemory,
+        order: Any,
     ) -> None:
         self.launch = launch
         self.blocks = blocks
@@ -86,13 +92,13 @@ class Team:
         self._specials: dict[str, Value] = {}
 
         # By the rank of their next block: groups that can run, and groups that wait for the rest of their warps.
-        self.ready: dict[int, Group] = {}
-        self.incomplete: dict[int, Group] = {}
-        self.parked: list[Group] = []
+        self.ready: dict[int, ThreadGroup] = {}
+        self.incomplete: dict[int, ThreadGroup] = {}
+        self.parked: list[ThreadGroup] = []
         self.alive: Mask = None if threads.stop <= launch.threads else np.array(threads) < launch.threads
         registers: list[Any] = [UNDEFINED] * (HIDDEN_SLOTS + len(launch.kernel.slots))
         registers[COMMITS_SLOT] = np.int32(0)
-        self.ready[0] = Group(self, self.alive, registers, launch.kernel.blocks[0])
+        self.ready[0] = ThreadGroup(self, self.alive, registers, launch.kernel.blocks[0])
 
     @functools.cached_property
     def local(self) -> LocalMemory:
@@ -150,7 +156,7 @@ class Team:
         return others[name]
 
 
-class Group:
+class ThreadGroup:
     """Threads of a team that are at one place in the code.
 
     Each group has a register file of its own, so instructions need not mask their results: other lanes hold

@@ -5,7 +5,7 @@ from __future__ import annotations
 from lightsched.runtime.program import (
     Argument,
     Array,
-    Launch,
+    LaunchRecord,
     PointerArgument,
     Program,
     Routine,
@@ -75,7 +75,7 @@ def _program(
     blocks: int,
     cluster: int,
 ) -> Program:
-    launch = Launch(
+    launch = LaunchRecord(
         kernel=name,
         when=1,
         blocks=blocks,

@@ -58,7 +58,7 @@ def specimens_for(target: Target) -> list[Specimen]:
 
 
 def _miniature(target: Target, sms: int) -> Target:
-    """So few and so slow SMs that small functions get packs, splits and several tiles a block, on any GPU."""
+    """So few and so slow SMs that small functions get repacks, splits and several tiles a block, on any GPU."""
     rates = {"memory_bandwidth": 2e6, "l2_bandwidth": 4e6, "tensor_flops": 3e8, "fma_flops": 2e7}
     scaled: dict[str, Any] = {name: rate * sms for name, rate in rates.items()}
     return attrs.evolve(target, sms=sms, l2_bytes=sms * 2**17, clock_hz=1.5e5, **scaled)
@@ -161,7 +161,7 @@ def _gated(x: te.Tensor, gate: te.Tensor, up: te.Tensor) -> te.Tensor:
 
 
 def _experts(dtype: str = "float16") -> Module:
-    """Runs of 0, 45, 90 and 135 rows, and 30 that are in none."""
+    """Groups of 0, 45, 90 and 135 rows, and 30 that are in none."""
     x, w = te.placeholder((300, 200), dtype, "x"), te.placeholder((4, 136, 200), dtype, "w")
     ends = te.compute((4,), lambda g: (g * (g + 1) // 2 * 45).astype("int32"), "ends")
     return te.function([x, w, ops.grouped_mm(x, w, ends, transpose_b=True)])
@@ -199,7 +199,7 @@ SPECIMENS = (
     Specimen("three channels, deinterleaved", _of(ops.transpose, (2, 24, 40, 3), axes=(0, 3, 1, 2))),
     Specimen("pooling", _of(ops.max_pool, (2, 3, 17, 19), window=3, stride=2, padding=1)),
     Specimen(
-        "depthwise convolution, filters packed",
+        "depthwise convolution, filters repacked",
         _of(ops.conv2d, (2, 28, 28, 48), (48, 1, 3, 3), padding=1, groups=48, layout="NHWC", kernel_layout="OIHW"),
     ),
     Specimen("GELU of bfloat16", _of(ops.gelu, (70, 120), dtype="bfloat16")),
@@ -239,12 +239,12 @@ SPECIMENS = (
     Specimen("mma.sync, through registers", _product(71, 73, 75, "nt"), _MMA, sms=None),
     Specimen("mma.sync, MN-major through registers", _product(71, 73, 75, "tn"), _MMA, sms=None),
     Specimen("mma.sync, int8, split", _product(40, 56, 4112, dtype="int8"), _MMA),
-    Specimen("mma.sync, the last round split", _product(120, 264, 4104), _MMA),
+    Specimen("mma.sync, the last wave split", _product(120, 264, 4104), _MMA),
     Specimen("mma.sync, tf32", _product(72, 88, 100, dtype="float32"), _MMA, tf32=True),
     Specimen("mma.sync, 4-bit weights", _four_bit(9, 72, 64), _MMA, sms=None),
     Specimen("mma.sync, 4-bit weights unpacked first", _four_bit(520, 72, 256), _LARGE_MMA),
     Specimen("mma.sync, convolution and pad", _of(_padded_convolution, (1, 9, 11, 24), (40, 3, 3, 24)), _MMA),
-    Specimen("mma.sync, channels first, packed", _of(ops.conv2d, (2, 32, 16, 24), (72, 32, 3, 3), padding=1), _MMA),
+    Specimen("mma.sync, channels first, repacked", _of(ops.conv2d, (2, 32, 16, 24), (72, 32, 3, 3), padding=1), _MMA),
     Specimen(
         "mma.sync, transposed convolution", _of(ops.conv_transpose, (1, 32, 9, 9), (32, 40, 4, 4), stride=2), _MMA
     ),
@@ -252,7 +252,7 @@ SPECIMENS = (
     Specimen("mma.sync, causal product", _of(_causal_product, (72, 72), (72, 40)), _MMA),
     Specimen("mma.sync, causal product, split", _of(_causal_product, (56, 2056), (2056, 40)), _MMA),
     Specimen("FMA, split", _product(40, 56, 1028, dtype="float32"), _MMA),
-    Specimen("FMA, the last round split", _product(56, 264, 1028, dtype="float32"), _MMA),
+    Specimen("FMA, the last wave split", _product(56, 264, 1028, dtype="float32"), _MMA),
     Specimen("FMA, copies of 4 and 8 bytes", _product(71, 74, 75, "nn", "float32"), _MMA, sms=None),
     Specimen("FMA, int8 weights", _quantised(13, "int8", dtype="float32"), _MMA, sms=None),
     # wgmma
@@ -261,8 +261,8 @@ SPECIMENS = (
     Specimen("wgmma, cooperative, GELU", _product(328, 264, 400, then=ops.gelu), _cooperative(128, 64)),
     Specimen("wgmma, bfloat16, odd width", _product(328, 391, 400, dtype="bfloat16"), _cooperative(128, 192)),
     Specimen("wgmma, split", _product(72, 120, 2056), _cooperative(128, 128)),
-    Specimen("wgmma, the last round split", _product(120, 264, 4104), _cooperative(128, 64)),
-    Specimen("wgmma, the last round split, odd width", _product(56, 263, 4104), _ping_pong(64, 64)),
+    Specimen("wgmma, the last wave split", _product(120, 264, 4104), _cooperative(128, 64)),
+    Specimen("wgmma, the last wave split, odd width", _product(56, 263, 4104), _ping_pong(64, 64)),
     Specimen(
         "wgmma, convolution and pad", _of(_padded_convolution, (4, 14, 14, 40), (72, 3, 3, 40)), _ping_pong(128, 64)
     ),
@@ -308,13 +308,13 @@ SPECIMENS = (
     # Combined products
     Specimen("mma.sync, gate and up", _of(_gated, (13, 200), (72, 200), (72, 200)), _MMA),
     Specimen("mma.sync, gate and up, split", _of(_gated, (13, 4104), (32, 4104), (32, 4104)), _MMA),
-    Specimen("mma.sync, runs of rows", _experts, _MMA),
+    Specimen("mma.sync, grouped GEMM", _experts, _MMA),
     Specimen("mma.sync, residual", _of(lambda x, w, r: ops.dense(x, w) + r, (70, 72), (136, 72), (70, 136)), _MMA),
     Specimen("FMA, gate and up", _of(_gated, (13, 200), (72, 200), (72, 200), dtype="float32"), _MMA),
-    Specimen("FMA, runs of rows", lambda: _experts("float32"), _MMA),
+    Specimen("FMA, grouped GEMM", lambda: _experts("float32"), _MMA),
     Specimen("wgmma, gate and up", _of(_gated, (70, 200), (72, 200), (72, 200)), _ping_pong(64, 64), sms=None),
-    Specimen("wgmma, runs of rows", _experts, _ping_pong(64, 128)),
-    Specimen("wgmma, runs of rows, multicast", _experts, _cooperative(128, 128, (1, 2))),
+    Specimen("wgmma, grouped GEMM", _experts, _ping_pong(64, 128)),
+    Specimen("wgmma, grouped GEMM, multicast", _experts, _cooperative(128, 128, (1, 2))),
     Specimen(
         "wgmma, residual",
         _of(lambda x, w, r: ops.dense(x, w) + r, (200, 72), (136, 72), (200, 136)),
@@ -327,7 +327,7 @@ SPECIMENS = (
     Specimen("attention, decoding", _attention(1, 200, 128, heads=4)),
     Specimen("attention, decoding, split", _attention(1, 1100, 128, heads=4)),
     Specimen("attention, float32", _attention(40, 70, 24, dtype="float32")),
-    Specimen("attention, keys packed", _attention(260, 70, 18, heads=2)),
+    Specimen("attention, keys repacked", _attention(260, 70, 18, heads=2)),
     Specimen("attention, wgmma", _attention(150, 300, 64, heads=2), WgmmaAttentionTile(128, 2), sms=2),
     Specimen("attention, wgmma, causal", _attention(200, 200, 128, is_causal=True), WgmmaAttentionTile(128, 2)),
     Specimen("attention, wgmma, batched", _of(ops.attention, *[(3, 72, 64)] * 3), WgmmaAttentionTile(128, 2), sms=2),

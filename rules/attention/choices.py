@@ -67,4 +67,4 @@ class Merge:
     """The second launch of a split of the keys."""
 
     def notes(self) -> list[str]:
-        return ["merges the parts of each row in a fixed order, then runs the epilogue"]
+        return ["merges the partial results of each row in a fixed order, then runs the epilogue"]

@@ -17,14 +17,14 @@ from lightsched.rules.attention.scores import is_heavy
 # block_m, block_n and warp_m, the best first. A taller warp reads K and V from shared memory half as often.
 TILES = tuple(
     AttentionTile(block_m, block_n, warp_m)
-    for block_m, warp_m, steps in (
+    for block_m, warp_m, block_ns in (
         (128, 32, (64, 32)),
         (128, 16, (64,)),
         (64, 16, (64, 32, 16)),
         (32, 16, (64, 32, 16)),
         (16, 16, (64, 32, 16)),
     )
-    for block_n in steps
+    for block_n in block_ns
 )
 
 _MOST_REGISTERS = 255
@@ -53,7 +53,7 @@ def mma_sync_candidate(
     least = min(fits[0].tile.block_m, 64)
     busy = (f for f in fits if f.tile.block_m >= least and f.resident * f.tile.threads >= 32 * _BUSY_WARPS)
     fit = next(busy, fits[0])
-    q, k, v = load_queries(problem, problem.head.depth_pitch).loader, operands.k.load.loader, operands.v.load.loader
+    q, k, v = load_queries(problem, problem.head.head_dim_pitch).loader, operands.k.load.loader, operands.v.load.loader
 
     def emit(split: Split | None) -> Launch:
         plan = MmaSyncAttention(
@@ -67,7 +67,7 @@ def mma_sync_candidate(
             tile=fit.tile,
             shared_bytes=fit.shared_bytes,
             resident=fit.resident,
-            uses_tensor_cores=problem.dots.uses_tensor_cores,
+            uses_tensor_cores=problem.qk_math.uses_tensor_cores,
             holds_queries=fit.holds_queries,
             has_wide_weights=problem.has_wide_weights,
         )
@@ -79,7 +79,7 @@ def mma_sync_candidate(
 
 def _fits(problem: AttentionProblem, operands: Operands, tiles: list[AttentionTile]) -> Iterator[_Fit]:
     """The tiles within the target's limits. The last is taken even if it spills registers."""
-    target, size = problem.target, problem.dots.element_bytes
+    target, size = problem.target, problem.qk_math.element_bytes
     for tile in tiles:
         shared = tile.shared_bytes(problem.head, size)
         registers = _registers(problem, operands, tile)
@@ -87,21 +87,21 @@ def _fits(problem: AttentionProblem, operands: Operands, tiles: list[AttentionTi
             continue
         if registers > _MOST_REGISTERS and tile is not tiles[-1]:
             continue
-        queries = tile.warp_m * problem.head.depth * size // 128
-        holds = problem.dots.uses_tensor_cores and registers + queries + _SPARE_REGISTERS <= _MOST_REGISTERS
+        queries = tile.warp_m * problem.head.head_dim * size // 128
+        holds = problem.qk_math.uses_tensor_cores and registers + queries + _SPARE_REGISTERS <= _MOST_REGISTERS
         with_spare = min(int(registers) + holds * queries + _SPARE_REGISTERS, _MOST_REGISTERS)
         yield _Fit(tile, shared, max(target.resident_blocks(tile.threads, with_spare, shared)[0], 1), holds)
 
 
 def _registers(problem: AttentionProblem, operands: Operands, tile: AttentionTile) -> float:
-    head, strips = problem.head, tile.warp_m // 16
-    sums, scores = strips * head.columns // 2, strips * tile.block_n // 2
+    head, mma_tiles = problem.head, tile.warp_m // 16
+    acc, scores = mma_tiles * head.columns // 2, mma_tiles * tile.block_n // 2
     cursors = 0.0
-    for operand, pitch in (operands.k, head.depth_pitch), (operands.v, head.column_pitch):
+    for operand, pitch in (operands.k, head.head_dim_pitch), (operands.v, head.column_pitch):
         load = operand.load
         copies = max(tile.block_n * pitch / (load.loader.width * tile.threads), 1)
         cursors += 6 if load.is_ideal and not load.loader.matrix.value.args[0].has_load else load.registers * copies
     copies_of_scores = 1 + is_heavy(problem.form.scores, problem.form.key) + problem.has_wide_weights / 2
-    fragments = 16 if problem.dots.uses_tensor_cores else 8 * strips + 32
+    fragments = 16 if problem.qk_math.uses_tensor_cores else 8 * mma_tiles + 32
     edges = 8 * problem.form.has_edges(tile.block_n)
-    return sums + scores * copies_of_scores + cursors + fragments + edges + 8 * strips + 16
+    return acc + scores * copies_of_scores + cursors + fragments + edges + 8 * mma_tiles + 16

@@ -25,7 +25,7 @@ class Operand:
     load: OperandLoad
     value: Expr  # lowered, over the batch, the key and `head`
     head: tuple[Expr, ...]
-    pack: Region | None = None  # an earlier launch that stores them in lines which cp.async and TMA can read
+    repack: Region | None = None  # an earlier launch that stores them in lines which cp.async and TMA can read
 
     def stride(self, key: Expr) -> int:
         """The elements from one key's line to the next, if that is a constant and cp.async brings them; or else 0."""
@@ -43,18 +43,18 @@ class Operands:
 
 
 def plan_operands(problem: AttentionProblem, is_reread: bool) -> Operands:
-    """If many tiles of rows read the same keys, any work on those is done once, by a pack."""
+    """If many tiles of rows read the same keys, any work on those is done once, by a repack."""
     form = problem.form
-    k = _operand(problem, "keys", _element(problem.key, problem.dots), form.depth, problem.dots, is_reread)
-    v = _operand(problem, "values", _element(problem.value, problem.sums), form.columns, problem.sums, is_reread)
+    k = _operand(problem, "keys", _element(problem.key, problem.qk_math), form.head_dim, problem.qk_math, is_reread)
+    v = _operand(problem, "values", _element(problem.value, problem.pv_math), form.columns, problem.pv_math, is_reread)
     return Operands(k, v)
 
 
 def load_queries(problem: AttentionProblem, pitch: int) -> OperandLoad:
-    """To its loader this is an operand whose sum is one step."""
+    """To its loader this is an operand whose sum is one k-tile."""
     form = problem.form
-    padded, query = _padded(_element(problem.query, problem.dots), form.depth, pitch)
-    return choose_load(Matrix(query, form.batch, form.rows, (padded,)), _reading(problem.dots), problem.target)
+    padded, query = _padded(_element(problem.query, problem.qk_math), form.head_dim, pitch)
+    return choose_load(Matrix(query, form.batch, form.rows, (padded,)), _reading(problem.qk_math), problem.target)
 
 
 def _element(operand: Expr, math: Math) -> Expr:
@@ -81,13 +81,13 @@ def _operand(
     width = VECTOR_BYTES // math.element_bytes
     padded, value = _padded(value, head, -(-volume(head).value // width) * width)
     axes = (*(each for each in problem.form.batch if varies(value, each)), problem.form.key, padded)
-    buffer = Buffer(f"packed {name} of {problem.name}", tuple(each.extent for each in axes), math.b_type)
+    buffer = Buffer(f"repacked {name} of {problem.name}", tuple(each.extent for each in axes), math.b_type)
     store = Store(buffer, flatten(axes, buffer.shape), value)
-    packed = fetch(buffer, store.offset)
-    load = _load(problem, packed, (padded,), math)
+    repacked = fetch(buffer, store.offset)
+    load = _load(problem, repacked, (padded,), math)
     if 2 * _instructions(load) > _instructions(direct.load):
         return direct
-    return Operand(load, packed, (padded,), Region(long_axes(axes), (store,)))
+    return Operand(load, repacked, (padded,), Region(long_axes(axes), (store,)))
 
 
 def _instructions(load: OperandLoad) -> float:
@@ -95,7 +95,7 @@ def _instructions(load: OperandLoad) -> float:
 
 
 def _load(problem: AttentionProblem, value: Expr, head: Sequence[Expr], math: Math) -> OperandLoad:
-    """To its loader this is an operand whose sum runs over the keys, as each step brings new ones."""
+    """To its loader this is an operand whose sum runs over the keys, as each KV tile brings new ones."""
     form = problem.form
     padded, value = _padded(value, head, pitch_of(volume(head).value))
     matrix = Matrix(value, form.batch, (padded,), (form.key,))

@@ -43,8 +43,8 @@ class AttentionProblem:
     key: Expr
     value: Expr
     head: Head
-    dots: Math  # of the first product
-    sums: Math  # of the second, whose A operand is the weights
+    qk_math: Math  # of the first product
+    pv_math: Math  # of the second, whose A operand is the weights
     has_wide_weights: bool
     borders: tuple[Region, ...]
     target: Target
@@ -63,7 +63,7 @@ def prepare_problem(group: Group, found: Attended, target: Target) -> AttentionP
     point, axes = split_digits(long_axes(result.axes), [term, value])
     term, value = at(term, point), at(value, point)
     score, summed = (at(around.inline(each), point) for each in (found.score, found.summed))
-    products, dot_scales = _factors_along(term, found.depth)
+    products, dot_scales = _factors_along(term, found.head_dim)
     values, result_scales = _factors_along(value, [key])
     keys, queries = [f for f in products if varies(f, key)], [f for f in products if not varies(f, key)]
     if not keys or not queries or not values:
@@ -89,16 +89,16 @@ def prepare_problem(group: Group, found: Attended, target: Target) -> AttentionP
         serial = SerialForm(key_range(literals(lower(summed)), key)[0], lower(summed), dot_term, score, whole_value)
     boxes = _or_unit(batch, "batch"), _or_unit(rows, "row"), _or_unit(columns, "column")
     # Tiles of unequal length end together if the longest of many matrices go first, as many as L2 has the keys of.
-    cached = target.l2_bytes // (4 * estimate(key.extent * (volume(found.depth) + volume(columns))))
+    cached = target.l2_bytes // (4 * estimate(key.extent * (volume(found.head_dim) + volume(columns))))
     side_by_side = 1 << max(min(cached, _LARGEST_GROUP).bit_length() - 1, 0) if scores.mask.is_bounded(key) else 1
-    form = _with_widest_stores(AttentionForm(*boxes, found.depth, key, scores, serial, total, stores, side_by_side))
+    form = _with_widest_stores(AttentionForm(*boxes, found.head_dim, key, scores, serial, total, stores, side_by_side))
 
     is_coarse = all(dtypes.size_of(store.buffer.dtype) < 4 for store in stores) or result.outputs[0].dtype != "float32"
-    dots, sums = _choose_math(q, k, v, found.weight_type != "float32" or is_coarse, target)
-    has_wide_weights = sums.element_bytes == 2 and found.weight_type not in (sums.b_type, "bfloat16")
-    head = Head(*(-(-volume(box).value // 16) * 16 for box in (form.depth, form.columns)))
+    qk_math, pv_math = _choose_math(q, k, v, found.weight_type != "float32" or is_coarse, target)
+    has_wide_weights = pv_math.element_bytes == 2 and found.weight_type not in (pv_math.b_type, "bfloat16")
+    head = Head(*(-(-volume(box).value // 16) * 16 for box in (form.head_dim, form.columns)))
     name = result.outputs[0].name
-    return AttentionProblem(name, form, q, k, v, head, dots, sums, has_wide_weights, epilogue.borders, target)
+    return AttentionProblem(name, form, q, k, v, head, qk_math, pv_math, has_wide_weights, epilogue.borders, target)
 
 
 def _factors_along(term: Expr, summed_axes: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
@@ -131,9 +131,9 @@ def _unsuitable(
     found: Attended, batch: list[Expr], rows: list[Expr], columns: list[Expr], k: Expr, v: Expr
 ) -> str | None:
     name, keys = found.result.name, found.key.extent
-    if ZERO in (keys, *map(volume, (batch, rows, columns, found.depth))):
+    if ZERO in (keys, *map(volume, (batch, rows, columns, found.head_dim))):
         return f"'{name}' is empty"
-    for size in volume(found.depth), volume(columns):
+    for size in volume(found.head_dim), volume(columns):
         if size.op != "const" or size.value > LONGEST_HEAD:
             return f"the head size of '{name}' is {size}, not a constant up to {LONGEST_HEAD}"
     if estimate(keys) > MOST_KEYS:

@@ -30,9 +30,9 @@ from lightsched.rules.pointwise.regions import plan_regions
 from lightsched.target import Target
 
 _DECODING_ROWS = 16
-_REREADING_ROWS = 512  # from so many on, a pack of the keys costs little beside the tiles that read it
+_REREADING_ROWS = 512  # from so many on, a repack of the keys costs little beside the tiles that read it
 _FEWEST_KEYS_TO_SPLIT = 512  # fewer take less time than the second launch would
-_KEYS_PER_ROW, _KEYS_PER_SPLIT = 16, (128, 1024)  # at least: parts then are a small share of the traffic
+_KEYS_PER_ROW, _KEYS_PER_SPLIT = 16, (128, 1024)  # at least: partials then are a small share of the traffic
 
 
 @attrs.frozen
@@ -74,7 +74,7 @@ class Attention:
             main = _described(problem, candidate, count, candidate.emit(None if count is ONE else split))
             if count is not ONE and count.op == "const":
                 main = main.computing(stage for stage in group.stages if stage not in consumers[1:])
-            launches += [_only(when, launch) for launch in (*_plan_packs(operands, target), main)]
+            launches += [_only(when, launch) for launch in (*_plan_repacks(operands, target), main)]
         if split is not None:
             merge = emit_merge(problem.form, split).described("merge", Merge()).computing(consumers)
             launches.append(_only(less(ONE, splits), merge))
@@ -114,8 +114,8 @@ def _count_splits(problem: AttentionProblem, candidate: Candidate) -> Expr:
     least = min(max(_KEYS_PER_ROW * min(bounds(rows)[1], block_m), _KEYS_PER_SPLIT[0]), _KEYS_PER_SPLIT[1])
     tiles = volume(form.batch) * _ceil_div(rows, const(block_m))
     most = binary("max", binary("min", const(room) // tiles, keys // least), ONE)
-    steps = _ceil_div(keys, const(candidate.block_n))
-    fewest_as_fast = _ceil_div(steps, _ceil_div(steps, most))
+    kv_tiles = _ceil_div(keys, const(candidate.block_n))
+    fewest_as_fast = _ceil_div(kv_tiles, _ceil_div(kv_tiles, most))
     count = simplify(if_then_else(less(keys, _FEWEST_KEYS_TO_SPLIT), ONE, fewest_as_fast))
     smallest = dict.fromkeys((symbol.value for symbol in tiles.symbols), 1)
     return ONE if 2 * estimate(simplify(tiles), smallest) > room else count
@@ -130,14 +130,14 @@ def _split(problem: AttentionProblem, count: Expr) -> Split | None:
         return None
     form = problem.form
     lines = simplify(if_then_else(less(ONE, count), count, ZERO)), volume(form.batch), volume(form.rows)
-    sums = Buffer(f"partial sums of {problem.name}", (*lines, volume(form.columns)), "float32")
-    return Split(count, sums, Buffer(f"peaks and totals of {problem.name}", (*lines, const(2)), "float32"))
+    acc = Buffer(f"partial sums of {problem.name}", (*lines, volume(form.columns)), "float32")
+    return Split(count, acc, Buffer(f"row maxima and totals of {problem.name}", (*lines, const(2)), "float32"))
 
 
-def _plan_packs(operands: Operands, target: Target) -> list[Launch]:
-    packs = {name: each.pack for name, each in (("keys", operands.k), ("values", operands.v)) if each.pack}
-    purpose = f"packs the {' and '.join(packs)} into aligned lines"
-    return preparing(plan_regions(list(packs.values()), target), purpose, "pack")
+def _plan_repacks(operands: Operands, target: Target) -> list[Launch]:
+    repacks = {name: each.repack for name, each in (("keys", operands.k), ("values", operands.v)) if each.repack}
+    purpose = f"repacks the {' and '.join(repacks)} into aligned lines"
+    return preparing(plan_regions(list(repacks.values()), target), purpose, "repack")
 
 
 def _described(problem: AttentionProblem, candidate: Candidate, splits: Expr, launch: Launch) -> Launch:
@@ -146,12 +146,12 @@ def _described(problem: AttentionProblem, candidate: Candidate, splits: Expr, la
         batch=volume(form.batch),
         rows=volume(form.rows),
         keys=form.key.extent,
-        head=(volume(form.depth).value, volume(form.columns).value),
-        math=problem.dots,
+        head=(volume(form.head_dim).value, volume(form.columns).value),
+        math=problem.qk_math,
         candidate=candidate,
         skips_keys=form.scores.mask.is_bounded(form.key),
         splits=splits,
     )
     operations = simplify(choices.batch * choices.rows * choices.keys * (2 * sum(choices.head)))
     launch = launch.described("attention", choices, *candidate.passed_over)
-    return attrs.evolve(launch, operations=operations, math=problem.dots.name)
+    return attrs.evolve(launch, operations=operations, math=problem.qk_math.name)

@@ -25,7 +25,7 @@ def plan_scores(score: Expr, summed: Expr, key: Expr, dot: Expr, is_zero_if_empt
 
 
 def is_heavy(scores: Scores, key: Expr) -> bool:
-    """Whether a score takes loads or a long function. The compiler starts all of a step's at once, in registers."""
+    """Whether a score takes loads or a long function. The compiler starts all of a KV tile's at once, in registers."""
     parts = [part for part in postorder([scores.mask.edge_score]) if varies(part, key)]
     return any(part.op in ("fetch", "div", *MATH) for part in parts)
 

@@ -29,7 +29,7 @@ def wgmma_candidate(
 ) -> Candidate | str:
     """The first tile that fits, or why there is none."""
     form, head, target = problem.form, problem.head, problem.target
-    if problem.dots.element_bytes != 2 or problem.sums != problem.dots or problem.has_wide_weights:
+    if problem.qk_math.element_bytes != 2 or problem.pv_math != problem.qk_math or problem.has_wide_weights:
         return "it takes operands and weights that are all float16 or all bfloat16"
     if target.threads_per_block < THREADS:
         return f"it needs {THREADS} threads in a block, and the target allows {target.threads_per_block}"
@@ -40,7 +40,7 @@ def wgmma_candidate(
         return "its operands must be contiguous along the head, and a tensor map must describe the keys and values"
 
     def has_registers(tile: WgmmaAttentionTile) -> bool:
-        # A step's scores, the last step's weights, and whatever a mask's loads or a long function hold meanwhile.
+        # A KV tile's scores, the last one's weights, and whatever a mask's loads or a long function hold meanwhile.
         scores = tile.block_n // 2 * (1.5 + is_heavy(form.scores, form.key))
         return -(-head.columns // BOX) * BOX // 2 + scores + _SPARE_REGISTERS <= _CONSUMER_REGISTERS
 
@@ -51,7 +51,7 @@ def wgmma_candidate(
     if (tile := next(filter(fits, [only] if only else TILES), None)) is None:
         return f"no tile fits both the pages of its keys and the shared memory of {target.name}"
     is_cramped = not has_registers(tile) and form.has_edges(tile.block_n) and form.scores.mask.edge_score.has_load
-    # Tasks of unequal length are best dealt out by the GPU, as blocks end. A loop over tasks also takes registers.
+    # Work tiles of unequal length are best dealt out by the GPU, as blocks end. A loop over them takes registers.
     most_blocks = None if is_cramped or form.scores.mask.is_bounded(form.key) else target.sms
     reads = operands.k.value, operands.v.value
 

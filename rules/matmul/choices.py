@@ -27,17 +27,17 @@ class Config:
         return self.tile.block_m, self.tile.block_n, self.block_k
 
     @property
-    def task(self) -> tuple[int, int, int]:
-        """The same for all the blocks that share a task."""
+    def work_shape(self) -> tuple[int, int, int]:
+        """The same for all the blocks that share a work tile."""
         return self.block
 
     @property
-    def fewest_steps(self) -> int:
-        """In a part of a split of K."""
+    def fewest_k_tiles(self) -> int:
+        """In a split-K slice."""
         return 4
 
-    def slots(self, target: Target) -> int:
-        """The tasks that it takes to give every SM work."""
+    def wave_size(self, target: Target) -> int:
+        """The work tiles that it takes to give every SM work."""
         return target.sms
 
     def words(self) -> list[str]:
@@ -81,13 +81,13 @@ class Gemm:
     planned_for: Mapping[str, int]
     loop: str
     config: Config
-    splits: int | None  # of K, in the tiles of the last round; None if the host chooses at each call
+    splits: int | None  # of K, in the tiles of the last wave; None if the host chooses at each call
     has_whole_tiles: bool
     waste: float  # the share of the tiles' multiplies that are padding
     transfers: Transfers
     resums: bool  # the epilogue sums each NaN again
-    has_pairs: bool  # of columns, which the epilogue takes together
-    has_runs: bool  # of rows, each with its own B
+    is_gated: bool  # the epilogue takes two columns together
+    is_grouped: bool  # the rows come in groups, each with its own B
     joins: bool  # several products' columns
 
     def notes(self) -> list[str]:
@@ -96,16 +96,16 @@ class Gemm:
         unit = f"{math.name} tensor cores" if math.uses_tensor_cores else f"{math.accumulator_type} FMA"
         planned_for = "".join(f", planned for {name} = {size}" for name, size in self.planned_for.items())
         ways = "if that pays" if self.splits is None else f"{self.splits} ways"
-        split = [f"K split {ways}{' in the last round' * self.has_whole_tiles}"] * (self.splits != 1)
+        split = [f"K split {ways}{' in the last wave' * self.has_whole_tiles}"] * (self.splits != 1)
         stores = "by TMA" if transfers.store_width is None else f"{transfers.store_width} wide"
         return [
             f"M x N x K = {batch}{' x '.join(map(repr, self.shape))} on {unit}{planned_for}",
             f"{', '.join([*config.words(), *split])}; padding waste {self.waste:.0%}",
             f"A by {transfers.a}; B by {transfers.b}; stores {stores}",
             *["sums each NaN result again as written, since it multiplies by added zeros"] * self.resums,
-            *["has the columns of several products that share an operand"] * self.joins,
-            *["orders its columns in the pairs that the epilogue reads"] * self.has_pairs,
-            *["takes runs of rows, and reads only the matrices of those that are not empty"] * self.has_runs,
+            *["horizontal fusion: has the columns of several products that share an operand"] * self.joins,
+            *["gated epilogue: the two columns that a result reads are made neighbours"] * self.is_gated,
+            *["grouped GEMM: reads only the matrices of groups that have rows"] * self.is_grouped,
         ]
 
 

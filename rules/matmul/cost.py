@@ -55,7 +55,7 @@ class GemmShape:
     output_bytes: int  # that the epilogue moves for each result
     can_split: bool
     k_is_known: bool
-    runs: int = 0  # of rows, each with its own B
+    row_groups: int = 0  # each with its own B
 
     @staticmethod
     def of(problem: GemmProblem, layout: Layout) -> GemmShape:
@@ -63,7 +63,7 @@ class GemmShape:
         left, right = a.loader.matrix, b.loader.matrix
         extents = [volume(axes) for axes in (left.batch, left.outer, right.outer, left.k)]
         batch, m, n, k = (max(estimate(extent, sizes), 1) for extent in extents)
-        runs, batch, matrices = (batch, 1, min(batch, m)) if problem.runs else (0, batch, batch)
+        row_groups, batch, matrices = (batch, 1, min(batch, m)) if problem.row_groups else (0, batch, batch)
         inputs = _bytes_read([left.value], sizes, batch * m * k) + _bytes_read([right.value], sizes, matrices * n * k)
         # An output may have only some of the results.
         stored = sum(estimate(each.size, sizes) * dtypes.size_of(each.dtype) for each in problem.group.outputs)
@@ -72,7 +72,7 @@ class GemmShape:
         )
         outputs += _bytes_read([store.value for store in problem.stores], sizes, batch * m * n) // (batch * m * n)
         is_known = extents[3].op == "const"
-        return GemmShape(batch, m, n, k, problem.math, a, b, inputs, outputs, problem.can_split, is_known, runs)
+        return GemmShape(batch, m, n, k, problem.math, a, b, inputs, outputs, problem.can_split, is_known, row_groups)
 
     @property
     def results(self) -> int:
@@ -80,10 +80,11 @@ class GemmShape:
 
     def tiles(self, height: int, width: int) -> int:
         down = ceil_div(self.m, height)
-        return self.batch * (min(down + self.runs - 1, self.m) if self.runs else down) * ceil_div(self.n, width)
+        down = min(down + self.row_groups - 1, self.m) if self.row_groups else down
+        return self.batch * down * ceil_div(self.n, width)
 
     def latency(self, height: int, width: int, target: Target) -> int:
-        """Of a step's loads. Where no other tile shares them, they queue behind all that memory is delivering."""
+        """Of a k-tile's loads. Where no other tile shares them, they queue behind all that memory is delivering."""
         is_busy = memory_seconds(target, self.input_bytes) > MEMORY_LATENCY / target.clock_hz
         return MEMORY_LATENCY * (COSTS.loaded_latencies if is_busy and (self.m <= height or self.n <= width) else 1)
 
@@ -96,13 +97,13 @@ def _bytes_read(values: Sequence[Expr], sizes: Mapping[str, int], most_elements:
     return sum(min(estimate(buffer.size, sizes), most_elements) * dtypes.size_of(buffer.dtype) for buffer in buffers)
 
 
-def packing_seconds(problem: GemmProblem, layout: Layout) -> float:
+def repack_seconds(problem: GemmProblem, layout: Layout) -> float:
     seconds = 0.0
     for operand in layout:
-        if operand.pack is not None and not operand.is_constant:
-            packed = operand.pack.stores[0].buffer
-            count = estimate(packed.size, problem.sizes)
-            moved = _bytes_read([operand.source], problem.sizes, count) + count * dtypes.size_of(packed.dtype)
+        if operand.repack is not None and not operand.is_constant:
+            repacked = operand.repack.stores[0].buffer
+            count = estimate(repacked.size, problem.sizes)
+            moved = _bytes_read([operand.source], problem.sizes, count) + count * dtypes.size_of(repacked.dtype)
             seconds += launch_seconds(problem.target, moved)
     return seconds
 

@@ -16,7 +16,7 @@ from lightsched.kernels.epilogue import GemmEpilogue
 from lightsched.kernels.loaders import Loader
 from lightsched.rules.matmul.problem import GemmProblem
 
-_UNROLLED_OPERATIONS = 1200  # of the epilogue, in one strip: more would only slow the compiler and fill its cache
+_UNROLLED_OPERATIONS = 1200  # of the epilogue, in one subtile: more would only slow the compiler and fill its cache
 _HEAVY_OPERATION = 16  # a maths function or a division, in plain operations
 _PLAIN = {"add", "sub", "mul", "min", "max", "cast", "const", "axis", "slot", "fetch", "select", "if"}
 _PLAIN |= {"lt", "le", "and"}

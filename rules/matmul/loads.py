@@ -16,7 +16,7 @@ from lightsched.kernels.loaders import Loader, is_look_up
 from lightsched.rules.matmul.math import Math
 from lightsched.target import Target
 
-_PROBE_K_BYTES = 64  # any step would do: vector proofs rest on the piece's width alone
+_PROBE_K_BYTES = 64  # any k-tile would do: vector proofs rest on the piece's width alone
 _SMALLEST_COPY = 4  # bytes that cp.async can move
 _CHOOSING_A_PART = 4  # instructions of an address, for each further part of a joined buffer
 _LEAVES = ("const", "axis", "dim", "size", "scalar")
@@ -38,7 +38,7 @@ class OperandLoad:
         """Whether no repacking could make the main loop cheaper."""
         loader = self.loader
         is_whole = loader.width * dtypes.size_of(loader.matrix.value.dtype) == VECTOR_BYTES
-        is_joined = loader.is_async and isinstance(loader.matrix.value.value, JoinedBuffer)  # a pack would double it
+        is_joined = loader.is_async and isinstance(loader.matrix.value.value, JoinedBuffer)  # a repack would double it
         return loader.is_async and is_whole and (self.instructions < 12 or is_joined)
 
 
@@ -75,9 +75,9 @@ def _stride(fetch: Expr | None, axes: tuple[Expr, ...]) -> int:
 
 
 def _moving_work(roots: list[Expr], piece: Piece, per_copy: Expr) -> list[Expr]:
-    """The operations that each copy repeats at each step."""
-    parts = postorder(roots, lambda expr: varies(expr, piece.step))
-    return [e for e in parts if e.op not in _LEAVES and varies(e, piece.step) and varies(e, per_copy)]
+    """The operations that each copy repeats at each k-tile."""
+    parts = postorder(roots, lambda expr: varies(expr, piece.k_tile))
+    return [e for e in parts if e.op not in _LEAVES and varies(e, piece.k_tile) and varies(e, per_copy)]
 
 
 def _division_cost(shape: list[Expr]) -> int:
@@ -88,7 +88,7 @@ def _division_cost(shape: list[Expr]) -> int:
 def _async_load(loader: Loader, piece: Piece, stride: int) -> OperandLoad:
     offset, guard = piece.value.args
     per_copy = piece.outer if loader.k_major else piece.k
-    checks = [check for check in conjuncts(guard) if varies(check, piece.step) and varies(check, per_copy)]
+    checks = [check for check in conjuncts(guard) if varies(check, piece.k_tile) and varies(check, per_copy)]
     instructions = 3 + len(checks) + 2 * _division_cost(_moving_work([offset, guard], piece, per_copy))
     instructions += _CHOOSING_A_PART * (len(piece.value.value.in_memory) - 1)
     size = dtypes.size_of(piece.value.dtype)

@@ -29,7 +29,7 @@ class Math:
 
     @property
     def promotes(self) -> bool:
-        """Whether each step's sums leave the tensor cores, to be added to totals in other registers."""
+        """Whether each k-tile's sums leave the tensor cores, to be added to totals in other registers."""
         return self.name == "fp8" or self.scale_span is not None
 
     def scale_registers(self, warp_m: int, warp_n: int) -> int:

@@ -12,14 +12,14 @@ import attrs
 from lightsched.ir import dtypes
 from lightsched.kernels.epilogue import GemmEpilogue
 from lightsched.kernels.matmul_mma_sync import MmaSyncMatmul, MmaTile, emit_mma_sync
-from lightsched.kernels.tasks import Tasks
+from lightsched.kernels.tasks import WorkTiles
 from lightsched.plan import Launch
 from lightsched.rules.matmul.choices import Config, Transfer, Transfers
 from lightsched.rules.matmul.cost import (
     COSTS,
     GemmShape,
     ceil_div,
-    packing_seconds,
+    repack_seconds,
 )
 from lightsched.rules.matmul.loads import OperandLoad
 from lightsched.rules.matmul.problem import GemmProblem
@@ -87,22 +87,22 @@ class MmaSync:
 
     def candidates(self, problem: GemmProblem, tiles: Sequence[MmaTile]) -> Iterator[Candidate]:
         best = float("inf")
-        layouts = [(packing_seconds(problem, layout), layout) for layout in problem.layouts]
-        for packing, layout in sorted(layouts, key=lambda each: each[0]):
+        layouts = [(repack_seconds(problem, layout), layout) for layout in problem.layouts]
+        for repacking, layout in sorted(layouts, key=lambda each: each[0]):
             shape = GemmShape.of(problem, layout)
-            if packing + _least_seconds(shape, problem.target) < best:
+            if repacking + _least_seconds(shape, problem.target) < best:
                 for config in _configs(shape, problem.target, tiles):
-                    candidate = Candidate.rated(self, layout, config, problem, shape, packing)
+                    candidate = Candidate.rated(self, layout, config, problem, shape, repacking)
                     best = min(best, candidate.seconds)
                     yield candidate
 
     def timer(self, shape: GemmShape, config: MmaSyncConfig, target: Target) -> Timer:
-        step = _Step.of(shape, config.tile, target)
-        steps, partial_bytes = ceil_div(shape.k, config.block_k), dtypes.size_of(shape.math.accumulator_type)
+        cost = _KTileCost.of(shape, config.tile, target)
+        k_tiles, partial_bytes = ceil_div(shape.k, config.block_k), dtypes.size_of(shape.math.accumulator_type)
 
-        def cycles(whole: int, parts: int, part_steps: int) -> float:
-            first = _cycles(shape, config, step, whole, steps, shape.output_bytes, target) if whole else 0
-            return first + (_cycles(shape, config, step, parts, part_steps, partial_bytes, target) if parts else 0)
+        def cycles(whole: int, slices: int, slice_k_tiles: int) -> float:
+            first = _cycles(shape, config, cost, whole, k_tiles, shape.output_bytes, target) if whole else 0
+            return first + (_cycles(shape, config, cost, slices, slice_k_tiles, partial_bytes, target) if slices else 0)
 
         return cycles
 
@@ -110,12 +110,12 @@ class MmaSync:
         in_flight = target.sms * config.resident
         return 1 << round(max(in_flight * config.tile.block_n // config.tile.block_m, 1).bit_length() / 2 - 0.3)
 
-    def plan(self, candidate: Candidate, tasks: Tasks, epilogue: GemmEpilogue) -> tuple[Launch, Transfers]:
+    def plan(self, candidate: Candidate, work_tiles: WorkTiles, epilogue: GemmEpilogue) -> tuple[Launch, Transfers]:
         config, problem = candidate.config, candidate.problem
         assert isinstance(config, MmaSyncConfig)
         a, b = (operand.load.loader for operand in candidate.layout)
         uses_tensor_cores = problem.math.uses_tensor_cores
-        plan = MmaSyncMatmul(a, b, tasks, epilogue, config.tile, config.stages, config.resident, uses_tensor_cores)
+        plan = MmaSyncMatmul(a, b, work_tiles, epilogue, config.tile, config.stages, config.resident, uses_tensor_cores)
         plan = attrs.evolve(plan, promotion=problem.promotion(config.tile.warp_n))
         return emit_mma_sync(plan), Transfers(Transfer.by(a), Transfer.by(b), epilogue.width)
 
@@ -147,7 +147,7 @@ def _least_seconds(shape: GemmShape, target: Target) -> float:
 
 
 def _copies(load: OperandLoad, outer: int, tile: MmaTile, element_bytes: int) -> float:
-    """Per thread and step."""
+    """Per thread and k-tile."""
     return outer * tile.k_bytes / (element_bytes * load.loader.width * tile.threads)
 
 
@@ -162,18 +162,18 @@ def _registers(shape: GemmShape, tile: MmaTile) -> float:
     return accumulators + fragments + cursors + 24
 
 
-def _stage_counts(shape: GemmShape, tile: MmaTile, steps: int, target: Target) -> list[int]:
+def _stage_counts(shape: GemmShape, tile: MmaTile, k_tiles: int, target: Target) -> list[int]:
     """Three stages or more, where asynchronous copies can use them and shared memory has room."""
     is_async = shape.a.loader.is_async or shape.b.loader.is_async
     wanted = (3, 4, 6) if is_async else (2,)
-    counts = sorted({min(count, steps + 1) if shape.k_is_known else count for count in wanted})
+    counts = sorted({min(count, k_tiles + 1) if shape.k_is_known else count for count in wanted})
     accumulator_bytes = dtypes.size_of(shape.math.accumulator_type)
     return [count for count in counts if tile.shared_bytes(count, accumulator_bytes) <= target.shared_per_block]
 
 
 @attrs.frozen
-class _Step:
-    """What one step of one block asks of an SM's units, in cycles, and of L2, in bytes."""
+class _KTileCost:
+    """What one k-tile of one block asks of an SM's units, in cycles, and of L2, in bytes."""
 
     math: float
     shared: float
@@ -182,7 +182,7 @@ class _Step:
     global_bytes: float
 
     @staticmethod
-    def of(shape: GemmShape, tile: MmaTile, target: Target) -> _Step:
+    def of(shape: GemmShape, tile: MmaTile, target: Target) -> _KTileCost:
         size = shape.math.element_bytes
         k = tile.k_bytes // size
         multiplies = tile.block_m * tile.block_n * k
@@ -204,25 +204,31 @@ class _Step:
             global_bytes += min(outer, extent) * k * filled * load.global_bytes
             if not load.loader.is_async:
                 exposed += warp_copies / tile.warps * load.instructions + load.is_scattered * MEMORY_LATENCY / 2
-        return _Step(math, shared, instructions / _SCHEDULERS, exposed, global_bytes)
+        return _KTileCost(math, shared, instructions / _SCHEDULERS, exposed, global_bytes)
 
 
 def _cycles(
-    shape: GemmShape, config: MmaSyncConfig, step: _Step, blocks: int, steps: int, output_bytes: int, target: Target
+    shape: GemmShape,
+    config: MmaSyncConfig,
+    cost: _KTileCost,
+    blocks: int,
+    k_tiles: int,
+    output_bytes: int,
+    target: Target,
 ) -> float:
-    """For blocks that each make `steps` steps, and move `output_bytes` for each result."""
+    """For blocks that each multiply `k_tiles` k-tiles, and move `output_bytes` for each result."""
     tile, stages, resident = config.tile, config.stages, config.resident
-    rounds = ceil_div(blocks, target.sms)  # blocks on the busiest SM
-    together = min(resident, rounds)
+    waves = ceil_div(blocks, target.sms)  # blocks on the busiest SM
+    together = min(resident, waves)
     bandwidth = min(target.l2_bandwidth / target.clock_hz / min(blocks, target.sms), SM_BYTES_PER_CYCLE)
 
     # A scheduler with one warp has nothing to run while that warp waits.
     warps = tile.warps * together / _SCHEDULERS
     stalls = 1 / warps if warps < 1 else 1 + 0.1 / warps**2
-    busy = overlapped(step.math * stalls, step.shared, step.issue * stalls, step.global_bytes / bandwidth)
-    steps_in_flight = stages - 1 if shape.a.loader.is_async and shape.b.loader.is_async else 1
-    waiting = shape.latency(tile.block_m, tile.block_n, target) / (steps_in_flight * together)
-    step_cycles = max(busy + (COSTS.barrier + step.exposed) / together, waiting)
+    busy = overlapped(cost.math * stalls, cost.shared, cost.issue * stalls, cost.global_bytes / bandwidth)
+    k_tiles_in_flight = stages - 1 if shape.a.loader.is_async and shape.b.loader.is_async else 1
+    waiting = shape.latency(tile.block_m, tile.block_n, target) / (k_tiles_in_flight * together)
+    k_tile_cycles = max(busy + (COSTS.barrier + cost.exposed) / together, waiting)
 
     accumulator_bytes = dtypes.size_of(shape.math.accumulator_type)
     results = min(tile.block_m, shape.m) * min(tile.block_n, shape.n)
@@ -232,4 +238,4 @@ def _cycles(
     )
     # Other resident blocks keep multiplying while one fills its pipeline or stores.
     ends = (3 * MEMORY_LATENCY + leaving) / together + IMPERFECT_OVERLAP * leaving
-    return rounds * (steps * step_cycles + ends)
+    return waves * (k_tiles * k_tile_cycles + ends)

@@ -1,6 +1,6 @@
-"""The ways to lay a contraction out as two matrices: the order of the sum, and which operands to pack.
+"""The ways to lay a contraction out as two matrices: the order of the sum, and which operands to repack.
 
-A pack is an earlier launch that copies an operand, transformed, into a layout that cp.async can read.
+A repack is an earlier launch that copies an operand, transformed, into a layout that cp.async can read.
 """
 
 from __future__ import annotations
@@ -33,8 +33,8 @@ class Operand:
 
     load: OperandLoad
     source: Expr  # the lowered operand as the user wrote it
-    pack: Region | None = None
-    is_constant: bool = False  # then its pack runs once, and costs a call nothing
+    repack: Region | None = None
+    is_constant: bool = False  # then its repack runs once, and costs a call nothing
 
 
 Layout = tuple[Operand, Operand]
@@ -51,7 +51,7 @@ class _KOrder:
 
 
 def find_layouts(group: Group, product: Contraction, math: Math, target: Target) -> list[Layout]:
-    """Pairs of operands that agree on the order of the sum. The first needs no pack."""
+    """Pairs of operands that agree on the order of the sum. The first needs no repack."""
     sides = [
         _Side(group, product, math, target, "a", product.a, product.rows, math.a_type),
         _Side(group, product, math, target, "b", product.b, product.columns, math.b_type),
@@ -107,38 +107,42 @@ class _Side:
     dtype: str
     element: Expr = attrs.field(init=False)
     lowered: Expr = attrs.field(init=False)
-    packs: int = attrs.field(init=False, default=0)
+    repacks: int = attrs.field(init=False, default=0)
 
     def __attrs_post_init__(self) -> None:
         self.element = self.math.element(self.value, self.dtype)
         self.lowered = as_copy(lower(self.element))
 
     def operands(self, k: _KOrder) -> list[Operand]:
-        """The operand as it lies, then the packs that might be worth their launch."""
+        """The operand as it lies, then the repacks that might be worth their launch."""
         value = masked(at(self.lowered, k.point), k.valid)
         direct = self._operand(value, k)
         if direct.load.is_ideal or (direct.is_constant and self._stays_quantised(direct)):
             return [direct]
-        packed = [self._dense_pack(value, k), self._window_pack(k)]
-        return [direct, *(pack for pack in packed if pack and pack.load.instructions < direct.load.instructions + 1)]
+        repacked = [self._dense_repack(value, k), self._window_repack(k)]
+        return [
+            direct,
+            *(repack for repack in repacked if repack and repack.load.instructions < direct.load.instructions + 1),
+        ]
 
     def _stays_quantised(self, direct: Operand) -> bool:
         """Expanding constant weights would cost a call nothing, but hold all the memory that quantising saved."""
         is_for_packed_loop = self.dtype in HALVES and self.target.has_cp_async and len(self.product.k) == 1
         return is_for_packed_loop and find_quantised(direct.load.loader.matrix) is not None
 
-    def _operand(self, value: Expr, k: _KOrder, pack: Region | None = None) -> Operand:
+    def _operand(self, value: Expr, k: _KOrder, repack: Region | None = None) -> Operand:
         matrix = Matrix(value, self.product.batch, self.outer, k.axes)
-        is_constant = self.group.is_constant(pack.stores[0].value if pack else value)
-        return Operand(choose_load(matrix, self.math, self.target), self.lowered, pack, is_constant)
+        is_constant = self.group.is_constant(repack.stores[0].value if repack else value)
+        return Operand(choose_load(matrix, self.math, self.target), self.lowered, repack, is_constant)
 
     def _scratch(self, shape: Sequence[Expr]) -> Buffer:
-        # Packs of a constant all stay in memory, so those for different sizes must not be one buffer.
-        self.packs += self.group.is_constant(self.lowered)
-        name = f"packed {self.name} of {self.product.stage.outputs[0].name}" + f" ({self.packs})" * (self.packs > 1)
+        # Repacks of a constant all stay in memory, so those for different sizes must not be one buffer.
+        self.repacks += self.group.is_constant(self.lowered)
+        number = f" ({self.repacks})" * (self.repacks > 1)
+        name = f"repacked {self.name} of {self.product.stage.outputs[0].name}{number}"
         return Buffer(name, tuple(shape), self.dtype)
 
-    def _dense_pack(self, value: Expr, k: _KOrder) -> Operand:
+    def _dense_repack(self, value: Expr, k: _KOrder) -> Operand:
         """The whole matrix, K-major. For a convolution's input that repeats each element once per tap."""
         lines = (*self.product.batch, *self.outer)
         # Lines start on a sector. The gap after one is neither written nor read.
@@ -148,7 +152,7 @@ class _Side:
         region = Region((*lines, *k.axes), (Store(buffer, offset, value),))
         return self._operand(fetch(buffer, offset), k, region)
 
-    def _window_pack(self, k: _KOrder) -> Operand | None:
+    def _window_repack(self, k: _KOrder) -> Operand | None:
         """The tensor that a window slides over, with its channels moved last and padded to whole vectors."""
         channel = k.channel
         found = self._windowed_load() if channel is not None and len(k.axes) > 1 else None
@@ -175,15 +179,15 @@ class _Side:
         store = Store(
             buffer, flatten(axes, buffer.shape), masked(as_copy(lower(value)), _below(padded, channel.extent))
         )
-        packed = load(buffer, [*window.args[:place], *window.args[place + 1 :], group_index, k.axes[-1]])
-        operand = as_copy(lower(if_then_else(condition, packed, const(0, self.dtype))))
+        repacked = load(buffer, [*window.args[:place], *window.args[place + 1 :], group_index, k.axes[-1]])
+        operand = as_copy(lower(if_then_else(condition, repacked, const(0, self.dtype))))
         return self._operand(operand, k, Region(long_axes(axes), (store,)))
 
     def _windowed_load(self) -> tuple[Expr, Expr, Expr] | None:
         """The operand as `transform(load) if condition else 0`, where the transform mentions no axis.
 
-        A zero-padded input is packed without its padding. Otherwise the load is the stage's own, and
-        the pack computes the producers behind it.
+        A zero-padded input is repacked without its padding. Otherwise the load is the stage's own, and
+        the repack computes the producers behind it.
         """
         condition, inner = peel_zero_fill(self.element)
         if inner.op == "load" and not any(index.has_load for index in inner.args):

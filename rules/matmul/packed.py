@@ -12,7 +12,7 @@ from lightsched.ir.expr import Expr
 from lightsched.ir.traverse import postorder
 from lightsched.kernels.epilogue import GemmEpilogue
 from lightsched.kernels.matmul_packed import (
-    PACKED_STEP,
+    PACKED_K_TILE,
     PackedLoads,
     PackedMatmul,
     PackedMmaTile,
@@ -20,11 +20,11 @@ from lightsched.kernels.matmul_packed import (
     PackedWgmmaTile,
     emit_packed,
 )
-from lightsched.kernels.pairs import as_packed
-from lightsched.kernels.tasks import Tasks
+from lightsched.kernels.pairs import as_half2
+from lightsched.kernels.tasks import WorkTiles
 from lightsched.plan import Launch
 from lightsched.rules.matmul.choices import Config, Transfer, Transfers
-from lightsched.rules.matmul.cost import COSTS, GemmShape, ceil_div, packing_seconds
+from lightsched.rules.matmul.cost import COSTS, GemmShape, ceil_div, repack_seconds
 from lightsched.rules.matmul.packed_loads import packed_loads, pads_safely, with_zero_rows
 from lightsched.rules.matmul.problem import GemmProblem
 from lightsched.rules.matmul.search import Candidate
@@ -32,7 +32,7 @@ from lightsched.rules.matmul.splits import Timer
 from lightsched.target import Target
 from lightsched.timing import MEMORY_LATENCY, SM_BYTES_PER_CYCLE, overlapped
 
-# block_n, warp_n and teams.
+# block_n, warp_n and sliced_k_groups.
 _FEW_ROWS = ((32, 32, 8), (64, 64, 4), (64, 64, 8), (128, 64, 4), (128, 64, 2), (256, 64, 1))
 MMA_TILES = (
     *(PackedMmaTile(8, *shape) for shape in (*_FEW_ROWS, (64, 32, 4), (128, 32, 2))),
@@ -41,17 +41,17 @@ MMA_TILES = (
     *(PackedMmaTile(64, *shape) for shape in ((128, 32, 2), (128, 32, 1), (256, 32, 1), (256, 64, 1))),
 )
 WGMMA_TILES = tuple(
-    PackedWgmmaTile(rows, columns, 32, teams)
+    PackedWgmmaTile(rows, columns, 32, sliced_k_groups)
     for rows in (8, 16, 32, 64, 128)
-    for columns, teams in ((128, 1), (128, 2), (256, 1))
+    for columns, sliced_k_groups in ((128, 1), (128, 2), (256, 1))
 )
 
 _STAGES = range(3, 9)
 _SCHEDULERS = 4
-_SLICES = 4  # of a step
+_K_BLOCKS = 4  # of a k-tile
 _MOST_MMA_ROWS = 768  # beyond this the model rates the plain loop no slower, and that has fewer instructions
 _LEAST_WGMMA_ROWS = 32  # a narrower wgmma takes as long
-_WGMMA_SHARE = 0.85  # of its rate, with no producer warps and a wait for every slice; a guess
+_WGMMA_SHARE = 0.85  # of its rate, with no producer warps and a wait for every k-block; a guess
 _LINE_BYTES = 64  # a shorter piece of a line wastes what memory delivers
 _UNPACKING = {"float16": 2.25, "bfloat16": 2.75}  # instructions for a pair of integer codes
 _WIDENING, _GATHERING = 7, 1.75  # for a pair of fp8 codes; more for wgmma's order of K
@@ -61,11 +61,11 @@ _WIDENING, _GATHERING = 7, 1.75  # for a pair of fp8 codes; more for wgmma's ord
 class PackedConfig(Config):
     loads: PackedLoads
     resident: int
-    part_steps: int
+    slice_k_tiles: int
 
     @property
-    def fewest_steps(self) -> int:
-        return self.part_steps
+    def fewest_k_tiles(self) -> int:
+        return self.slice_k_tiles
 
     def words(self) -> list[str]:
         tile, weights = self.tile, self.loads.weights
@@ -74,7 +74,7 @@ class PackedConfig(Config):
             f"{weights.bits}-bit weights{shared}, packed along {'K' if self.loads.packing.along_k else 'N'}",
             f"unpacked into {'wgmma' if tile.uses_wgmma else 'mma.sync'}'s registers",
             f"tile {' x '.join(map(str, self.block))}",
-            *[f"{tile.teams} teams along K"] * (tile.teams > 1),
+            *[f"{tile.sliced_k_groups} sliced-K warp groups"] * (tile.sliced_k_groups > 1),
             f"{self.stages} stages",
         ]
 
@@ -97,46 +97,46 @@ class Packed:
             return []
         found: list[Candidate] = []
         reason = ""
-        for side in (1,) if problem.partner or problem.runs else (1, 0):  # those settle which side has the rows
+        for side in (1,) if problem.partner or problem.row_groups else (1, 0):  # those settle which side has the rows
             operand = problem.layouts[0][side]
             if found or (weights := find_quantised(operand.load.loader.matrix)) is None:
                 continue
             if not pads_safely(weights):
-                reason = f"K is no multiple of {PACKED_STEP}, and the weights' formula might make NaN of the padding"
+                reason = f"K is no multiple of {PACKED_K_TILE}, and the weights' formula might make NaN of the padding"
                 continue
             name = problem.product.stage.outputs[0].name
             loads, reshuffle = packed_loads(weights, f"words {'ab'[side]} of {name}")
             is_constant = problem.group.is_constant(weights.codes.value)
-            b = attrs.evolve(operand, pack=reshuffle, source=weights.codes.value, is_constant=is_constant)
+            b = attrs.evolve(operand, repack=reshuffle, source=weights.codes.value, is_constant=is_constant)
             turned = problem if side else attrs.evolve(problem, product=problem.product.transposed())
             others = (layout[1 - side] for layout in problem.layouts if layout[side] is operand)
             a = next((a for a in others if a.load.loader.is_async and a.load.loader.k_major), None)
             reason = "cp.async cannot bring the activations along K"
             if a is not None:
                 reason = f"no tile suits its rows and the shared memory of {problem.target.name}"
-                shape, packing = GemmShape.of(turned, (a, b)), packing_seconds(turned, (a, b))
+                shape, repacking = GemmShape.of(turned, (a, b)), repack_seconds(turned, (a, b))
                 configs = _configs(shape, loads, tiles or _suited(self.own_tiles, shape), problem.target)
-                found += [Candidate.rated(self, (a, b), config, turned, shape, packing) for config in configs]
+                found += [Candidate.rated(self, (a, b), config, turned, shape, repacking) for config in configs]
         return found or reason
 
     def timer(self, shape: GemmShape, config: PackedConfig, target: Target) -> Timer:
-        steps = ceil_div(shape.k, PACKED_STEP)
+        k_tiles = ceil_div(shape.k, PACKED_K_TILE)
 
-        def cycles(whole: int, parts: int, part_steps: int) -> float:
-            first = _cycles(shape, config, whole, steps, shape.output_bytes, target) if whole else 0
-            return first + (_cycles(shape, config, parts, part_steps, 4, target) if parts else 0)
+        def cycles(whole: int, slices: int, slice_k_tiles: int) -> float:
+            first = _cycles(shape, config, whole, k_tiles, shape.output_bytes, target) if whole else 0
+            return first + (_cycles(shape, config, slices, slice_k_tiles, 4, target) if slices else 0)
 
         return cycles
 
     def raster_group(self, config: PackedConfig, target: Target) -> int:
         return 8  # a tile's weights and activations are of about one size
 
-    def plan(self, candidate: Candidate, tasks: Tasks, epilogue: GemmEpilogue) -> tuple[Launch, Transfers]:
+    def plan(self, candidate: Candidate, work_tiles: WorkTiles, epilogue: GemmEpilogue) -> tuple[Launch, Transfers]:
         config = candidate.config
         assert isinstance(config, PackedConfig)
         a, b = (operand.load.loader for operand in candidate.layout)
         padded, tile = with_zero_rows(a, config.tile.block_m), config.tile
-        plan = PackedMatmul(a, b, padded, config.loads, tasks, epilogue, tile, config.stages, config.resident)
+        plan = PackedMatmul(a, b, padded, config.loads, work_tiles, epilogue, tile, config.stages, config.resident)
         return emit_packed(plan), Transfers(Transfer.by(a), Transfer.by(config.loads.elements), epilogue.width)
 
 
@@ -150,31 +150,39 @@ def _suited(tiles: Sequence[PackedTile], shape: GemmShape) -> list[PackedTile]:
 
 
 def _configs(shape: GemmShape, loads: PackedLoads, tiles: Sequence[PackedTile], target: Target) -> Iterator[Config]:
-    weights, steps = loads.weights, ceil_div(shape.k, PACKED_STEP)
+    weights, k_tiles = loads.weights, ceil_div(shape.k, PACKED_K_TILE)
     for tile in tiles:
         fitting = [n for n in _STAGES if tile.shared_bytes(n, weights) <= target.shared_per_block]
         if not fitting or tile.threads > target.threads_per_block or _registers(shape, loads, tile) > 255:
             continue
         # An SM's share of twice what the memory delivers while a load waits.
         wanted = 2 * MEMORY_LATENCY * target.memory_bandwidth / target.clock_hz / target.sms
-        ahead = max(ceil_div(int(1.25 * wanted), tile.teams * tile.weight_bytes(weights.bits)), 2 + (tile.block_m < 64))
+        ahead = max(
+            ceil_div(int(1.25 * wanted), tile.sliced_k_groups * tile.weight_bytes(weights.bits)),
+            2 + (tile.block_m < 64),
+        )
         stages = min(ahead + 1 + tile.uses_wgmma, fitting[-1])
         if shape.k_is_known:
-            stages = max(min(stages, ceil_div(steps, tile.teams) + 2), fitting[0])
+            stages = max(min(stages, ceil_div(k_tiles, tile.sliced_k_groups) + 2), fitting[0])
         registers = min(_registers(shape, loads, tile) + 24, 255)
         resident = target.resident_blocks(tile.threads, registers, tile.shared_bytes(stages, weights))[0]
-        # With so many steps in each part, 32 rows' partial sums are a quarter of the weights' size.
-        part_steps = max(4 if shape.m <= 16 else 8, 2 * tile.teams)
+        # With so many k-tiles in each slice, 32 rows' partial sums are a quarter of the weights' size.
+        slice_k_tiles = max(4 if shape.m <= 16 else 8, 2 * tile.sliced_k_groups)
         yield PackedConfig(
-            tile=tile, block_k=PACKED_STEP, stages=stages, loads=loads, resident=max(resident, 1), part_steps=part_steps
+            tile=tile,
+            block_k=PACKED_K_TILE,
+            stages=stages,
+            loads=loads,
+            resident=max(resident, 1),
+            slice_k_tiles=slice_k_tiles,
         )
 
 
 def _copies(shape: GemmShape, loads: PackedLoads, tile: PackedTile) -> float:
-    """Per thread and step."""
+    """Per thread and k-tile."""
     copy_bytes = loads.elements.width * dtypes.size_of(loads.elements.matrix.value.dtype)
-    pieces = tile.block_m * PACKED_STEP / shape.a.loader.width + tile.weight_bytes(loads.weights.bits) / copy_bytes
-    return pieces * tile.teams / tile.threads
+    pieces = tile.block_m * PACKED_K_TILE / shape.a.loader.width + tile.weight_bytes(loads.weights.bits) / copy_bytes
+    return pieces * tile.sliced_k_groups / tile.threads
 
 
 def _registers(shape: GemmShape, loads: PackedLoads, tile: PackedTile) -> int:
@@ -183,7 +191,7 @@ def _registers(shape: GemmShape, loads: PackedLoads, tile: PackedTile) -> int:
     return int(tile.block_m * tile.warp_n // 32 + fragments + tables + _copies(shape, loads, tile) + 32)
 
 
-def _pair_instructions(weights: Quantised, uses_wgmma: bool) -> float:
+def _half2_instructions(weights: Quantised, uses_wgmma: bool) -> float:
     is_fp8 = weights.codes.value.dtype in dtypes.FP8
     unpacking = _WIDENING if is_fp8 else _UNPACKING[weights.centred.dtype]
     leaves = {weights.centred, *(leaf for leaf, _ in weights.shared)}
@@ -191,8 +199,8 @@ def _pair_instructions(weights: Quantised, uses_wgmma: bool) -> float:
     def count(value: Expr) -> int:
         if value in leaves or value.op == "const":
             return 0
-        if packed := as_packed(value):
-            return 1 + sum(map(count, packed[1]))
+        if instruction := as_half2(value):
+            return 1 + sum(map(count, instruction[1]))
         nodes = [node for node in postorder([value], lambda node: node not in leaves) if node not in leaves]
         return 3 + 2 * sum(node.op != "const" for node in nodes)
 
@@ -200,17 +208,17 @@ def _pair_instructions(weights: Quantised, uses_wgmma: bool) -> float:
 
 
 def _cycles(
-    shape: GemmShape, config: PackedConfig, blocks: int, steps: int, output_bytes: int, target: Target
+    shape: GemmShape, config: PackedConfig, blocks: int, k_tiles: int, output_bytes: int, target: Target
 ) -> float:
-    """For blocks that each make `steps` steps between their teams, and move `output_bytes` for each result."""
+    """For blocks that each multiply `k_tiles` k-tiles in all, and move `output_bytes` for each result."""
     tile, loads = config.tile, config.loads
     bits, rows, columns = loads.weights.bits, min(tile.block_m, shape.m), min(tile.block_n, shape.n)
-    rounds = ceil_div(blocks, target.sms)  # blocks on the busiest SM
-    together = min(config.resident, rounds)
+    waves = ceil_div(blocks, target.sms)  # blocks on the busiest SM
+    together = min(config.resident, waves)
     bandwidth = min(target.l2_bandwidth / target.clock_hz / min(blocks, target.sms), SM_BYTES_PER_CYCLE)
 
-    # One step of every team.
-    unpacking = 2 * tile.warp_n * _pair_instructions(loads.weights, tile.uses_wgmma)
+    # One k-tile of every warp group.
+    unpacking = 2 * tile.warp_n * _half2_instructions(loads.weights, tile.uses_wgmma)
     issued = unpacking + 3 * _copies(shape, loads, tile) + 32
     if tile.uses_wgmma:
         issued += 48
@@ -221,24 +229,24 @@ def _cycles(
         issued += tile.block_m * (tile.warp_n / 16 + (2.5 if is_paired_anew else 0.5))
         multiplied, flops = tile.block_m, shape.math.flops(target)
         activation_reads = tile.block_n // tile.warp_n
-    math = tile.teams * 2 * multiplied * tile.block_n * PACKED_STEP * target.sms * target.clock_hz / flops
-    shared_bytes = tile.block_m * PACKED_STEP * 2 * (activation_reads + 1) + 2 * tile.weight_bytes(bits)
+    math = tile.sliced_k_groups * 2 * multiplied * tile.block_n * PACKED_K_TILE * target.sms * target.clock_hz / flops
+    shared_bytes = tile.block_m * PACKED_K_TILE * 2 * (activation_reads + 1) + 2 * tile.weight_bytes(bits)
     line_bytes = 16 * bits if loads.elements.k_major else tile.block_n * (32 if loads.packing.along_k else bits) // 8
-    global_bytes = rows * PACKED_STEP * 2 + columns * 16 * bits * max(_LINE_BYTES / line_bytes, 1)
+    global_bytes = rows * PACKED_K_TILE * 2 + columns * 16 * bits * max(_LINE_BYTES / line_bytes, 1)
     # A scheduler with one warp has nothing to run while that warp waits.
     warps = tile.warps * together / _SCHEDULERS
     stalls = 1 + 0.3 / warps**2
     busy = overlapped(
         math * stalls,
         issued * tile.warps / _SCHEDULERS * stalls,
-        tile.teams * shared_bytes / COSTS.shared_bytes_per_cycle,
-        tile.teams * global_bytes / bandwidth,
+        tile.sliced_k_groups * shared_bytes / COSTS.shared_bytes_per_cycle,
+        tile.sliced_k_groups * global_bytes / bandwidth,
     )
     ahead = config.stages - 1 - tile.uses_wgmma
-    # After its barrier, mma.sync has no operand until the first slice is read and unpacked. wgmma still has work.
-    restart = 2 * COSTS.barrier + (0 if tile.uses_wgmma else unpacking / _SLICES * max(tile.warps / _SCHEDULERS, 1))
-    step = max(busy + restart / (together * tile.teams), MEMORY_LATENCY / (ahead * together))
+    # After its barrier, mma.sync has no operand until the first k-block is read and unpacked. wgmma still has work.
+    restart = 2 * COSTS.barrier + (0 if tile.uses_wgmma else unpacking / _K_BLOCKS * max(tile.warps / _SCHEDULERS, 1))
+    k_tile_cycles = max(busy + restart / (together * tile.sliced_k_groups), MEMORY_LATENCY / (ahead * together))
 
-    leaving = tile.teams * tile.block_m * tile.block_n * 8 / COSTS.shared_bytes_per_cycle
+    leaving = tile.sliced_k_groups * tile.block_m * tile.block_n * 8 / COSTS.shared_bytes_per_cycle
     leaving += rows * columns * output_bytes / bandwidth
-    return rounds * (ceil_div(steps, tile.teams) * step + (2 * MEMORY_LATENCY + leaving) / together)
+    return waves * (ceil_div(k_tiles, tile.sliced_k_groups) * k_tile_cycles + (2 * MEMORY_LATENCY + leaving) / together)

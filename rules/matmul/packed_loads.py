@@ -16,7 +16,7 @@ from lightsched.ir import dtypes
 from lightsched.ir.expr import Buffer, Expr, axis, binary, cast, ceil_div, less, reinterpret
 from lightsched.ir.traverse import loads_in, postorder
 from lightsched.kernels.loaders import Loader
-from lightsched.kernels.matmul_packed import PACKED_STEP, TABLE_GROUPS, PackedLoads
+from lightsched.kernels.matmul_packed import PACKED_K_TILE, TABLE_GROUPS, PackedLoads
 from lightsched.rules.matmul.loads import staged_load
 
 _KEEPS_ZEROS_FINITE = {"add", "sub", "mul", "neg", "abs", "min", "max", "cast", "select", "if", "const", "slot"}
@@ -25,7 +25,7 @@ _KEEPS_ZEROS_FINITE = {"add", "sub", "mul", "neg", "abs", "min", "max", "cast", 
 def pads_safely(weights: Quantised) -> bool:
     """Past the end of K the codes and values are zeros, and what the formula makes of them is multiplied by 0."""
     floats = (expr for expr in postorder([weights.formula]) if expr.dtype in dtypes.FLOATS)
-    is_whole = linear(weights.codes.k[0].extent).alignment % PACKED_STEP == 0
+    is_whole = linear(weights.codes.k[0].extent).alignment % PACKED_K_TILE == 0
     return is_whole or all(expr.op in _KEEPS_ZEROS_FINITE for expr in floats)
 
 
@@ -44,7 +44,7 @@ def _element_loaders(packing: Packing) -> Iterator[Loader]:
     matrix = packing.elements
     size = dtypes.size_of(matrix.value.dtype)
     majors = [False] if not packing.along_k else [True, False] if size == 4 else [True]
-    block_k = PACKED_STEP * packing.bits // (8 * size) if packing.along_k else PACKED_STEP
+    block_k = PACKED_K_TILE * packing.bits // (8 * size) if packing.along_k else PACKED_K_TILE
     for copy_bytes in (VECTOR_BYTES, 8, 4):
         for k_major in majors:
             piece = matrix.piece(k_major, width := copy_bytes // size, block_k)
@@ -66,10 +66,10 @@ def _table_loader(matrix: Matrix) -> Loader:
 
 
 def _reshuffled(weights: Quantised, name: str) -> tuple[Packing, Region]:
-    """Lines of whole steps, with neighbours along K in the two halves of a word, so that nothing is paired anew."""
+    """Lines of whole k-tiles, with neighbours along K in the two halves of a word, so that nothing is paired anew."""
     codes, bits = weights.codes, weights.bits
     (k,), count = codes.k, WORD_BITS // bits
-    word = axis("word", simplify(ceil_div(k.extent, PACKED_STEP) * (PACKED_STEP // count)))
+    word = axis("word", simplify(ceil_div(k.extent, PACKED_K_TILE) * (PACKED_K_TILE // count)))
     axes, order = (*codes.batch, *codes.outer, word), (*range(0, count, 2), *range(1, count, 2))
     code = reinterpret(codes.value, "uint8") if codes.value.dtype in dtypes.FP8 else codes.value
 

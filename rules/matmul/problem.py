@@ -12,7 +12,7 @@ from lightsched.analysis.epilogue import Epilogue, finish
 from lightsched.analysis.estimates import can_estimate, estimate
 from lightsched.analysis.group import Group
 from lightsched.analysis.operands import masked, store_if, stride_along
-from lightsched.analysis.runs import Runs
+from lightsched.analysis.runs import RowGroups
 from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, ZERO, Expr, all_of, cast, const, slot
 from lightsched.kernels.epilogue import Resum, total_slot
@@ -47,8 +47,8 @@ class GemmProblem:
     sizes: Mapping[str, int] = attrs.Factory(dict)  # the dims to plan for; the kernel is right for any
     can_split: bool = True
     block_scales: tuple[Expr, ...] = ()  # factors of the term that `product` lacks
-    partner: Expr | None = None  # a slot for the next column's sum, if the stores are made for each pair of columns
-    runs: Runs | None = None  # which are then the product's batch
+    partner: Expr | None = None  # a slot for the next column's sum, in a gated epilogue
+    row_groups: RowGroups | None = None  # which are then the product's batch
 
     def extents(self) -> tuple[int, ...]:
         """M, N and K, as the user wrote them."""
@@ -58,14 +58,14 @@ class GemmProblem:
     @property
     def batch(self) -> Expr:
         """How many matrices of results there are."""
-        return ONE if self.runs else volume(self.product.batch)
+        return ONE if self.row_groups else volume(self.product.batch)
 
     def promotion(self, warp_n: int) -> Promotion | None:
         return promotion_for(self.product, self.block_scales, warp_n) if self.math.promotes else None
 
 
 def prepare_problem(
-    group: Group, form: Rewrite, epilogue: Epilogue, target: Target, runs: Runs | None = None
+    group: Group, form: Rewrite, epilogue: Epilogue, target: Target, row_groups: RowGroups | None = None
 ) -> tuple[GemmProblem, list[Launch]]:
     """Settle what does not depend on the tile. The launches compute what its rewrites need beforehand."""
     product, is_stored, anchor = form.product, form.is_stored, form.product.stage
@@ -95,20 +95,20 @@ def prepare_problem(
         resum = Resum(masked(at(result, product.point), is_stored), slot("sum", result.dtype), serial)
         result = resum.slot
     results, partner = [cast(result, dtype)], None
-    if (pair := epilogue.pair) is not None:
+    if (gate_axis := epilogue.gate_axis) is not None:
         partner = slot("partner", total.dtype)
-        results = [at(results[0], {pair: ZERO}), at(results[0], {pair: ONE, total: partner})]
+        results = [at(results[0], {gate_axis: ZERO}), at(results[0], {gate_axis: ONE, total: partner})]
     stores = tuple(store_if(store.at(product.point), is_stored) for store in finish(epilogue, results))
-    if runs:
-        stores = tuple(Store(store.buffer, *map(runs.known, store.expressions)) for store in stores)
-    if not (pair or runs or _columns_are_contiguous(product, stores)):
+    if row_groups:
+        stores = tuple(Store(store.buffer, *map(row_groups.known, store.expressions)) for store in stores)
+    if not (gate_axis or row_groups or _columns_are_contiguous(product, stores)):
         product = product.transposed()
     chosen = choose_math(product.a, product.b, target, may_be_coarse(anchor.reduction, epilogue, target))
     if block_scales:
         chosen = attrs.evolve(chosen, scale_span=scale_span(product, block_scales))
     layouts = find_layouts(group, product, chosen, target)
     problem = GemmProblem(group, product, chosen, total, stores, epilogue.borders, layouts, target, resum)
-    return attrs.evolve(problem, block_scales=block_scales, partner=partner, runs=runs), launches
+    return attrs.evolve(problem, block_scales=block_scales, partner=partner, row_groups=row_groups), launches
 
 
 def _columns_are_contiguous(product: Contraction, stores: Sequence[Store]) -> bool:
@@ -130,7 +130,7 @@ def _plan_sums(sums: Group, note: str, target: Target) -> list[Launch]:
 
 
 def _without_block_scales(product: Contraction, target: Target) -> tuple[Contraction, tuple[Expr, ...]]:
-    """The same for scales that change along K, which each step's sums then take."""
+    """The same for scales that change along K, which each k-tile's sums then take."""
     math = choose_math(product.a, product.b, target)
     found = split_block_scales(product) if math.a_type == "float32" else None
     if found and choose_math(found[0].a, found[0].b, target).element_bytes < 4:

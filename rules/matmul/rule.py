@@ -83,28 +83,33 @@ class Matmul:
         return self._plan(problem, launches, None)
 
     def plan_combined(self, group: Group, target: Target) -> Plan | Decline:
-        """One product for what would otherwise be several launches: siblings, pairs of results, or runs of rows."""
+        """One product for what would otherwise be several launches: horizontal fusion, a gated epilogue or groups."""
         combined = find_combined(group)
         if isinstance(combined, Decline):
             return combined
-        group, product, epilogue, runs = combined.group, combined.product, combined.epilogue, combined.runs
+        group, product, epilogue, row_groups = combined.group, combined.product, combined.epilogue, combined.row_groups
         if not product.rows:
             single_row = delegate("Matmul", "GEMV", plan_gemv(group, target, {}, epilogue))
             return Plan(single_row) if single_row else Decline("GEMV declines its single row")
-        problem, launches = prepare_problem(group, Rewrite(product), epilogue, target, runs)
+        problem, launches = prepare_problem(group, Rewrite(product), epilogue, target, row_groups)
         if not combined.is_kept_by(problem.product):
             return Decline("a rewrite reorders its rows or columns")
         plan = self._plan(problem, launches, epilogue)
-        if runs and isinstance(plan, Plan) and any(runs.numbers in launch.buffers for launch in plan.launches):
-            return Decline(f"it reads '{runs.numbers.name}' at other rows than its own")
+        if (
+            row_groups
+            and isinstance(plan, Plan)
+            and any(row_groups.numbers in launch.buffers for launch in plan.launches)
+        ):
+            return Decline(f"it reads '{row_groups.numbers.name}' at other rows than its own")
         return plan
 
     def _plan(self, problem: GemmProblem, launches: list[Launch], epilogue: Epilogue | None) -> Plan | Decline:
         """`launches`, and then a kernel for each range of sizes."""
         group, target, anchor = problem.group, problem.target, problem.product.stage
         variants: list[tuple[SizeRange, Plan | Candidate]] = []
-        for served in size_ranges(attrs.evolve(problem.product, batch=()) if problem.runs else problem.product, target):
-            sizes, is_single_row = served.typical, served.when.op == "eq" and not problem.runs
+        product = attrs.evolve(problem.product, batch=()) if problem.row_groups else problem.product
+        for served in size_ranges(product, target):
+            sizes, is_single_row = served.typical, served.when.op == "eq" and not problem.row_groups
             if is_single_row and (gemv := delegate("Matmul", "GEMV", plan_gemv(group, target, sizes, epilogue))):
                 variants.append((served, Plan(gemv)))
                 continue

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import attrs
 
 from lightsched.kernels.epilogue import GemmEpilogue
-from lightsched.kernels.tasks import Tasks
+from lightsched.kernels.tasks import WorkTiles
 from lightsched.plan import Launch
 from lightsched.rules.matmul.choices import Config, PassedOver, Transfers
-from lightsched.rules.matmul.cost import GemmShape, packing_seconds
+from lightsched.rules.matmul.cost import GemmShape, repack_seconds
 from lightsched.rules.matmul.operands import Layout
 from lightsched.rules.matmul.problem import GemmProblem
 from lightsched.rules.matmul.splits import KernelModel, Timer
@@ -22,7 +22,7 @@ _SHORTLIST = 14  # of the tiles that suit a range's typical size, those that are
 
 
 class MainLoop(Protocol):
-    """A kernel for the sum over K. Packs, splits and the epilogue around it are the same for all."""
+    """A kernel for the sum over K. Repacks, splits and the epilogue around it are the same for all."""
 
     name: str
     tile_type: type
@@ -38,9 +38,9 @@ class MainLoop(Protocol):
         """The cost model of one of its configs."""
 
     def raster_group(self, config: Any, target: Target) -> int:
-        """The rows of tiles that make the tasks in flight cover a square, which shares the most data."""
+        """The rows of tiles that make the work tiles in flight cover a square, which shares the most data."""
 
-    def plan(self, candidate: Candidate, tasks: Tasks, epilogue: GemmEpilogue) -> tuple[Launch, Transfers]:
+    def plan(self, candidate: Candidate, work_tiles: WorkTiles, epilogue: GemmEpilogue) -> tuple[Launch, Transfers]:
         """The product's launch, and how its data travels."""
 
 
@@ -52,23 +52,23 @@ class Candidate:
     layout: Layout
     config: Config
     problem: GemmProblem = attrs.field(eq=False)
-    seconds: float = attrs.field(eq=False)  # estimated, with the packs
+    seconds: float = attrs.field(eq=False)  # estimated, with the repacks
     passed_over: tuple[PassedOver, ...] = attrs.field(default=(), eq=False)
 
     @staticmethod
     def rated(
-        loop: MainLoop, layout: Layout, config: Config, problem: GemmProblem, shape: GemmShape, packing: float
+        loop: MainLoop, layout: Layout, config: Config, problem: GemmProblem, shape: GemmShape, repacking: float
     ) -> Candidate:
         model = KernelModel(shape, config, problem.target, loop.timer(shape, config, problem.target))
-        return Candidate(loop, layout, config, problem, packing + model.best_seconds())
+        return Candidate(loop, layout, config, problem, repacking + model.best_seconds())
 
     def model_at(self, sizes: Mapping[str, int]) -> KernelModel:
         shape, target = GemmShape.of(attrs.evolve(self.problem, sizes=sizes), self.layout), self.problem.target
         return KernelModel(shape, self.config, target, self.loop.timer(shape, self.config, target))
 
     @property
-    def packs(self) -> int:
-        return sum(operand.pack is not None for operand in self.layout)
+    def repacks(self) -> int:
+        return sum(operand.repack is not None for operand in self.layout)
 
 
 def choose(
@@ -107,7 +107,7 @@ def _ranked_over(candidates: Sequence[Candidate], problems: Sequence[GemmProblem
     def score(candidate: Candidate) -> float:
         loop, layout = candidate.loop, candidate.layout
         if id(layout) not in sized:
-            sized[id(layout)] = [(each, GemmShape.of(each, layout), packing_seconds(each, layout)) for each in problems]
+            sized[id(layout)] = [(each, GemmShape.of(each, layout), repack_seconds(each, layout)) for each in problems]
         times = (Candidate.rated(loop, layout, candidate.config, *each).seconds for each in sized[id(layout)])
         return math.prod(seconds - loop.tie_seconds for seconds in times)
 
@@ -127,6 +127,6 @@ def _why_not(offered: Sequence[Candidate] | str, best: Candidate) -> str:
         return offered
     if best is offered[0]:
         return "`choice` passed over it"
-    if offered[0].packs > best.packs:
-        return f"an operand would need a pack, which costs more than {offered[0].loop.name} saves"
+    if offered[0].repacks > best.repacks:
+        return f"an operand would need a repack, which costs more than {offered[0].loop.name} saves"
     return f"the cost model prefers {best.loop.name}'s {best.loop.strength} for this shape"

@@ -1,6 +1,6 @@
-"""Whether to split the last round's tiles along K, so that no SM idles while others finish.
+"""Whether to split the last wave's tiles along K, so that no SM idles while others finish.
 
-The tiles of full rounds are never split, so partial sums take room for a few rounds at most, whatever the sizes.
+The tiles of full waves are never split, so partial sums take room for a few waves at most, whatever the sizes.
 """
 
 from __future__ import annotations
@@ -19,14 +19,14 @@ from lightsched.target import Target
 from lightsched.timing import LAUNCH_SECONDS, MEMORY_LATENCY, launch_seconds, memory_seconds, overlapped
 
 _LEAST_GAIN = 1.02  # less is finer than the model can tell, and not worth a workspace
-_ROUNDS_OF_PARTS = (0.5, 1, 2, 3, 4)
+_WAVES_OF_SLICES = (0.5, 1, 2, 3, 4)
 _MOST_CASES = 6  # that the host tells apart at each call
 
-# A main loop's cycles for so many whole tiles, then so many parts of so many steps each.
+# A main loop's cycles for so many whole tiles, then so many slices of so many k-tiles each.
 Timer = Callable[[int, int, int], float]
 
 
-def parts_at_once(splits: int) -> int:
+def slices_at_once(splits: int) -> int:
     """How many partial sums a thread of the finishing launch has in flight."""
     return 4 if splits <= 4 else 8 if splits <= 16 else 16
 
@@ -42,17 +42,17 @@ class KernelModel:
 
     @property
     def tiles(self) -> int:
-        return self.shape.tiles(*self.config.task[:2])
+        return self.shape.tiles(*self.config.work_shape[:2])
 
     @property
-    def steps(self) -> int:
+    def k_tiles(self) -> int:
         return ceil_div(self.shape.k, self.config.block_k)
 
     def seconds(self, tiles: int, splits: int) -> tuple[float, float]:
         """The product's launch and the finishing one."""
         shape, target = self.shape, self.target
-        split_tiles = tiles % self.config.slots(target) if splits > 1 else 0
-        cycles = self.timer(tiles - split_tiles, split_tiles * splits, ceil_div(self.steps, splits))
+        split_tiles = tiles % self.config.wave_size(target) if splits > 1 else 0
+        cycles = self.timer(tiles - split_tiles, split_tiles * splits, ceil_div(self.k_tiles, splits))
         split_results = shape.results * split_tiles / max(self.tiles, tiles)
         partials = split_results * splits * dtypes.size_of(shape.math.accumulator_type)
         evicted = max(partials - target.l2_bytes / 2, 0)
@@ -61,15 +61,15 @@ class KernelModel:
         if not split_tiles:
             return product, 0.0
         finish = launch_seconds(target, split_results * shape.output_bytes + evicted, cached_bytes=partials - evicted)
-        return product, finish + (ceil_div(splits, parts_at_once(splits)) - 1) * MEMORY_LATENCY / target.clock_hz
+        return product, finish + (ceil_div(splits, slices_at_once(splits)) - 1) * MEMORY_LATENCY / target.clock_hz
 
     def options(self, tiles: int) -> dict[int, float]:
-        """The time with room for each number of parts. With none, nothing is split."""
-        slots, most = self.config.slots(self.target), self.steps // self.config.fewest_steps
+        """The time with room for each number of slices. With none, nothing is split."""
+        wave_size, most = self.config.wave_size(self.target), self.k_tiles // self.config.fewest_k_tiles
         times = {1: sum(self.seconds(tiles, 1))}
-        if not self.shape.can_split or most < 2 or tiles % slots == 0:
+        if not self.shape.can_split or most < 2 or tiles % wave_size == 0:
             return {0: times[1]}
-        rooms = {room: max(min(room // (tiles % slots), most), 1) for room in _rooms(slots)}
+        rooms = {room: max(min(room // (tiles % wave_size), most), 1) for room in _rooms(wave_size)}
         times |= {splits: _LEAST_GAIN * sum(self.seconds(tiles, splits)) for splits in set(rooms.values()) - {1}}
         return {room: times[splits] for room, splits in rooms.items()}
 
@@ -77,13 +77,13 @@ class KernelModel:
         return min(self.options(self.tiles).values())
 
 
-def _rooms(slots: int) -> list[int]:
-    return [0, *(int(rounds * slots) for rounds in _ROUNDS_OF_PARTS)]
+def _rooms(wave_size: int) -> list[int]:
+    return [0, *(int(waves * wave_size) for waves in _WAVES_OF_SLICES)]
 
 
 @attrs.frozen
 class _Case:
-    """The sizes of the last round up to `last`, and their summed time with each room."""
+    """The sizes of the last wave up to `last`, and their summed time with each room."""
 
     last: int
     times: dict[int, float]
@@ -99,21 +99,21 @@ class _Case:
         return min(self.joined(later).times.values()) - self.times[self.room] - later.times[later.room]
 
 
-def choose_splits(models: Sequence[KernelModel], tile_counts: range, last_round: Expr, steps: Expr) -> Expr:
-    """The parts for each tile of the last round, as a size. `models` are one kernel's, at sizes that it serves."""
-    slots = models[0].config.slots(models[0].target)
-    first_counts = {tiles % slots: tiles for tiles in reversed(tile_counts[:slots]) if tiles % slots}
+def choose_splits(models: Sequence[KernelModel], tile_counts: range, last_wave: Expr, k_tiles: Expr) -> Expr:
+    """The slices for each tile of the last wave, as a size. `models` are one kernel's, at sizes that it serves."""
+    wave_size = models[0].config.wave_size(models[0].target)
+    first_counts = {tiles % wave_size: tiles for tiles in reversed(tile_counts[:wave_size]) if tiles % wave_size}
     cases = []
     for size, tiles in sorted(first_counts.items()):
         options = min(models, key=lambda model: abs(model.tiles - tiles)).options(tiles)
-        cases.append(_Case(size, {room: options.get(room, float("inf")) for room in _rooms(slots)}))
+        cases.append(_Case(size, {room: options.get(room, float("inf")) for room in _rooms(wave_size)}))
     cases = _merged(cases)
     if not any(case.room for case in cases):
         return ONE
     room = const(cases[-1].room)
     for case in reversed(cases[:-1]):
-        room = select(at_most(last_round, case.last), const(case.room), room)
-    return simplify(binary("max", binary("min", room // last_round, steps // models[0].config.fewest_steps), 1))
+        room = select(at_most(last_wave, case.last), const(case.room), room)
+    return simplify(binary("max", binary("min", room // last_wave, k_tiles // models[0].config.fewest_k_tiles), 1))
 
 
 def _merged(cases: Sequence[_Case]) -> list[_Case]:

@@ -26,10 +26,10 @@ from lightsched.kernels.matmul_wgmma import (
     WgmmaTile,
     emit_wgmma,
 )
-from lightsched.kernels.tasks import Tasks
+from lightsched.kernels.tasks import WorkTiles
 from lightsched.plan import Launch
 from lightsched.rules.matmul.choices import Transfer, Transfers
-from lightsched.rules.matmul.cost import COSTS, GemmShape, packing_seconds
+from lightsched.rules.matmul.cost import COSTS, GemmShape, repack_seconds
 from lightsched.rules.matmul.epilogue import count_operations, fused_epilogue
 from lightsched.rules.matmul.operands import Operand
 from lightsched.rules.matmul.problem import GemmProblem
@@ -45,8 +45,8 @@ from lightsched.rules.matmul.wgmma_cost import (
 from lightsched.target import Target
 
 _FEWEST_ROWS = 17  # mma.sync has tiles of 16
-_FEWEST_MULTIPLIES = 64**3  # one step of the smallest tile
-_MOST_SHORT_STEPS = 8
+_FEWEST_MULTIPLIES = 64**3  # one k-tile of the smallest tile
+_MOST_SHORT_K_TILES = 8
 _LEAST_BOX = 32  # rows or columns; smaller boxes would keep the one issuing thread too busy
 _LIGHT_OPERATIONS = 16  # an epilogue with no maths function
 _UNROLLED_OPERATIONS = 64  # the epilogue of a TMA store is written out for every accumulator that a thread holds
@@ -70,10 +70,10 @@ class Wgmma:
         if min(m, n) < _FEWEST_ROWS and not tiles:
             return f"a side of {min(m, n)} would leave most of a 64-wide tile empty"
         if m * n * k < _FEWEST_MULTIPLIES and not tiles:
-            return "the product is smaller than one step of one tile"
+            return "the product is smaller than one k-tile of one tile"
 
         found = []
-        reason = "an operand must pass through registers, and no pack avoids that"
+        reason = "an operand must pass through registers, and no repack avoids that"
         operations, output = _epilogue_operations(problem)
         stored_bytes = (
             estimate(output.buffer.size, problem.sizes) * dtypes.size_of(output.buffer.dtype) if output else 0
@@ -84,13 +84,13 @@ class Wgmma:
             if left is None or right is None:
                 continue
             reason = f"no tile fits the registers and shared memory of {target.name}"
-            shape, packing = GemmShape.of(problem, layout), packing_seconds(problem, layout)
+            shape, repacking = GemmShape.of(problem, layout), repack_seconds(problem, layout)
             for tile in tiles or WGMMA_TILES:
                 a, b = _fit(left, tile.block_m, tile.cluster_n), _fit(right, tile.block_n, tile.cluster_m)
                 if a is None or b is None:
                     continue
                 if config := wgmma_config(shape, tile, (not a.boxes, not b.boxes), operations, stored_bytes, target):
-                    found.append(Candidate.rated(self, layout, config, problem, shape, packing))
+                    found.append(Candidate.rated(self, layout, config, problem, shape, repacking))
         return found or reason
 
     def timer(self, shape: GemmShape, config: WgmmaConfig, target: Target) -> Timer:
@@ -98,9 +98,9 @@ class Wgmma:
 
     def raster_group(self, config: WgmmaConfig, target: Target) -> int:
         side = (target.sms * config.tile.block_m * config.tile.block_n) ** 0.5
-        return 1 << max(round(side * 1.4 / config.task[0]).bit_length() - 1, 0)
+        return 1 << max(round(side * 1.4 / config.work_shape[0]).bit_length() - 1, 0)
 
-    def plan(self, candidate: Candidate, tasks: Tasks, epilogue: GemmEpilogue) -> tuple[Launch, Transfers]:
+    def plan(self, candidate: Candidate, work_tiles: WorkTiles, epilogue: GemmEpilogue) -> tuple[Launch, Transfers]:
         config, problem = candidate.config, candidate.problem
         assert isinstance(config, WgmmaConfig)
         tile, target = config.tile, problem.target
@@ -108,15 +108,15 @@ class Wgmma:
         assert left and right
         a, b = _fit(left, tile.block_m, tile.cluster_n), _fit(right, tile.block_n, tile.cluster_m)
         assert a and b
-        output = _output_boxes(problem, epilogue) if tasks.has_whole_tiles else None
-        # Fewer clusters would mix the rounds of whole tiles with those of parts.
-        is_even = tasks.count.op == "const" and not (tasks.has_parts and tasks.has_whole_tiles)
+        output = _output_boxes(problem, epilogue) if work_tiles.has_whole_tiles else None
+        # Fewer clusters would mix the waves of whole tiles with those of slices.
+        is_even = work_tiles.count.op == "const" and not (work_tiles.has_slices and work_tiles.has_whole_tiles)
         # A thread has a quarter of the tile's columns, and a register has four bytes.
         room = config.input_registers * 16 // tile.block_n
         plan = WgmmaMatmul(
             a,
             b,
-            tasks,
+            work_tiles,
             epilogue,
             output,
             tile,
@@ -124,20 +124,20 @@ class Wgmma:
             config.epilogue_bytes,
             config.producer_registers,
             _column_inputs(epilogue, a, b, room) if output else (),
-            cluster_count(tasks.count.value if is_even else None, tile, target),
+            cluster_count(work_tiles.count.value if is_even else None, tile, target),
             config.streams_output,
             has_heavy_epilogue=count_operations(epilogue.stores) > _LIGHT_OPERATIONS,
             promotion=problem.promotion(tile.block_n),
-            last_slices=4 if problem.math.promotes else _last_slices(tasks),
+            last_k_blocks=4 if problem.math.promotes else _last_k_blocks(work_tiles),
         )
         loads = _transfer(a, tile.cluster_n), _transfer(b, tile.cluster_m)
         return emit_wgmma(plan), Transfers(*loads, None if output else epilogue.width)
 
 
-def _last_slices(tasks: Tasks) -> int:
-    """A short sum leaves out its padding, if every task ends where K does. A long one keeps its code small."""
-    k, block_k = volume(tasks.a.k), tasks.task[2]
-    if k.op != "const" or k.value > _MOST_SHORT_STEPS * block_k or tasks.has_parts or tasks.runs:
+def _last_k_blocks(work_tiles: WorkTiles) -> int:
+    """A short sum leaves out its padding, if every work tile ends where K does. A long one keeps its code small."""
+    k, block_k = volume(work_tiles.a.k), work_tiles.work_shape[2]
+    if k.op != "const" or k.value > _MOST_SHORT_K_TILES * block_k or work_tiles.has_slices or work_tiles.row_groups:
         return 4
     return (k.value - 1) % block_k // (block_k // 4) + 1
 
@@ -185,7 +185,7 @@ def _fit(load: WgmmaLoad, outer: int, sharers: int) -> WgmmaLoad | None:
 
 def _output_boxes(problem: GemmProblem, epilogue: GemmEpilogue) -> Boxes | None:
     """The boxes in which TMA can make the stores."""
-    if epilogue.resum or epilogue.partner or problem.runs:
+    if epilogue.resum or epilogue.partner or problem.row_groups:
         return None
     if len(epilogue.stores) != 1 or count_operations(epilogue.stores) > _UNROLLED_OPERATIONS:
         return None
@@ -202,7 +202,7 @@ def _output_boxes(problem: GemmProblem, epilogue: GemmEpilogue) -> Boxes | None:
 
 
 def _epilogue_operations(problem: GemmProblem) -> tuple[int, Boxes | None]:
-    """Instructions for each result, and TMA's boxes. Without those there are also the strip, addresses and stores."""
+    """Instructions for each result, and TMA's boxes. Without those there are also the subtile, addresses and stores."""
     a, b = problem.layouts[0]
     epilogue = fused_epilogue(problem, a.load.loader, b.load.loader)
     operations = count_operations(problem.stores)

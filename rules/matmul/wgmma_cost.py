@@ -31,7 +31,7 @@ WGMMA_TILES = tuple(
 
 _STAGES = range(3, 9)
 _EPILOGUE_BYTES = (8192, 4096)  # for each consumer warp: four or two boxes of a TMA store
-_PARTIAL_OPERATIONS = 3  # to pass a partial sum through the strip
+_PARTIAL_OPERATIONS = 3  # to pass a partial sum through the subtile
 _LEAST_PRODUCER_REGISTERS = 40
 _LOOP_REGISTERS = 32  # of a producer that copies, besides its cursors, and of a consumer's main loop
 _EPILOGUE_REGISTERS = 64  # of a consumer, besides its accumulators
@@ -43,14 +43,14 @@ class WgmmaConfig(Config):
     producer_registers: int
     input_registers: int  # what a consumer has left to hold the epilogue's inputs
     streams_output: bool  # it is too large to be worth keeping in L2
-    copying: float  # the producer's cycles for one step's cp.async
+    copying: float  # the producer's cycles for one k-tile's cp.async
     epilogue_operations: int  # for each result
 
     @property
-    def task(self) -> tuple[int, int, int]:
+    def work_shape(self) -> tuple[int, int, int]:
         return self.tile.block_m * self.tile.cluster_m, self.tile.block_n * self.tile.cluster_n, self.block_k
 
-    def slots(self, target: Target) -> int:
+    def wave_size(self, target: Target) -> int:
         return target.sms // self.tile.cluster
 
     def words(self) -> list[str]:
@@ -102,10 +102,10 @@ def wgmma_config(
     )
 
 
-def cluster_count(tasks: int | None, tile: WgmmaTile, target: Target) -> int:
-    """The fewest clusters that need no more rounds than all would: the others could only compete for L2."""
+def cluster_count(work_tiles: int | None, tile: WgmmaTile, target: Target) -> int:
+    """The fewest clusters that need no more waves than all would: the others could only compete for L2."""
     most = target.sms // tile.cluster
-    return ceil_div(tasks, ceil_div(tasks, most)) if tasks else most
+    return ceil_div(work_tiles, ceil_div(work_tiles, most)) if work_tiles else most
 
 
 def _divide_memory(shape: GemmShape, tile: WgmmaTile, target: Target) -> tuple[int, int] | None:
@@ -121,11 +121,11 @@ def _divide_memory(shape: GemmShape, tile: WgmmaTile, target: Target) -> tuple[i
 
 
 def wgmma_timer(shape: GemmShape, config: WgmmaConfig, target: Target) -> Timer:
-    tile, steps = config.tile, ceil_div(shape.k, config.block_k)
+    tile, k_tiles = config.tile, ceil_div(shape.k, config.block_k)
     rows, columns = min(tile.block_m, shape.m), min(tile.block_n, shape.n)
     line_bytes = min(LINE_BYTES, shape.math.element_bytes * shape.k)
 
-    # One step of one block, in cycles. Each wgmma reads its 64 rows of A and the whole of B.
+    # One k-tile of one block, in cycles. Each wgmma reads its 64 rows of A and the whole of B.
     operations = 2 * tile.block_m * tile.block_n * config.block_k
     math = operations * target.sms * target.clock_hz / target.peak_flops(shape.math.name)
     promoting = shape.math.promotes * tile.block_m * tile.block_n / 128 * (2 if shape.math.scale_span == 1 else 1)
@@ -136,28 +136,28 @@ def wgmma_timer(shape: GemmShape, config: WgmmaConfig, target: Target) -> Timer:
     from_l2 = (a_weight * rows / tile.cluster_n + b_weight * columns / tile.cluster_m) * line_bytes
     into_sm = (rows + columns) * line_bytes / COSTS.tma_bytes_per_cycle
 
-    def rounds(tasks: int, steps: int, operations: int, output_bytes: int, reuse: float) -> tuple[float, float]:
-        """The cycles for these tasks, and what the last round takes more if nothing follows to hide its epilogue."""
-        clusters = cluster_count(tasks, tile, target)
+    def waves(work_tiles: int, k_tiles: int, operations: int, output_bytes: int, reuse: float) -> tuple[float, float]:
+        """These work tiles' cycles, and what the last wave takes more if nothing follows to hide its epilogue."""
+        clusters = cluster_count(work_tiles, tile, target)
         l2_rate = target.l2_bandwidth / target.clock_hz / (clusters * tile.cluster)
         arriving = max(from_l2 / (COSTS.tma_l2_reuse * l2_rate), into_sm)
-        step = overlapped(math + COSTS.wgmma_gap, shared, arriving, config.copying, promoting)
-        main_loop = steps * max(step, shape.latency(*config.task[:2], target) / (config.stages - 2))
+        k_tile_cycles = overlapped(math + COSTS.wgmma_gap, shared, arriving, config.copying, promoting)
+        main_loop = k_tiles * max(k_tile_cycles, shape.latency(*config.work_shape[:2], target) / (config.stages - 2))
 
         # In ping-pong a consumer has half the warps for its epilogue, but the other's main loop hides it.
         issuing = tile.block_m * tile.block_n * (operations + 2) / 128 * (1.5 if tile.ping_pong else 1)
         epilogue = overlapped(issuing, rows * columns * output_bytes / min(reuse * l2_rate, COSTS.tma_bytes_per_cycle))
         alone = main_loop + epilogue
         each = max(overlapped(main_loop, epilogue), alone / 2) if tile.ping_pong else alone
-        return ceil_div(tasks, clusters) * each, alone - each
+        return ceil_div(work_tiles, clusters) * each, alone - each
 
-    def cycles(whole: int, parts: int, part_steps: int) -> float:
+    def cycles(whole: int, slices: int, slice_k_tiles: int) -> float:
         total, last = COSTS.wgmma_start + COSTS.cluster_start * (tile.cluster > 1) + 2.0 * MEMORY_LATENCY, 0.0
         if whole:
-            time, last = rounds(whole, steps, config.epilogue_operations, shape.output_bytes, COSTS.tma_l2_reuse)
+            time, last = waves(whole, k_tiles, config.epilogue_operations, shape.output_bytes, COSTS.tma_l2_reuse)
             total += time
-        if parts:
-            time, last = rounds(parts, part_steps, _PARTIAL_OPERATIONS, 4, 1)
+        if slices:
+            time, last = waves(slices, slice_k_tiles, _PARTIAL_OPERATIONS, 4, 1)
             total += time
         return total + last
 

@@ -1,1 +1,1 @@
-"""What Fallback is made of. The other rules use it for borders, packs and second passes."""
+"""What Fallback is made of. The other rules use it for borders, repacks and second passes."""

@@ -23,7 +23,7 @@ _FEWEST_TERMS_PER_SM = 2**14  # a scattered load takes about a clock for each la
 _LEAST_REUSE = 32
 
 
-def pack_filters(region: Region, serial: SerialReduction, target: Target) -> tuple[SerialReduction, list[Launch]]:
+def repack_filters(region: Region, serial: SerialReduction, target: Target) -> tuple[SerialReduction, list[Launch]]:
     """The reduction, reading copies with the region's last axis innermost where that pays, and their launches."""
     axes, taps = long_axes(region.axes), long_axes(serial.reduction.axes)
     is_large = region.stores and estimate(volume(axes + taps)) >= _FEWEST_TERMS_PER_SM * target.sms
@@ -37,10 +37,10 @@ def pack_filters(region: Region, serial: SerialReduction, target: Target) -> tup
         is_filter = varies(offset, channel) and varies_with_any(offset, taps) and not varies_with_any(read, pixels)
         if is_filter and stride_along(offset, [channel]) not in (ZERO, ONE):
             box = (*(tap for tap in taps if varies(read, tap)), channel)
-            name = f"packed filter {len(copies)} of {region.stores[0].buffer.name}"
+            name = f"repacked filter {len(copies)} of {region.stores[0].buffer.name}"
             buffer = Buffer(name, tuple(each.extent for each in box), read.dtype)
             place = flatten(box, buffer.shape)
             copies[read] = fetch(buffer, place)
             copy = plan_regions([Region(box, (Store(buffer, place, read),))], target)
-            launches += preparing(copy, f"packs {read.value.name} with its channels last", "pack")
+            launches += preparing(copy, f"repacks {read.value.name} with its channels last", "repack")
     return attrs.evolve(serial, values=tuple(replace(value, copies) for value in serial.values)), launches

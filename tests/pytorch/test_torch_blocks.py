@@ -85,7 +85,7 @@ class LlamaLayer(nn.Module):
 
 
 def working_launches(schedule):
-    """Without those that only pack an operand."""
+    """Without those that only repack an operand."""
     return [launch for launch in schedule.report() if launch["stages"]]
 
 

@@ -133,12 +133,12 @@ class Bottleneck(nn.Module):
 
 
 @pytest.mark.parametrize("target", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90a"])
-def test_a_channels_first_residual_network_packs_only_its_picture(target):
+def test_a_channels_first_residual_network_repacks_only_its_picture(target):
     with torch.device("meta"):
         stem = nn.Conv2d(3, 64, 7, 2, 3), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
         blocks = Bottleneck(64, 64, 1), Bottleneck(256, 128, 2), Bottleneck(512, 128, 1)
         model = nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)).half().eval()
         picture = torch.empty(32, 3, 224, 224).half()
     (schedule,) = lightsched.pytorch.schedules(frozen(model, target=target), picture)
-    (pack,) = [launch for launch in schedule.report() if not launch["stages"]]
-    assert pack["read_bytes"] == picture.nbytes
+    (repack,) = [launch for launch in schedule.report() if not launch["stages"]]
+    assert repack["read_bytes"] == picture.nbytes

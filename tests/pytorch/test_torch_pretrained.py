@@ -60,7 +60,7 @@ def test_every_convolution_of_resnet50_is_fused_on_tensor_cores(harness, layout,
         assert sum(has(launch, word) for launch in launches) == count
 
 
-def test_a_frozen_channels_first_resnet50_packs_only_its_picture(harness):
+def test_a_frozen_channels_first_resnet50_repacks_only_its_picture(harness):
     model = pytest.importorskip("transformers").AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
     model, x = model.eval().to(harness.place, torch.float16), torch.zeros(1, 3, 224, 224, dtype=torch.float16)
     (schedule,) = schedules(harness.compile(model, freeze=True), x)

@@ -1,4 +1,4 @@
-"""Attention's wgmma kernel on the simulator: ragged edges, more tasks than blocks, and each order of the warps."""
+"""Attention's wgmma kernel on the simulator: ragged edges, more work tiles than blocks, and each order of the warps."""
 
 import functools
 
@@ -55,7 +55,7 @@ def check(device, monkeypatch):
         slow(256, 256, "float16", 64),
     ],
 )
-def test_a_block_takes_several_tasks(head, value_head, dtype, block_n, check):
+def test_a_block_takes_several_work_tiles(head, value_head, dtype, block_n, check):
     sizes = shapes(150, 300, head, value_head)
     inputs = normal(sizes, dtype)
     assert check(attention(sizes, dtype), inputs, exact(**inputs), orders=(0, 1, 2)).candidate.block_n == block_n

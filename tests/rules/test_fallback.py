@@ -189,7 +189,7 @@ def depthwise(multiplier=1, kernel_layout="OHWI", size=24, taps=3):
 def test_depthwise_weights_are_packed_with_their_channels_last(device, multiplier, taps):
     module = depthwise(multiplier, taps=taps)
     schedule = assert_exact(module, device, free_launches(sms=1))
-    assert labels_of(schedule) == ["pack", "window"]
+    assert labels_of(schedule) == ["repack", "window"]
     assert profile(schedule, small_integers(module))[-1]["sector_efficiency"] > 0.9
 
 
@@ -198,10 +198,14 @@ def test_depthwise_weights_are_left_alone_if_they_lie_well_or_the_work_is_small(
         assert labels_of(ls.apply_default_schedule(module, free_launches(sms=1))) == ["window"]
 
 
-def test_two_filters_from_one_buffer_get_a_pack_each(device):
+def test_two_filters_from_one_buffer_get_a_repack_each(device):
     x, w, r = te.placeholder((400, 16), name="x"), te.placeholder((16, 6), name="w"), te.reduce_axis(3)
     y = te.compute((398, 16), lambda i, c: te.sum(x[i + r, c] * w[c, r] - w[c, r + 3], r))
-    assert labels_of(assert_exact(te.function([x, w, y]), device, free_launches(sms=1))) == ["pack", "pack", "window"]
+    assert labels_of(assert_exact(te.function([x, w, y]), device, free_launches(sms=1))) == [
+        "repack",
+        "repack",
+        "window",
+    ]
 
 
 def test_a_zero_that_is_no_pad_keeps_its_condition(device):

@@ -53,7 +53,7 @@ def test_a_map_holds_the_elements_that_the_access_names():
             assert len(range(slide.lower, slide.size.value + slide.upper, slide.step)) == slide.position.extent.value
         for _ in range(20):
             line, k = (const(int(random.integers(volume(axes).value))) for axes in (matrix.outer, matrix.k))
-            origin, tap = ([each.value for each in part] for part in windows.corner(k, line, {}))
+            origin, tap = ([each.value for each in part] for part in windows.coordinates(k, line, {}))
             place = np.add(origin, [0, *tap, 0])
             offset, guard = (at(arg, unflatten(line, matrix.outer) | unflatten(k, matrix.k)) for arg in access.args)
             assert ((place >= 0) & (place < sizes)).all() == (guard is TRUE), access

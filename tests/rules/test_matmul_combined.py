@@ -1,4 +1,4 @@
-"""Siblings, pairs and runs: products that one launch runs where several would."""
+"""Horizontal fusion, gated epilogues and grouped GEMMs: products that one launch runs where several would."""
 
 import numpy as np
 import pytest
@@ -30,7 +30,7 @@ def gated(rows, width=14336, depth=4096):
 def test_few_rows_are_one_launch_and_many_keep_their_tensor_maps(gpu):
     schedule = ls.apply_default_schedule(gated(te.var("rows")), gpu)
     assert rules_of(schedule, {"rows": 1}) == ["GEMV"] and schedule.workspace_bytes({"rows": 1}) == 0
-    assert gemm_of(schedule, {"rows": 16}).joins and gemm_of(schedule, {"rows": 16}).has_pairs
+    assert gemm_of(schedule, {"rows": 16}).joins and gemm_of(schedule, {"rows": 16}).is_gated
     if gpu == "h100":
         assert [gemm.transfers.b.unit[:3] for gemm in choices_of(schedule, Gemm, {"rows": 8192})] == ["TMA", "TMA"]
 
@@ -43,14 +43,14 @@ def test_the_way_back_and_a_users_rule_keep_products_apart():
         assert rules_of(ls.apply_default_schedule(gated(8, 64, 64), "sm_80", rules=rules)) == ["Matmul", "Matmul"]
 
 
-def test_a_product_that_needs_its_sibling_stays_apart(device):
+def test_a_product_that_needs_the_other_is_not_fused_horizontally(device):
     x, w = half(64, 64), half(64, 64, name="w")
     first = ops.clip(ops.dense(x, w), -2, 2)
     assert len(assert_exact(te.function([x, w, first, ops.dense(x, first)]), device).report()) == 2
 
 
 @pytest.mark.parametrize("rows", [1, 5])
-def test_siblings_join_though_only_some_are_rounded(rows, device):
+def test_products_fuse_horizontally_though_only_some_are_rounded(rows, device):
     x, w, v = half(rows, 64), half(32, 64, name="w"), half(48, 64, name="v")
     module = te.function([x, w, v, ops.matmul(x, w, False, True), ops.matmul(x, v, False, True, "float32")])
     assert len(assert_exact(module, device).report()) == 1
@@ -65,16 +65,16 @@ def test_a_rotation_of_part_of_each_head_joins_its_product(rows, device):
     assert len(assert_exact(te.function([x, w, rotated]), device).report()) == 1
 
 
-def experts(rows, runs, width, depth):
-    x, w, ends = half(rows, depth), half(runs, width, depth, name="w"), te.placeholder((runs,), "int32", "ends")
+def experts(rows, groups, width, depth):
+    x, w, ends = half(rows, depth), half(groups, width, depth, name="w"), te.placeholder((groups,), "int32", "ends")
     return te.function([x, w, ends, ops.grouped_mm(x, w, ends, transpose_b=True)])
 
 
 @pytest.mark.parametrize("gpu", ["a100", "h100"])
-@pytest.mark.parametrize(("rows", "runs"), [(16, 8), (8192, 8), (32768, 128)])
-def test_a_grouped_product_runs_on_tensor_cores(rows, runs, gpu):
-    schedule = ls.apply_default_schedule(experts(rows, runs, 1536, 2048), gpu)
-    assert gemm_of(schedule).has_runs and gemm_of(schedule).math.uses_tensor_cores
+@pytest.mark.parametrize(("rows", "groups"), [(16, 8), (8192, 8), (32768, 128)])
+def test_a_grouped_product_runs_on_tensor_cores(rows, groups, gpu):
+    schedule = ls.apply_default_schedule(experts(rows, groups, 1536, 2048), gpu)
+    assert gemm_of(schedule).is_grouped and gemm_of(schedule).math.uses_tensor_cores
     assert set(rules_of(schedule)) == {"Matmul"}
 
 
@@ -87,7 +87,7 @@ def test_a_few_tokens_read_only_their_own_experts():
 
 @pytest.mark.parametrize(
     ("shapes", "message"),
-    [([(4, 8), (8, 3), (2,)], "a stack"), ([(4, 8), (2, 9, 3), (2,)], "inner"), ([(4, 8), (2, 8, 3), (3,)], "runs")],
+    [([(4, 8), (8, 3), (2,)], "a stack"), ([(4, 8), (2, 9, 3), (2,)], "inner"), ([(4, 8), (2, 8, 3), (3,)], "groups")],
 )
 def test_the_operator_names_what_does_not_fit(shapes, message):
     with pytest.raises(ls.Error, match=message):

@@ -63,11 +63,11 @@ def test_small_operands_are_read_as_wide_as_their_pitch_allows(depth, load, devi
 
 def test_odd_pitches_are_packed_where_that_pays(device):
     schedule = assert_exact(product(130, 259, 133), device, free_launches(sms=1))
-    assert labels_of(schedule) == ["pack", "pack", "matmul"]
+    assert labels_of(schedule) == ["repack", "repack", "matmul"]
     assert gemm_of(schedule).transfers.a == gemm_of(schedule).transfers.b == Transfer("cp.async", True, 16)
 
 
-@pytest.mark.parametrize("target", ["sm_80", free_launches(sms=1)], ids=["in the loader", "in a pack"])
+@pytest.mark.parametrize("target", ["sm_80", free_launches(sms=1)], ids=["in the loader", "in a repack"])
 def test_padded_depth_is_zero_after_the_transform(target, device):
     a, b = te.placeholder((70, 19), "float16", "a"), te.placeholder((19, 90), "float16", "b")
     # A padded zero would become 1 on one side and infinity on the other.
@@ -138,14 +138,14 @@ def test_convolutions(kind, channels, device):
     assert set(rules_of(schedule)) == {"Matmul"} and gemm_of(schedule).math.name == "float16"
     if channels == 32:
         assert "registers" not in units_of(gemm_of(schedule))
-        assert ("pack" in labels_of(schedule)) == kind.startswith("NCHW")
+        assert ("repack" in labels_of(schedule)) == kind.startswith("NCHW")
 
 
-def test_a_pack_computes_the_producers_of_a_convolution_once(device):
+def test_a_repack_computes_the_producers_of_a_convolution_once(device):
     schedule = assert_exact(
         convolution(20, before=lambda x: x + 1, **CONVOLUTIONS["NCHW"]), device, free_launches(sms=1)
     )
-    scratch = [each.launch.writes[0] for each in schedule.functions[0].launches if each.launch.label == "pack"]
+    scratch = [each.launch.writes[0] for each in schedule.functions[0].launches if each.launch.label == "repack"]
     assert [2, 11, 12, 1, 24] in [[extent.value for extent in buffer.shape] for buffer in scratch]
 
 

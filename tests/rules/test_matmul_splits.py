@@ -1,4 +1,4 @@
-"""The last round's tiles, split along K: exact against NumPy, in any order of the blocks, at any size."""
+"""The last wave's tiles, split along K: exact against NumPy, in any order of the blocks, at any size."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""Every tile that the cost model can choose, with ragged edges and more steps than stages."""
+"""Every tile that the cost model can choose, with ragged edges and more k-tiles than stages."""
 
 import itertools
 

@@ -112,7 +112,7 @@ def test_symbolic_rows(tile, check):
 @pytest.mark.parametrize("tile", [SHARED, PAIRED_ROWS], ids=tile_id)
 def test_a_symbolic_depth_may_be_zero(tile, check):
     module = product(136, 136, te.var("k"), layout=(True, False))
-    assert "pack" not in labels_of(check(module, tile, dims=[{"k": k} for k in (0, 1, 64, 203)]), {"k": 203})
+    assert "repack" not in labels_of(check(module, tile, dims=[{"k": k} for k in (0, 1, 64, 203)]), {"k": 203})
 
 
 def test_a_batch_is_a_plane_so_ragged_tiles_read_zeros(check):
@@ -242,7 +242,7 @@ def test_16_bit_instructions_in_the_epilogue_keep_every_bit(kind, dtype, check):
     inputs |= {"b": np.eye(64), "v": np.concatenate([[np.nan, np.inf, -np.inf, 0], random.normal(size=60)])}
     module = te.function([a, b, v, e, PAIRWISE[kind](ops.matmul(a, b), v, e)])
     source = check(module, SMALL, inputs={name: value.astype(numpy_type) for name, value in inputs.items()}).source()
-    assert ("_pairs(" in source.split("Vec<Output, 2> result(")[-1]) == (kind != "one rounding for two operations")
+    assert ("_half2(" in source.split("Vec<Output, 2> result(")[-1]) == (kind != "one rounding for two operations")
 
 
 def test_a_border_is_written_when_there_is_no_tile(check):
@@ -276,8 +276,8 @@ def transformed():
     [
         (product(512, 512, 512, dtype="float32"), {}, "this product is in float32"),
         (product(16, 4096, 4096), {}, "a side of 16"),
-        (product(32, 32, 32), {}, "smaller than one step"),
-        (transformed(), {}, "would need a pack"),
+        (product(32, 32, 32), {}, "smaller than one k-tile"),
+        (transformed(), {}, "would need a repack"),
         (product(512, 512, 512), {"shared_per_block": 48 * 1024}, "no tile fits"),
     ],
 )

@@ -40,8 +40,8 @@ def test_boxes_hold_the_elements_that_the_access_names():
         assert boxes.start + np.dot(np.subtract(sizes, 1), strides) < boxes.buffer.size.value
         for _ in range(25):
             b, x, y = (int(random.integers(volume(axes).value)) for axes in ([batch], within, lines))
-            corner = boxes.corner(const(x - x % BOX), const(y - y % BOX), {batch: const(b)})
-            place = [c.value + step for c, step in zip(corner, (x % BOX, y % BOX, 0), strict=False)]
+            coordinates = boxes.coordinates(const(x - x % BOX), const(y - y % BOX), {batch: const(b)})
+            place = [c.value + step for c, step in zip(coordinates, (x % BOX, y % BOX, 0), strict=False)]
             is_inside = all(0 <= p < size for p, size in zip(place, sizes, strict=True))
             point = {batch: const(b)} | unflatten(const(x), within) | unflatten(const(y), lines)
             offset, guard = (at(arg, point) for arg in access.args)

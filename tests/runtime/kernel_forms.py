@@ -4,7 +4,7 @@ import re
 
 import attrs
 
-from lightsched.plan import TensorMap
+from lightsched.plan import SymbolicTensorMap
 from lightsched.rules.attention.choices import AttentionChoices
 from lightsched.rules.delegation import Delegation, Preparation
 from lightsched.rules.matmul.choices import Gemm, PassedOver
@@ -16,8 +16,8 @@ _SHARED_WITHOUT_OPT_IN = 48 * 1024
 _HELPERS = ("unpack.cuh", "joined.cuh", "resum.cuh", "activations.cuh", "fp8.cuh")
 _ONLY_IN_THE_CODE = (
     r"(STREAMS_OUTPUT|HEAVY_EPILOGUE|IS_PERSISTENT) = 1",
-    r"(LAST_SLICES) = [123]",
-    r"void (border|request_residual|store_part)\(",
+    r"(LAST_K_BLOCKS) = [123]",
+    r"void (border|request_residual|store_partial)\(",
     r"(\w+)>?\(problem\);",
 )
 
@@ -29,7 +29,7 @@ def forms_of(launch):
     forms |= {
         f"{len(each.sizes)}-d {'im2col' if each.im2col else 'tensor'} map"
         for each in launch.arguments
-        if isinstance(each, TensorMap)
+        if isinstance(each, SymbolicTensorMap)
     }
     forms |= {launch.math or "", *["opts in to shared memory"] * (launch.shared_bytes > _SHARED_WITHOUT_OPT_IN)}
     skeleton = [header for header in launch.headers if header not in _HELPERS]
@@ -57,7 +57,7 @@ def _forms_of_choice(choice):
 def _forms_of_product(gemm):
     config, transfers = gemm.config, gemm.transfers
     yield "split" * (gemm.splits != 1)
-    yield from (name for name in ("has_pairs", "has_runs") if getattr(gemm, name))
+    yield from (name for name in ("is_gated", "is_grouped") if getattr(gemm, name))
     if gemm.splits != 1 and gemm.has_whole_tiles:
         yield f"whole and split tiles, stored by {'TMA' if transfers.store_width is None else 'threads'}"
     yield "stores by TMA" if transfers.store_width is None else "stores by threads"
@@ -68,7 +68,7 @@ def _forms_of_product(gemm):
     yield "scales along K" * (gemm.math.scale_span is not None)
     if isinstance(config, PackedConfig):
         yield f"{config.loads.weights.bits}-bit codes along {'K' if config.loads.packing.along_k else 'N'}"
-        yield "teams" * (config.tile.teams > 1)
+        yield "sliced-K" * (config.tile.sliced_k_groups > 1)
         yield f"wgmma of width {config.tile.block_m}" * config.tile.uses_wgmma
     if isinstance(config, WgmmaConfig):
         tile, consumers = config.tile, "ping-pong" if config.tile.ping_pong else "cooperative"

@@ -4,7 +4,15 @@ import attrs
 import numpy as np
 
 from lightsched.runtime.executable import Executable
-from lightsched.runtime.program import Array, Launch, PointerArgument, Program, Routine, ScalarArgument, SizeArgument
+from lightsched.runtime.program import (
+    Array,
+    LaunchRecord,
+    PointerArgument,
+    Program,
+    Routine,
+    ScalarArgument,
+    SizeArgument,
+)
 from lightsched.runtime.signature import Parameter
 
 # Its 16-byte accesses fault on a misaligned pointer, and reversing makes any aliasing a race.
@@ -32,7 +40,7 @@ ROWS = ("n", 4)
 
 def launch(kernel, inputs, output, count="n", **changes):
     arguments = [ScalarArgument(a) if isinstance(a, str) else PointerArgument(a) for a in (*inputs, output)]
-    made = Launch(
+    made = LaunchRecord(
         kernel=kernel,
         when=1,
         blocks=("floordiv", ("add", count, 31), 32),

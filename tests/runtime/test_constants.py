@@ -42,7 +42,7 @@ def setup_labels(schedule):
 
 def test_weights_are_packed_once_and_not_in_the_report(device, monkeypatch):
     schedule = ls.apply_default_schedule(convolution(), free_launches(), constants=["w"])
-    assert (setup_labels(schedule), labels_of(schedule)) == (["pack"], ["pack", "matmul"])
+    assert (setup_labels(schedule), labels_of(schedule)) == (["repack"], ["repack", "matmul"])
     assert "Once, on the constants" in schedule.explain()
     assert schedule.workspace_bytes() < ls.apply_default_schedule(convolution(), free_launches()).workspace_bytes()
 
@@ -69,7 +69,7 @@ def test_values_are_copied_and_survive_a_pickle(device):
 def test_kernels_for_other_sizes_share_the_setup(device):
     module = convolution(te.var("n"))
     schedule = assert_exact(module, device, free_launches(), dims=[{"n": 1}, {"n": 5}], constants=["w"])
-    assert setup_labels(schedule) == ["pack"]
+    assert setup_labels(schedule) == ["repack"]
     assert all("w" not in [b.name for b in each.launch.buffers] for each in schedule.functions[0].launches)
 
 

@@ -31,12 +31,12 @@ def two_layers(between, returns_middle=False, **options):
 
 
 def test_a_producer_writes_what_the_next_convolution_wants():
-    assert labels_of(two_layers(ops.relu)) == ["pack", "matmul", "matmul"]
-    assert labels_of(two_layers(lambda y: ops.max_pool(y, 2))) == ["pack", "matmul", "window", "matmul"]
+    assert labels_of(two_layers(ops.relu)) == ["repack", "matmul", "matmul"]
+    assert labels_of(two_layers(lambda y: ops.max_pool(y, 2))) == ["repack", "matmul", "window", "matmul"]
 
 
 def test_outputs_and_norms_over_whole_planes_keep_their_layout():
-    assert labels_of(two_layers(ops.relu, returns_middle=True)) == ["pack", "matmul", "pack", "matmul"]
+    assert labels_of(two_layers(ops.relu, returns_middle=True)) == ["repack", "matmul", "repack", "matmul"]
     launches = two_layers(lambda y: ops.group_norm(y, 8)).functions[0].launches
     assert [extent.value for extent in launches[1].launch.writes[0].shape] == [16, 64, 30, 30]
 

@@ -120,7 +120,7 @@ def test_named_barrier_hands_data_over(order):
 
 
 def copy_box_source(rank, load_at, store_at, nbytes):
-    load, store = (", ".join(map(str, corner[::-1])) for corner in (load_at, store_at))
+    load, store = (", ".join(map(str, coordinates[::-1])) for coordinates in (load_at, store_at))
     return f"""struct alignas(128) Map {{ char bytes[128]; }};
     KERNEL copy(const __grid_constant__ Map from, const __grid_constant__ Map to) {{
         __shared__ __align__(1024) char tile[{nbytes}];
@@ -139,12 +139,12 @@ def copy_box_source(rank, load_at, store_at, nbytes):
 
 @pytest.mark.parametrize("rank", range(1, 6))
 def test_tma_boxes_of_every_rank_overhang_both_edges(rank):
-    shape, box, corner = (2, 3, 2, 3, 8)[-rank:], (3, 2, 4, 5, 16)[-rank:], (-1, 2, -1, -1, -4)[-rank:]
+    shape, box, coordinates = (2, 3, 2, 3, 8)[-rank:], (3, 2, 4, 5, 16)[-rank:], (-1, 2, -1, -1, -4)[-rank:]
     source = np.arange(1, np.prod(shape) + 1, dtype=np.float32).reshape(shape)
     out = Out(box, np.float32)
-    code = copy_box_source(rank, corner, (0,) * rank, out.array.nbytes)
+    code = copy_box_source(rank, coordinates, (0,) * rank, out.array.nbytes)
     run_cuda(code, 1, 1, Map(source, box), Map(out, box), arch="sm_90a")
-    window = tuple(slice(16 + start, 16 + start + extent) for start, extent in zip(corner, box, strict=True))
+    window = tuple(slice(16 + start, 16 + start + extent) for start, extent in zip(coordinates, box, strict=True))
     np.testing.assert_array_equal(out.array, np.pad(source, 16)[window])
 
 

@@ -65,19 +65,19 @@ def grouped_mm(
     if (check_tensor(x).ndim, check_tensor(weights).ndim, check_tensor(ends).ndim) != (2, 3, 1):
         raise Error(f"grouped_mm takes a matrix, a stack of matrices and a vector, not {x!r}, {weights!r} and {ends!r}")
     if ends.dtype not in dtypes.INTEGERS:
-        raise Error(f"the ends of the runs must be integers, not {ends.dtype}")
+        raise Error(f"the ends of the groups must be integers, not {ends.dtype}")
     depth, columns = weights.shape[1:][:: -1 if transpose_b else 1]
     sizes.require_same(x.shape[1], depth, f"the inner sizes of {x!r} and {weights!r}")
-    sizes.require_same(weights.shape[0], ends.shape[0], f"the numbers of runs in {weights!r} and {ends!r}")
+    sizes.require_same(weights.shape[0], ends.shape[0], f"the numbers of groups in {weights!r} and {ends!r}")
     g, k = reduce_axis(ends.shape[0], "g"), reduce_axis(depth, "k")
 
-    def run_of(i: Value) -> Reduced:
+    def group_of(i: Value) -> Reduced:
         return reducers.min(convert(g, "int32"), g, convert(i, "int64") < ends[g], convert(ends.shape[0], "int32"))
 
-    runs = compute(x.shape[:1], run_of, f"{name}_runs")
+    groups = compute(x.shape[:1], group_of, f"{name}_runs")
 
     def element(i: Value, j: Value) -> Reduced:
-        return _sum_of_products(x[i, k], weights[(runs[i], *(k, j)[:: -1 if transpose_b else 1])], k, out_dtype)
+        return _sum_of_products(x[i, k], weights[(groups[i], *(k, j)[:: -1 if transpose_b else 1])], k, out_dtype)
 
     return compute((x.shape[0], columns), element, name)
 

@@ -14,18 +14,22 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from bench import ahead, compile_times, gpu, hardware, machine_code, scaling, subjects, triton_peer
-from bench.dlight import DLight
-from bench.gpu_report import Report
-from bench.results import BARE, COMPILED, CUDNN, EAGER, FLASH, MODELS, SCALED_MM, TRITON
-from bench.steps import STEPS
-from bench.subjects import Subject
-from bench.tables import Table, places_in, progress, update_page
-from bench.workloads import SWEEPS, WORKLOADS
+from bench.gpu import ahead, hardware
+from bench.gpu import jobs as gpu
+from bench.gpu.steps import STEPS
+from bench.peers import triton_peer
+from bench.peers.dlight import DLight
+from bench.report.gpu_report import Report
+from bench.report.results import BARE, COMPILED, CUDNN, EAGER, FLASH, MODELS, SCALED_MM, TRITON
+from bench.report.tables import Table, places_in, progress, update_page
+from bench.static import compile_times, machine_code, scaling
+from bench.workloads import subjects
+from bench.workloads.catalogue import SWEEPS, WORKLOADS
+from bench.workloads.subjects import Subject
 from lightsched.errors import Error
-from lightsched.gpus import as_target
 from lightsched.runtime import loading
 from lightsched.runtime.compiler import nvrtc_version
+from lightsched.target.gpus import as_target
 from lightsched.tools.worker import Worker
 
 _HOST_SECTIONS = ("code", "profile", "compile", "scaling", "calls")

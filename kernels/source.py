@@ -11,7 +11,7 @@ import attrs
 
 from lightsched.errors import Error
 
-_INCLUDE = re.compile(r'^#include "([\w.]+)"\n', re.MULTILINE)
+_INCLUDE = re.compile(r'^#include "([\w./]+)"\n', re.MULTILINE)
 
 
 @attrs.frozen
@@ -25,8 +25,8 @@ class Kernel:
 
 @cache
 def _header(name: str) -> str:
-    file = Path(__file__).parent / name
-    if not re.fullmatch(r"\w+\.cuh", name) or not file.is_file():
+    file = Path(__file__).parent / "include" / name
+    if not re.fullmatch(r"(\w+/)?\w+\.cuh", name) or not file.is_file():
         raise Error(f"a launch asks for the header {name!r}, which lightsched does not have")
     return file.read_text(encoding="utf-8")
 

@@ -8,7 +8,6 @@ from typing import Any
 from lightsched import plan
 from lightsched.errors import Error
 from lightsched.frontend import as_module
-from lightsched.gpus import as_target
 from lightsched.ir.expr import Buffer
 from lightsched.kernels.source import assemble
 from lightsched.runtime import sizes
@@ -32,6 +31,7 @@ from lightsched.schedule.constants import parameter_name
 from lightsched.schedule.driver import apply_default_schedule
 from lightsched.schedule.result import Schedule
 from lightsched.schedule.scheduled import ScheduledFunction, ScheduledLaunch
+from lightsched.target.gpus import as_target
 
 
 def build(

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 import lightsched as ls
-from lightsched.analysis.estimates import NOMINAL_SIZE
+from lightsched.analysis.index.estimates import NOMINAL_SIZE
 from lightsched.build import program_of
 from lightsched.errors import Error
 from lightsched.ir.expr import MAX_DIM

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import attrs
 
-from lightsched.analysis.addresses import Region, Store, long_axes, lower, volume
-from lightsched.analysis.epilogue import Epilogue, Obstacle, find_epilogue
+from lightsched.analysis.fusion.epilogue import Epilogue, Obstacle, find_epilogue
 from lightsched.analysis.group import Group
-from lightsched.analysis.simplify import simplify
+from lightsched.analysis.index.addresses import Region, Store, long_axes, lower, volume
+from lightsched.analysis.index.simplify import simplify
 from lightsched.ir.expr import Expr
-from lightsched.kernels.elementwise import Part
+from lightsched.kernels.pointwise.elementwise import Part
 from lightsched.plan import Launch, Plan
 from lightsched.rules.pointwise.filters import repack_filters
 from lightsched.rules.pointwise.regions import plan_parts, plan_regions, spread, spread_all

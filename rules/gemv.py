@@ -7,17 +7,17 @@ from functools import partial
 
 import attrs
 
-from lightsched.analysis.addresses import at, volume
-from lightsched.analysis.contraction import match_contraction
-from lightsched.analysis.epilogue import Epilogue, Obstacle
-from lightsched.analysis.estimates import estimate
+from lightsched.analysis.fusion.epilogue import Epilogue, Obstacle
+from lightsched.analysis.fusion.rows import Rows, find_rows, rows_ending_in
 from lightsched.analysis.group import Group
-from lightsched.analysis.rows import Rows, find_rows, rows_ending_in
-from lightsched.analysis.simplify import simplify
-from lightsched.analysis.vectors import VECTOR_BYTES, varies, varies_with_any, widths_dividing
+from lightsched.analysis.index.addresses import at, volume
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.simplify import simplify
+from lightsched.analysis.index.vectors import VECTOR_BYTES, varies, varies_with_any, widths_dividing
+from lightsched.analysis.match.contraction import match_contraction
 from lightsched.ir.expr import ONE, TRUE, const, dim
 from lightsched.ir.traverse import loads_in
-from lightsched.kernels.reduce import ChunkLoad, RowTile
+from lightsched.kernels.reduce.rows import ChunkLoad, RowTile
 from lightsched.plan import Decline, Plan
 from lightsched.rules.rowwise.launches import decline_unless_parallel, plan_variants
 from lightsched.rules.rowwise.threads import BUSY_THREADS

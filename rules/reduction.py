@@ -6,18 +6,18 @@ import math
 
 import attrs
 
-from lightsched.analysis.addresses import volume
-from lightsched.analysis.epilogue import Obstacle, find_epilogue
-from lightsched.analysis.estimates import estimate
+from lightsched.analysis.fusion.epilogue import Obstacle, find_epilogue
+from lightsched.analysis.fusion.rows import Rows, find_rows
 from lightsched.analysis.group import Group
-from lightsched.analysis.linear import bounds
-from lightsched.analysis.rows import Rows, find_rows
-from lightsched.analysis.vectors import SECTOR_BYTES, VECTOR_BYTES, varies_with_any, widths_dividing
+from lightsched.analysis.index.addresses import volume
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.linear import bounds
+from lightsched.analysis.index.vectors import SECTOR_BYTES, VECTOR_BYTES, varies_with_any, widths_dividing
 from lightsched.ir import dtypes
 from lightsched.ir.expr import TRUE, Buffer
 from lightsched.ir.function import Stage
 from lightsched.ir.traverse import loads_in
-from lightsched.kernels.reduce import RowTile
+from lightsched.kernels.reduce.rows import RowTile
 from lightsched.plan import Decline, Plan
 from lightsched.rules.rowwise.launches import decline_unless_parallel, plain_tile, plan_variants
 from lightsched.rules.rowwise.scans import find_prefix, plan_scan

@@ -6,9 +6,9 @@ from kernel_cases import choices_of, rules_of
 
 import lightsched as ls
 from lightsched import ops, te
-from lightsched.gpus import as_target
 from lightsched.ir import dtypes
 from lightsched.rules.attention.choices import AttentionChoices
+from lightsched.target.gpus import as_target
 
 EPSILON = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 2.0**-20}
 UNFUSED = [rule for rule in ls.rules.DEFAULT_RULES if not isinstance(rule, ls.rules.Attention)]

@@ -8,11 +8,11 @@ import attrs
 import numpy as np
 
 import lightsched as ls
-from lightsched.gpus import as_target
 from lightsched.ir import dtypes
 from lightsched.ir.traverse import evaluate_size
 from lightsched.rules.matmul.choices import Gemm
 from lightsched.rules.rowwise.launches import RowChoices
+from lightsched.target.gpus import as_target
 
 
 def free_launches(arch="sm_80", sms=4):

@@ -11,11 +11,11 @@ import attrs
 import pytest
 
 import lightsched as ls
-from lightsched import driver
 from lightsched.build import program_of
 from lightsched.frontend import as_module
 from lightsched.runtime.compiler import compile_kernels
 from lightsched.runtime.signature import Signature, bind_inputs
+from lightsched.target import cuda_driver as driver
 from lightsched.tools.check import tensor_core_depths
 from lightsched.tools.compare import compare, tolerance_for
 from lightsched.tools.inputs import choose_dims, random_inputs

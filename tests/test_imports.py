@@ -42,7 +42,7 @@ NEVER_IMPORTS = {
 }
 ALLOWED = {
     # Only a caller who has imported PyTorch can pass an ExportedProgram.
-    ("lightsched.frontend.tvmscript.source", "lightsched.pytorch.exported"),
+    ("lightsched.frontend.source", "lightsched.pytorch.export.program"),
     # An object's repr needs the printer, which needs the object's class.
     ("lightsched.ir.expr", "lightsched.ir.printer"),
     ("lightsched.ir.function", "lightsched.ir.printer"),

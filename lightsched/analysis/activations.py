@@ -13,7 +13,7 @@ from lightsched.ir.dtypes import HALVES, INDEX
 from lightsched.ir.expr import Expr, node, with_args
 from lightsched.ir.traverse import postorder, rewrite
 
-# Operations of one float32 argument that only lowered expressions hold; see kernels/activations.cuh.
+# Operations of one float32 argument that only lowered expressions hold; see kernels/include/activations.cuh.
 ACTIVATIONS = frozenset({"gelu_for_float16", "gelu_for_bfloat16", "tanh_gelu_for_16_bits", "erf_for_16_bits"})
 
 Polynomial = dict[tuple[int, int], float]  # by the powers of x and of the gate

@@ -7,9 +7,9 @@ from functools import cached_property
 
 import attrs
 
-from lightsched.analysis.addresses import Store, at, flatten, lower
-from lightsched.analysis.estimates import estimate
-from lightsched.analysis.simplify import simplify
+from lightsched.analysis.index.addresses import Store, at, flatten, lower
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.simplify import simplify
 from lightsched.ir import dtypes
 from lightsched.ir.expr import TRUE, Buffer, Expr, all_of, cast
 from lightsched.ir.function import Stage

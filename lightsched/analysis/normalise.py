@@ -11,12 +11,12 @@ from collections.abc import Collection, Sequence
 
 import attrs
 
-from lightsched.analysis.addends import separate_addends
-from lightsched.analysis.addresses import at, inside
-from lightsched.analysis.contraction import is_contraction
-from lightsched.analysis.facts import NO_FACTS, Facts, path_facts
-from lightsched.analysis.linear import Linear, bounds, factors
-from lightsched.analysis.simplify import linear, simplify
+from lightsched.analysis.index.addresses import at, inside
+from lightsched.analysis.index.facts import NO_FACTS, Facts, path_facts
+from lightsched.analysis.index.linear import Linear, bounds, factors
+from lightsched.analysis.index.simplify import linear, simplify
+from lightsched.analysis.match.addends import separate_addends
+from lightsched.analysis.match.contraction import is_contraction
 from lightsched.ir.dtypes import INDEX
 from lightsched.ir.expr import (
     ONE,

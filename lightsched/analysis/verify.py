@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from lightsched.analysis.overruns import find_overrun
+from lightsched.analysis.index.overruns import find_overrun
 from lightsched.errors import Error
 from lightsched.ir import limits
 from lightsched.ir.dtypes import BOOL, FLOATS, INDEX, INTEGERS, STORABLE

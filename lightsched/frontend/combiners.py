@@ -14,7 +14,7 @@ from typing import Any
 
 import attrs
 
-from lightsched.analysis.simplify import conjuncts, linear
+from lightsched.analysis.index.simplify import conjuncts, linear
 from lightsched.errors import Error
 from lightsched.ir import dtypes
 from lightsched.ir.dtypes import BOOL, FLOATS, INDEX, INTEGERS

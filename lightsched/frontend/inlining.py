@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from lightsched.analysis.simplify import linear, simplify
+from lightsched.analysis.index.simplify import linear, simplify
 from lightsched.analysis.verify import check_bounds, check_stages
 from lightsched.errors import Error, Location
 from lightsched.frontend.names import Names

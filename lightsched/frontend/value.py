@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lightsched.analysis.linear import bounds
+from lightsched.analysis.index.linear import bounds
 from lightsched.errors import Error
 from lightsched.ir import dtypes
 from lightsched.ir import expr as ir

@@ -13,14 +13,17 @@ from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from lightsched.errors import Error
-from lightsched.pytorch import checks, freezing, lower_attention, resizing
-from lightsched.pytorch.aliasing import AliasCheck, SharedMemory
-from lightsched.pytorch.compiled import KERNELS, CompiledRegion
+from lightsched.pytorch.dynamo import freezing
+from lightsched.pytorch.dynamo.aliasing import AliasCheck, SharedMemory
+from lightsched.pytorch.dynamo.compiled import KERNELS, CompiledRegion
+from lightsched.pytorch.dynamo.splitting import Split
 from lightsched.pytorch.inspection import VISITS, Visit, describe_lacking
-from lightsched.pytorch.lowering import decompositions
+from lightsched.pytorch.lowering import attention as lower_attention
+from lightsched.pytorch.lowering import checks
+from lightsched.pytorch.lowering.node import decompositions
 from lightsched.pytorch.names import input_names
 from lightsched.pytorch.options import Options
-from lightsched.pytorch.splitting import Split
+from lightsched.pytorch.passes import resizing
 from lightsched.pytorch.symbols import Symbols
 
 _NO_AOT_COMPILE = (

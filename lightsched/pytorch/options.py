@@ -9,8 +9,8 @@ import attrs
 import torch
 
 from lightsched.errors import Error
-from lightsched.gpus import as_target
 from lightsched.runtime.executable import check_device
+from lightsched.target.gpus import as_target
 
 # Whether each replays CUDA graphs, as it does in Inductor. None tunes anything.
 _MODES = {"default": False, "reduce-overhead": True, "max-autotune": True, "max-autotune-no-cudagraphs": False}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lightsched.errors import Error
-from lightsched.frontend.tvmscript.source import as_module
+from lightsched.frontend.source import as_module
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Buffer, Expr, dim
 from lightsched.ir.function import Function, Stage

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lightsched import driver, forking
+from lightsched import forking
 from lightsched.errors import Error, warn
 from lightsched.runtime import host, loading, overlap, saving
 from lightsched.runtime.call import CallPlan
@@ -20,6 +20,7 @@ from lightsched.runtime.gpu import GpuRunner, common_place
 from lightsched.runtime.program import Program
 from lightsched.runtime.replay import ReplayingRunner
 from lightsched.runtime.signature import Parameter, Signature
+from lightsched.target import cuda_driver as driver
 
 if TYPE_CHECKING:
     from lightsched.runtime.sim import SimRunner

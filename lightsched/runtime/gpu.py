@@ -2,7 +2,7 @@
 
 A call's shapes, strides and types are checked and planned the first time that they are seen. After
 that, a call looks up its plan, checks addresses, and launches. That path is timed by
-bench/call_overhead.py, so think twice before adding to `run` or `_launch`.
+bench/static/call_overhead.py, so think twice before adding to `run` or `_launch`.
 """
 
 from __future__ import annotations

@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from lightsched import driver, forking
+from lightsched import forking
 from lightsched.errors import Error
 from lightsched.runtime import tensor_maps
 from lightsched.runtime.compiler import Compiled, CompileError, compile_kernels, nvrtc_version
 from lightsched.runtime.libraries import CuPyLibrary, Library, TorchLibrary
+from lightsched.target import cuda_driver as driver
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # CUfunction_attribute
 _SHARED_WITHOUT_OPT_IN = 48 * 1024

@@ -9,11 +9,11 @@ from typing import Any
 import attrs
 import numpy as np
 
-from lightsched import driver
-from lightsched.analysis.im2col import CORNER_BITS, LONGEST_STEP
+from lightsched.analysis.tma.im2col import CORNER_BITS, LONGEST_STEP
 from lightsched.errors import Error
 from lightsched.ir import dtypes
 from lightsched.plan import Im2col
+from lightsched.target import cuda_driver as driver
 
 MAP_BYTES = 128
 _MAP_ALIGNMENT = 128  # cuda.h asks for 64 in words, and since CUDA 13 for 128 in its type

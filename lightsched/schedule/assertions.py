@@ -10,17 +10,17 @@ from collections.abc import Collection, Sequence
 
 import attrs
 
-from lightsched.analysis.addresses import at, long_axes, lower, unflatten, volume
-from lightsched.analysis.estimates import estimate
-from lightsched.analysis.facts import NO_FACTS
 from lightsched.analysis.group import Definition, Group, define
-from lightsched.analysis.simplify import simplify
+from lightsched.analysis.index.addresses import at, long_axes, lower, unflatten, volume
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.facts import NO_FACTS
+from lightsched.analysis.index.simplify import simplify
 from lightsched.ir.dtypes import FLOATS
 from lightsched.ir.expr import FALSE, TRUE, ZERO, Buffer, all_of, axis, ceil_div, less, load, unary
 from lightsched.ir.function import Function, Stage
 from lightsched.ir.traverse import loads_in, postorder
-from lightsched.kernels.assertions import Assertion, with_assertions
-from lightsched.kernels.problem import Problem, Prologue
+from lightsched.kernels.codegen.assertions import Assertion, with_assertions
+from lightsched.kernels.codegen.problem import Problem, Prologue
 from lightsched.plan import Launch
 from lightsched.schedule.naming import KernelTable
 from lightsched.schedule.scheduled import ScheduledLaunch

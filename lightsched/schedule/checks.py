@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
 
-from lightsched.analysis.estimates import can_estimate
 from lightsched.analysis.group import Group
+from lightsched.analysis.index.estimates import can_estimate
 from lightsched.analysis.normalise import live_stages
 from lightsched.errors import Error
 from lightsched.ir import dtypes

@@ -6,14 +6,14 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
 import attrs
 
-from lightsched.analysis.addresses import volume
-from lightsched.analysis.estimates import dims_for, estimate
-from lightsched.analysis.facts import NO_FACTS
+from lightsched.analysis.fusion.grouped import numbering_of
+from lightsched.analysis.fusion.horizontal import family_of, joined_term, plain_product
 from lightsched.analysis.group import Group
+from lightsched.analysis.index.addresses import volume
+from lightsched.analysis.index.estimates import dims_for, estimate
+from lightsched.analysis.index.facts import NO_FACTS
+from lightsched.analysis.index.simplify import conjuncts, simplify
 from lightsched.analysis.ordering import gives, needs
-from lightsched.analysis.runs import numbering_of
-from lightsched.analysis.siblings import family_of, joined_term, plain_product
-from lightsched.analysis.simplify import conjuncts, simplify
 from lightsched.ir.expr import FALSE, TRUE, Buffer, Expr, all_of, at_most, binary, less, symbols_of, unary
 from lightsched.ir.function import Stage
 from lightsched.ir.traverse import loads_in

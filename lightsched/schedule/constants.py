@@ -8,8 +8,8 @@ from typing import Any
 
 import attrs
 
-from lightsched.analysis.estimates import estimate
 from lightsched.analysis.group import Group
+from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.normalise import normalise_stage
 from lightsched.errors import Error
 from lightsched.ir import dtypes

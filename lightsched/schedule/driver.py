@@ -8,11 +8,10 @@ from typing import Any
 import attrs
 
 from lightsched.analysis.group import Group
+from lightsched.analysis.inplace.updates import with_patches
 from lightsched.analysis.normalise import normalise
-from lightsched.analysis.updates import with_patches
 from lightsched.errors import Error, warn
 from lightsched.frontend import as_module
-from lightsched.gpus import as_target
 from lightsched.ir.function import Function
 from lightsched.plan import Launch
 from lightsched.rules import DEFAULT_RULES, Fallback
@@ -27,6 +26,7 @@ from lightsched.schedule.result import Schedule
 from lightsched.schedule.scheduled import ScheduledFunction, ScheduledLaunch
 from lightsched.schedule.storage import share_versions
 from lightsched.target import Target
+from lightsched.target.gpus import as_target
 
 
 def apply_default_schedule(

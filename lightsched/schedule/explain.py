@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from lightsched.analysis.estimates import NOMINAL_SIZE, estimate
+from lightsched.analysis.index.estimates import NOMINAL_SIZE, estimate
 from lightsched.ir.expr import TRUE, Buffer
 from lightsched.ir.function import Function
 from lightsched.schedule.scheduled import ScheduledFunction, ScheduledLaunch

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
-from lightsched.analysis.contraction import is_contraction
-from lightsched.analysis.simplify import simplify
-from lightsched.analysis.vectors import VECTOR_BYTES, varies, varies_with_any
+from lightsched.analysis.index.simplify import simplify
+from lightsched.analysis.index.vectors import VECTOR_BYTES, varies, varies_with_any
+from lightsched.analysis.match.contraction import is_contraction
 from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, Buffer, Expr, axis, load
 from lightsched.ir.function import Function, Stage

@@ -14,10 +14,10 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
-from lightsched.analysis.contraction import is_contraction
-from lightsched.analysis.estimates import estimate
+from lightsched.analysis.fusion.rows import Rows, find_rows, shares_rows
 from lightsched.analysis.group import Definition, Group, cheapest_to_store, define, inline
-from lightsched.analysis.rows import Rows, find_rows, shares_rows
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.match.contraction import is_contraction
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Buffer, Expr
 from lightsched.ir.function import Stage

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from lightsched.analysis.estimates import estimate
+from lightsched.analysis.index.estimates import estimate
 from lightsched.errors import Error
 from lightsched.ir.expr import MAX_DIM
 from lightsched.kernels.source import assemble

@@ -8,14 +8,14 @@ from collections.abc import Mapping
 import attrs
 
 from lightsched import workspace
-from lightsched.analysis.estimates import estimate
+from lightsched.analysis.index.estimates import estimate
 from lightsched.ir import dtypes
 from lightsched.ir.expr import ZERO, Buffer, symbols_of
 from lightsched.ir.function import Function
 from lightsched.kernels.source import Kernel
 from lightsched.plan import Launch
 from lightsched.target import Target
-from lightsched.timing import launch_seconds
+from lightsched.target.roofline import launch_seconds
 
 
 @attrs.frozen

@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 import attrs
 
 from lightsched.analysis.group import Group
+from lightsched.analysis.index.simplify import simplify
 from lightsched.analysis.normalise import box_axes
-from lightsched.analysis.simplify import simplify
 from lightsched.ir.expr import Buffer, load
 from lightsched.ir.function import Function, Stage
 from lightsched.ir.traverse import loads_in

@@ -3,8 +3,8 @@
 from lightsched.simulator.counters import Counters, Figures
 from lightsched.simulator.faults import SimulatorError
 from lightsched.simulator.launcher import launch
-from lightsched.simulator.memory import Memory
-from lightsched.simulator.program import Program, parse_ptx
-from lightsched.simulator.tensor_map import encode_tensor_map
+from lightsched.simulator.memory.space import Memory
+from lightsched.simulator.memory.tensor_map import encode_tensor_map
+from lightsched.simulator.ptx.program import Program, parse_ptx
 
 __all__ = ["Counters", "Figures", "Memory", "Program", "SimulatorError", "encode_tensor_map", "launch", "parse_ptx"]

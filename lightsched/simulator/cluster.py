@@ -7,11 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from lightsched.simulator.barriers import Mbarrier, Meeting, Wait
-from lightsched.simulator.clock_order import ASYNCHRONOUS, IN_FLIGHT, WHOLE_WARP, Access, Agents, Records, byte_span
 from lightsched.simulator.faults import Fault
-from lightsched.simulator.memory import SHARED_BASE
-from lightsched.simulator.shared_memory import SharedMemory
+from lightsched.simulator.memory.shared_memory import SharedMemory
+from lightsched.simulator.memory.space import SHARED_BASE
+from lightsched.simulator.races.barriers import Mbarrier, Meeting, Wait
+from lightsched.simulator.races.clock_order import (
+    ASYNCHRONOUS,
+    IN_FLIGHT,
+    WHOLE_WARP,
+    Access,
+    Agents,
+    Records,
+    byte_span,
+)
 from lightsched.simulator.threads import LaunchState, Team, ThreadGroup, coordinates
 from lightsched.simulator.values import WARP, Mask, Value, spread
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import attrs
 import numpy as np
 
-from lightsched.simulator.flow import BasicBlock
+from lightsched.simulator.ptx.flow import BasicBlock
 from lightsched.simulator.threads import LaunchState, Team, ThreadGroup
 from lightsched.simulator.values import WARP, Mask, Value, by_warp
 

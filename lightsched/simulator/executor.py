@@ -9,23 +9,13 @@ from typing import Any
 
 import numpy as np
 
-# Importing the ops modules registers their decoders.
-from lightsched.simulator import (  # noqa: F401
-    ops_bulk,
-    ops_convert,
-    ops_float,
-    ops_integer,
-    ops_memory,
-    ops_mma,
-    ops_sync,
-    ops_warp,
-    ops_wgmma,
-)
-from lightsched.simulator.decode import Op, decode
 from lightsched.simulator.faults import Fault, SimulatorError
-from lightsched.simulator.flow import BasicBlock
-from lightsched.simulator.kernel import COMMITS_SLOT, HIDDEN_SLOTS, Kernel
-from lightsched.simulator.syntax import Instruction
+
+# Importing the ops modules registers their decoders.
+from lightsched.simulator.isa.decode import Op, decode
+from lightsched.simulator.ptx.flow import BasicBlock
+from lightsched.simulator.ptx.kernel import COMMITS_SLOT, HIDDEN_SLOTS, Kernel
+from lightsched.simulator.ptx.syntax import Instruction
 from lightsched.simulator.threads import Team, ThreadGroup
 from lightsched.simulator.values import BOOL, U32, UNDEFINED, WARP, Mask, blend, both, by_warp, collapse, from_warps
 

@@ -10,9 +10,9 @@ import numpy as np
 from lightsched.simulator import lockstep, specialised
 from lightsched.simulator.counters import Counters, Tally
 from lightsched.simulator.faults import SimulatorError
-from lightsched.simulator.kernel import Kernel
-from lightsched.simulator.memory import Memory
-from lightsched.simulator.program import Program
+from lightsched.simulator.memory.space import Memory
+from lightsched.simulator.ptx.kernel import Kernel
+from lightsched.simulator.ptx.program import Program
 from lightsched.simulator.threads import Extents, LaunchState
 
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)

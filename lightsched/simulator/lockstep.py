@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from lightsched.simulator import executor
-from lightsched.simulator.barrier_order import BarrierOrder
 from lightsched.simulator.faults import Fault
-from lightsched.simulator.shared_memory import SharedMemory
+from lightsched.simulator.memory.shared_memory import SharedMemory
+from lightsched.simulator.races.barrier_order import BarrierOrder
 from lightsched.simulator.threads import LaunchState, Team
 
 # Enough lanes to bury the interpreter's cost per instruction, and few enough to stay in cache.

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lightsched.simulator.faults import Fault
-from lightsched.simulator.global_access import GlobalAccess
-from lightsched.simulator.kernel import COMMITS_SLOT, HIDDEN_SLOTS, Kernel
-from lightsched.simulator.memory import REGION_SHIFT, Memory
-from lightsched.simulator.shared_memory import LocalMemory, SharedMemory
+from lightsched.simulator.memory.global_access import GlobalAccess
+from lightsched.simulator.memory.shared_memory import LocalMemory, SharedMemory
+from lightsched.simulator.memory.space import REGION_SHIFT, Memory
+from lightsched.simulator.ptx.kernel import COMMITS_SLOT, HIDDEN_SLOTS, Kernel
 from lightsched.simulator.values import U32, UNDEFINED, WARP, Mask, Value, collapse, spread
 
 if TYPE_CHECKING:
     from lightsched.simulator.counters import Tally
-    from lightsched.simulator.flow import BasicBlock
+    from lightsched.simulator.ptx.flow import BasicBlock
 
 Extents = tuple[int, int, int]
 

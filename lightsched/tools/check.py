@@ -19,7 +19,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from lightsched.analysis.estimates import can_estimate
+from lightsched.analysis.index.estimates import can_estimate
 from lightsched.build import buffers_of, program_of
 from lightsched.ir.expr import Buffer
 from lightsched.ir.function import Function, Module, Parameter, Stage

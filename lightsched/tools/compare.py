@@ -24,7 +24,7 @@ _ARITHMETIC_STEPS = 256  # of the type that computes
 _ROUNDING_STEPS = 4  # of a 16-bit type that an intermediate value is rounded to
 _TIPPED_FP8 = 2**-5  # an intermediate value that is rounded to fp8
 _SHORT_SUMS = 2**-8  # what 128 fp8 products may lose before they are promoted: see simulator/fp8_sums.py
-# Steps of float32 for each term that tensor cores add, from the model in tests/runtime/tensor_core_model.py.
+# Steps of float32 for each term that tensor cores add, from the model in tests/tools/tensor_core_model.py.
 _DRIFT_OF_VALUE = 1 / 8  # where the terms have one sign, each loses a part of the sum's last place
 _DRIFT_OF_SCALE = 1 / 20  # where they cancel, a small result keeps what larger partial sums lost
 UNNOTICED_DEPTH = int(_ARITHMETIC_STEPS / _DRIFT_OF_VALUE)  # up to which the drift needs no allowance

@@ -12,14 +12,15 @@ from typing import Any
 import attrs
 import numpy as np
 
-from lightsched import driver, ops, te
+from lightsched import ops, te
 from lightsched.build import program_of
 from lightsched.errors import Error
-from lightsched.gpus import as_target
 from lightsched.runtime import cache, compiler, loading
 from lightsched.runtime.executable import Executable, check_device
 from lightsched.schedule.driver import apply_default_schedule
 from lightsched.target import Target
+from lightsched.target import cuda_driver as driver
+from lightsched.target.gpus import as_target
 from lightsched.tools import probes
 from lightsched.tools.check import check
 from lightsched.tools.inputs import random_inputs

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lightsched.analysis.estimates import NOMINAL_SIZE, can_estimate
+from lightsched.analysis.index.estimates import NOMINAL_SIZE, can_estimate
 from lightsched.errors import Error
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Buffer

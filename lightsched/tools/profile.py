@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from lightsched.analysis.vectors import SECTOR_BYTES
+from lightsched.analysis.index.vectors import SECTOR_BYTES
 from lightsched.build import program_of
 from lightsched.runtime import sizes
 from lightsched.runtime.call import CallPlan, Step

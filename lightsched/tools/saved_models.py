@@ -7,9 +7,8 @@ from typing import Any
 
 import attrs
 
-from lightsched.analysis.estimates import NOMINAL_SIZE
+from lightsched.analysis.index.estimates import NOMINAL_SIZE
 from lightsched.errors import Error
-from lightsched.gpus import as_target
 from lightsched.runtime import sizes
 from lightsched.runtime.call import CallPlan
 from lightsched.runtime.program import Program, Routine
@@ -17,6 +16,7 @@ from lightsched.runtime.signature import bind_inputs
 from lightsched.schedule.explain import _field as field
 from lightsched.schedule.explain import format_bytes
 from lightsched.target import Target
+from lightsched.target.gpus import as_target
 from lightsched.tools.inputs import MOST_BYTES, inputs_by_type
 
 

@@ -1,6 +1,6 @@
 """Small functions with ragged sizes that, between them, get every form of kernel that real sizes get.
 
-A new form needs one entry in SPECIMENS. tests/runtime/test_doctor.py names the forms that have none.
+A new form needs one entry in SPECIMENS. tests/tools/test_doctor.py names the forms that have none.
 """
 
 from __future__ import annotations
@@ -12,11 +12,11 @@ import attrs
 
 from lightsched import ops, te
 from lightsched.ir.function import Module
-from lightsched.kernels.attention_mma_sync import AttentionTile
-from lightsched.kernels.attention_wgmma import WgmmaAttentionTile
-from lightsched.kernels.matmul_mma_sync import MmaTile
-from lightsched.kernels.matmul_packed import PackedMmaTile, PackedTile, PackedWgmmaTile
-from lightsched.kernels.matmul_wgmma import WgmmaTile
+from lightsched.kernels.attention.mma_sync import AttentionTile
+from lightsched.kernels.attention.wgmma import WgmmaAttentionTile
+from lightsched.kernels.gemm.mma_sync import MmaTile
+from lightsched.kernels.gemm.packed import PackedMmaTile, PackedTile, PackedWgmmaTile
+from lightsched.kernels.gemm.wgmma import WgmmaTile
 from lightsched.rules import DEFAULT_RULES, Attention, Matmul
 from lightsched.schedule.driver import apply_default_schedule
 from lightsched.schedule.result import Schedule

@@ -8,11 +8,11 @@ import attrs
 
 from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, Expr
-from lightsched.kernels.attention import Split
-from lightsched.kernels.loaders import Loader
+from lightsched.kernels.attention.hooks import Split
+from lightsched.kernels.gemm.loaders import Loader
 from lightsched.plan import Launch
+from lightsched.rules.common.math import Math
 from lightsched.rules.matmul.choices import PassedOver
-from lightsched.rules.matmul.math import Math
 
 
 @attrs.frozen

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import attrs
 
-from lightsched.kernels.attention import Split
-from lightsched.kernels.attention_mma_sync import AttentionTile, MmaSyncAttention, emit_mma_sync_attention
+from lightsched.kernels.attention.hooks import Split
+from lightsched.kernels.attention.mma_sync import AttentionTile, MmaSyncAttention, emit_mma_sync_attention
 from lightsched.plan import Launch
 from lightsched.rules.attention.choices import Candidate, transfer_by
 from lightsched.rules.attention.operands import Operands, load_queries

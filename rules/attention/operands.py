@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 import attrs
 
-from lightsched.analysis.addresses import Region, Store, at, fetch, flatten, long_axes, lower, unflatten, volume
-from lightsched.analysis.boxes import stride_of
-from lightsched.analysis.facts import NO_FACTS
-from lightsched.analysis.operands import Matrix, as_copy, masked
-from lightsched.analysis.vectors import VECTOR_BYTES, varies
+from lightsched.analysis.index.addresses import Region, Store, at, fetch, flatten, long_axes, lower, unflatten, volume
+from lightsched.analysis.index.facts import NO_FACTS
+from lightsched.analysis.index.vectors import VECTOR_BYTES, varies
+from lightsched.analysis.match.operands import Matrix, as_copy, masked
+from lightsched.analysis.tma.boxes import stride_of
 from lightsched.ir.expr import MAX_DIM, Buffer, Expr, axis, less
-from lightsched.kernels.attention_mma_sync import pitch_of
+from lightsched.kernels.attention.mma_sync import pitch_of
 from lightsched.rules.attention.problem import AttentionProblem
-from lightsched.rules.matmul.loads import OperandLoad, choose_load
-from lightsched.rules.matmul.math import Math
+from lightsched.rules.common.loads import OperandLoad, choose_load
+from lightsched.rules.common.math import Math
 
 
 @attrs.frozen

@@ -7,24 +7,24 @@ from functools import reduce
 
 import attrs
 
-from lightsched.analysis.addresses import Region, at, long_axes, lower, volume
-from lightsched.analysis.attention import Attended
-from lightsched.analysis.contraction import factors_of, narrow
-from lightsched.analysis.epilogue import Obstacle, find_epilogue, finish
-from lightsched.analysis.estimates import estimate
+from lightsched.analysis.fusion.epilogue import Obstacle, find_epilogue, finish
 from lightsched.analysis.group import Group
-from lightsched.analysis.invert import split_digits
-from lightsched.analysis.masks import key_range, literals
-from lightsched.analysis.simplify import simplify
-from lightsched.analysis.vectors import VECTOR_BYTES, contiguous_start, varies, varies_with_any, widths_dividing
+from lightsched.analysis.index.addresses import Region, at, long_axes, lower, volume
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.invert import split_digits
+from lightsched.analysis.index.simplify import simplify
+from lightsched.analysis.index.vectors import VECTOR_BYTES, contiguous_start, varies, varies_with_any, widths_dividing
+from lightsched.analysis.match.attention import Attended
+from lightsched.analysis.match.contraction import factors_of, narrow
+from lightsched.analysis.match.masks import key_range, literals
 from lightsched.ir import dtypes
 from lightsched.ir.expr import TRUE, ZERO, Expr, axis, cast, const, slot
 from lightsched.ir.traverse import replace
-from lightsched.kernels.attention import MOST_KEYS, AttentionForm, Place, Scores, SerialForm
-from lightsched.kernels.attention_mma_sync import Head
+from lightsched.kernels.attention.hooks import MOST_KEYS, AttentionForm, Place, Scores, SerialForm
+from lightsched.kernels.attention.mma_sync import Head
 from lightsched.plan import Decline
 from lightsched.rules.attention.scores import plan_scores
-from lightsched.rules.matmul.math import Math
+from lightsched.rules.common.math import Math
 from lightsched.target import Target
 
 LONGEST_HEAD = 256

@@ -7,24 +7,24 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from lightsched.analysis.addresses import volume
-from lightsched.analysis.attention import find_attention
-from lightsched.analysis.estimates import estimate
 from lightsched.analysis.group import Group
-from lightsched.analysis.linear import bounds
-from lightsched.analysis.simplify import simplify
+from lightsched.analysis.index.addresses import volume
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.linear import bounds
+from lightsched.analysis.index.simplify import simplify
+from lightsched.analysis.match.attention import find_attention
 from lightsched.ir.expr import ONE, TRUE, ZERO, Buffer, Expr, all_of, at_most, binary, const, if_then_else, less
 from lightsched.ir.function import Stage
-from lightsched.kernels.attention import Split, emit_merge
-from lightsched.kernels.attention_mma_sync import AttentionTile
-from lightsched.kernels.attention_wgmma import WgmmaAttentionTile
+from lightsched.kernels.attention.hooks import Split, emit_merge
+from lightsched.kernels.attention.mma_sync import AttentionTile
+from lightsched.kernels.attention.wgmma import WgmmaAttentionTile
 from lightsched.plan import Claim, Decline, Launch, Plan
 from lightsched.rules.attention.choices import AttentionChoices, Candidate, Merge
 from lightsched.rules.attention.mma_sync import mma_sync_candidate
 from lightsched.rules.attention.operands import Operands, plan_operands
 from lightsched.rules.attention.problem import AttentionProblem, prepare_problem
 from lightsched.rules.attention.wgmma import wgmma_candidate
-from lightsched.rules.delegation import preparing
+from lightsched.rules.common.delegation import preparing
 from lightsched.rules.matmul.choices import PassedOver
 from lightsched.rules.pointwise.regions import plan_regions
 from lightsched.target import Target

@@ -6,11 +6,11 @@ import math
 
 import attrs
 
-from lightsched.analysis.masks import find_mask
-from lightsched.analysis.vectors import varies
+from lightsched.analysis.index.vectors import varies
+from lightsched.analysis.match.masks import find_mask
 from lightsched.ir.expr import MATH, Expr, binary, const, symbols_of, with_args
 from lightsched.ir.traverse import postorder, rewrite
-from lightsched.kernels.attention import Scores
+from lightsched.kernels.attention.hooks import Scores
 
 _ORDINARY = (2.0**-40, 2.0**40)  # a constant so far from 1 that it might overflow is applied as written
 

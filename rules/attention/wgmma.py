@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from lightsched.analysis.boxes import Boxes, find_boxes
-from lightsched.kernels.attention import Split
-from lightsched.kernels.attention_wgmma import (
+from lightsched.analysis.tma.boxes import Boxes, find_boxes
+from lightsched.kernels.attention.hooks import Split
+from lightsched.kernels.attention.wgmma import (
     BLOCK_M,
     BOX,
     WgmmaAttention,
@@ -12,7 +12,7 @@ from lightsched.kernels.attention_wgmma import (
     emit_wgmma_attention,
     query_pitch,
 )
-from lightsched.kernels.matmul_wgmma import THREADS
+from lightsched.kernels.gemm.wgmma import THREADS
 from lightsched.plan import Launch
 from lightsched.rules.attention.choices import Candidate, transfer_by
 from lightsched.rules.attention.operands import Operand, Operands, load_queries

@@ -9,8 +9,8 @@ import attrs
 
 from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, Expr
-from lightsched.kernels.loaders import Loader
-from lightsched.rules.matmul.math import Math
+from lightsched.kernels.gemm.loaders import Loader
+from lightsched.rules.common.math import Math
 from lightsched.target import Target
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import attrs
 
-from lightsched.analysis.addresses import volume
-from lightsched.analysis.contraction import Contraction, match_contraction
-from lightsched.analysis.epilogue import Epilogue, Obstacle, find_epilogue
+from lightsched.analysis.fusion.epilogue import Epilogue, Obstacle, find_epilogue
+from lightsched.analysis.fusion.gated import find_gated_epilogue
+from lightsched.analysis.fusion.grouped import RowGroups, find_row_groups
+from lightsched.analysis.fusion.horizontal import fuse_horizontally
 from lightsched.analysis.group import Group
-from lightsched.analysis.pairs import find_gated_epilogue
-from lightsched.analysis.runs import RowGroups, find_row_groups
-from lightsched.analysis.siblings import fuse_horizontally
+from lightsched.analysis.index.addresses import volume
+from lightsched.analysis.match.contraction import Contraction, match_contraction
 from lightsched.ir.expr import ZERO
 from lightsched.plan import Decline
 

@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from lightsched.analysis.addresses import volume
-from lightsched.analysis.estimates import estimate
+from lightsched.analysis.index.addresses import volume
+from lightsched.analysis.index.estimates import estimate
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr
 from lightsched.ir.traverse import loads_in
-from lightsched.rules.matmul.loads import OperandLoad
-from lightsched.rules.matmul.math import Math
+from lightsched.rules.common.loads import OperandLoad
+from lightsched.rules.common.math import Math
 from lightsched.rules.matmul.operands import Layout
 from lightsched.rules.matmul.problem import GemmProblem
 from lightsched.target import Target
-from lightsched.timing import LAUNCH_SECONDS, MEMORY_LATENCY, launch_seconds, memory_seconds, overlapped
+from lightsched.target.roofline import LAUNCH_SECONDS, MEMORY_LATENCY, launch_seconds, memory_seconds, overlapped
 
 
 @attrs.frozen

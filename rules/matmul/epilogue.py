@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import attrs
 
-from lightsched.analysis.addresses import Store, volume
-from lightsched.analysis.operands import stride_along
-from lightsched.analysis.vectors import VECTOR_BYTES, contiguous_start, varies, widths_dividing
+from lightsched.analysis.index.addresses import Store, volume
+from lightsched.analysis.index.vectors import VECTOR_BYTES, contiguous_start, varies, widths_dividing
+from lightsched.analysis.match.operands import stride_along
 from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, Expr
 from lightsched.ir.traverse import loads_in, postorder
-from lightsched.kernels.epilogue import GemmEpilogue
-from lightsched.kernels.loaders import Loader
+from lightsched.kernels.gemm.epilogue import GemmEpilogue
+from lightsched.kernels.gemm.loaders import Loader
 from lightsched.rules.matmul.problem import GemmProblem
 
 _UNROLLED_OPERATIONS = 1200  # of the epilogue, in one subtile: more would only slow the compiler and fill its cache

@@ -7,19 +7,19 @@ from collections.abc import Mapping
 
 import attrs
 
-from lightsched.analysis.addresses import volume
-from lightsched.analysis.estimates import estimate
-from lightsched.analysis.simplify import simplify
+from lightsched.analysis.index.addresses import volume
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.simplify import simplify
 from lightsched.ir.expr import Expr, JoinedBuffer, binary
 from lightsched.ir.traverse import loads_in
-from lightsched.kernels.tasks import WorkTiles, emit_finish
+from lightsched.kernels.gemm.work_tiles import WorkTiles, emit_finish
 from lightsched.plan import Launch
-from lightsched.rules.delegation import preparing
+from lightsched.rules.common.delegation import preparing
+from lightsched.rules.common.ranges import SizeRange
 from lightsched.rules.matmul.choices import Gemm, Transfers
 from lightsched.rules.matmul.cost import ceil_div
 from lightsched.rules.matmul.epilogue import fused_epilogue, residuals_of
 from lightsched.rules.matmul.operands import Operand
-from lightsched.rules.matmul.ranges import SizeRange
 from lightsched.rules.matmul.search import Candidate
 from lightsched.rules.matmul.splits import choose_splits, slices_at_once
 from lightsched.rules.pointwise.regions import plan_regions, spread_all

@@ -10,10 +10,11 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from lightsched.ir import dtypes
-from lightsched.kernels.epilogue import GemmEpilogue
-from lightsched.kernels.matmul_mma_sync import MmaSyncMatmul, MmaTile, emit_mma_sync
-from lightsched.kernels.tasks import WorkTiles
+from lightsched.kernels.gemm.epilogue import GemmEpilogue
+from lightsched.kernels.gemm.mma_sync import MmaSyncMatmul, MmaTile, emit_mma_sync
+from lightsched.kernels.gemm.work_tiles import WorkTiles
 from lightsched.plan import Launch
+from lightsched.rules.common.loads import OperandLoad
 from lightsched.rules.matmul.choices import Config, Transfer, Transfers
 from lightsched.rules.matmul.cost import (
     COSTS,
@@ -21,13 +22,12 @@ from lightsched.rules.matmul.cost import (
     ceil_div,
     repack_seconds,
 )
-from lightsched.rules.matmul.loads import OperandLoad
 from lightsched.rules.matmul.problem import GemmProblem
 from lightsched.rules.matmul.rewrites.block_scales import SCALE_BLOCK
 from lightsched.rules.matmul.search import Candidate
 from lightsched.rules.matmul.splits import Timer
 from lightsched.target import Target
-from lightsched.timing import IMPERFECT_OVERLAP, LAUNCH_SECONDS, MEMORY_LATENCY, SM_BYTES_PER_CYCLE, overlapped
+from lightsched.target.roofline import IMPERFECT_OVERLAP, LAUNCH_SECONDS, MEMORY_LATENCY, SM_BYTES_PER_CYCLE, overlapped
 
 # block_m, block_n, bytes of K, warp_m and warp_n.
 TENSOR_CORE_TILES = (

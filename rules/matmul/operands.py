@@ -9,21 +9,21 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from lightsched.analysis.addresses import Region, Store, at, fetch, flatten, long_axes, lower, unflatten, volume
-from lightsched.analysis.contraction import Contraction
-from lightsched.analysis.estimates import estimate
-from lightsched.analysis.facts import NO_FACTS
 from lightsched.analysis.group import Group
+from lightsched.analysis.index.addresses import Region, Store, at, fetch, flatten, long_axes, lower, unflatten, volume
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.facts import NO_FACTS
+from lightsched.analysis.index.simplify import linear, simplify
+from lightsched.analysis.index.vectors import SECTOR_BYTES, VECTOR_BYTES, varies, varies_with_any
+from lightsched.analysis.match.contraction import Contraction
+from lightsched.analysis.match.operands import Matrix, as_copy, masked, peel_zero_fill
 from lightsched.analysis.normalise import box_axes
-from lightsched.analysis.operands import Matrix, as_copy, masked, peel_zero_fill
-from lightsched.analysis.quantised import find_quantised
-from lightsched.analysis.simplify import linear, simplify
-from lightsched.analysis.vectors import SECTOR_BYTES, VECTOR_BYTES, varies, varies_with_any
+from lightsched.analysis.quant.quantised import find_quantised
 from lightsched.ir.dtypes import HALVES
 from lightsched.ir.expr import ONE, ZERO, Buffer, Expr, axis, ceil_div, const, if_then_else, less, load, slot
 from lightsched.ir.traverse import loads_in, postorder, replace
-from lightsched.rules.matmul.loads import OperandLoad, choose_load
-from lightsched.rules.matmul.math import Math
+from lightsched.rules.common.loads import OperandLoad, choose_load
+from lightsched.rules.common.math import Math
 from lightsched.target import Target
 
 

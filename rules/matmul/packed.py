@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from lightsched.analysis.quantised import Quantised, find_quantised
+from lightsched.analysis.quant.quantised import Quantised, find_quantised
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr
 from lightsched.ir.traverse import postorder
-from lightsched.kernels.epilogue import GemmEpilogue
-from lightsched.kernels.matmul_packed import (
+from lightsched.kernels.codegen.half2 import as_half2
+from lightsched.kernels.gemm.epilogue import GemmEpilogue
+from lightsched.kernels.gemm.packed import (
     PACKED_K_TILE,
     PackedLoads,
     PackedMatmul,
@@ -20,8 +21,7 @@ from lightsched.kernels.matmul_packed import (
     PackedWgmmaTile,
     emit_packed,
 )
-from lightsched.kernels.pairs import as_half2
-from lightsched.kernels.tasks import WorkTiles
+from lightsched.kernels.gemm.work_tiles import WorkTiles
 from lightsched.plan import Launch
 from lightsched.rules.matmul.choices import Config, Transfer, Transfers
 from lightsched.rules.matmul.cost import COSTS, GemmShape, ceil_div, repack_seconds
@@ -30,7 +30,7 @@ from lightsched.rules.matmul.problem import GemmProblem
 from lightsched.rules.matmul.search import Candidate
 from lightsched.rules.matmul.splits import Timer
 from lightsched.target import Target
-from lightsched.timing import MEMORY_LATENCY, SM_BYTES_PER_CYCLE, overlapped
+from lightsched.target.roofline import MEMORY_LATENCY, SM_BYTES_PER_CYCLE, overlapped
 
 # block_n, warp_n and sliced_k_groups.
 _FEW_ROWS = ((32, 32, 8), (64, 64, 4), (64, 64, 8), (128, 64, 4), (128, 64, 2), (256, 64, 1))

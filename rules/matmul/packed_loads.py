@@ -5,19 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
-from lightsched.analysis.addresses import Region, Store, at, fetch, flatten, unflatten, volume
-from lightsched.analysis.facts import NO_FACTS
-from lightsched.analysis.operands import Matrix, masked
-from lightsched.analysis.packing import WORD_BITS, Packing
-from lightsched.analysis.quantised import Quantised
-from lightsched.analysis.simplify import linear, simplify
-from lightsched.analysis.vectors import VECTOR_BYTES, contiguous_start, varies
+from lightsched.analysis.index.addresses import Region, Store, at, fetch, flatten, unflatten, volume
+from lightsched.analysis.index.facts import NO_FACTS
+from lightsched.analysis.index.simplify import linear, simplify
+from lightsched.analysis.index.vectors import VECTOR_BYTES, contiguous_start, varies
+from lightsched.analysis.match.operands import Matrix, masked
+from lightsched.analysis.quant.packing import WORD_BITS, Packing
+from lightsched.analysis.quant.quantised import Quantised
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Buffer, Expr, axis, binary, cast, ceil_div, less, reinterpret
 from lightsched.ir.traverse import loads_in, postorder
-from lightsched.kernels.loaders import Loader
-from lightsched.kernels.matmul_packed import PACKED_K_TILE, TABLE_GROUPS, PackedLoads
-from lightsched.rules.matmul.loads import staged_load
+from lightsched.kernels.gemm.loaders import Loader
+from lightsched.kernels.gemm.packed import PACKED_K_TILE, TABLE_GROUPS, PackedLoads
+from lightsched.rules.common.loads import staged_load
 
 _KEEPS_ZEROS_FINITE = {"add", "sub", "mul", "neg", "abs", "min", "max", "cast", "select", "if", "const", "slot"}
 

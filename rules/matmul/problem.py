@@ -6,21 +6,21 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from lightsched.analysis.addresses import Region, Store, at, lower, volume
-from lightsched.analysis.contraction import Contraction, split_scale
-from lightsched.analysis.epilogue import Epilogue, finish
-from lightsched.analysis.estimates import can_estimate, estimate
+from lightsched.analysis.fusion.epilogue import Epilogue, finish
+from lightsched.analysis.fusion.grouped import RowGroups
 from lightsched.analysis.group import Group
-from lightsched.analysis.operands import masked, store_if, stride_along
-from lightsched.analysis.runs import RowGroups
+from lightsched.analysis.index.addresses import Region, Store, at, lower, volume
+from lightsched.analysis.index.estimates import can_estimate, estimate
+from lightsched.analysis.match.contraction import Contraction, split_scale
+from lightsched.analysis.match.operands import masked, store_if, stride_along
 from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, ZERO, Expr, all_of, cast, const, slot
-from lightsched.kernels.epilogue import Resum, total_slot
-from lightsched.kernels.promotion import Promotion
+from lightsched.kernels.gemm.epilogue import Resum, total_slot
+from lightsched.kernels.gemm.promotion import Promotion
 from lightsched.plan import Launch
-from lightsched.rules.delegation import delegate, preparing
+from lightsched.rules.common.delegation import delegate, preparing
+from lightsched.rules.common.math import Math, choose_math, may_be_coarse
 from lightsched.rules.fallback import Fallback
-from lightsched.rules.matmul.math import Math, choose_math, may_be_coarse
 from lightsched.rules.matmul.operands import Layout, find_layouts
 from lightsched.rules.matmul.rewrites.block_scales import promotion_for, scale_span, split_block_scales
 from lightsched.rules.matmul.rewrites.polyphase import split_polyphase

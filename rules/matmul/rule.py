@@ -7,15 +7,16 @@ from typing import Any
 
 import attrs
 
-from lightsched.analysis.addresses import volume
-from lightsched.analysis.contraction import Contraction
-from lightsched.analysis.epilogue import Epilogue, Obstacle, find_epilogue
-from lightsched.analysis.estimates import estimate
+from lightsched.analysis.fusion.epilogue import Epilogue, Obstacle, find_epilogue
 from lightsched.analysis.group import Group
+from lightsched.analysis.index.addresses import volume
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.match.contraction import Contraction
 from lightsched.errors import Error
 from lightsched.ir.expr import ZERO, all_of
 from lightsched.plan import Decline, Launch, Plan
-from lightsched.rules.delegation import delegate
+from lightsched.rules.common.delegation import delegate
+from lightsched.rules.common.ranges import SizeRange, size_ranges
 from lightsched.rules.gemv import plan_gemv
 from lightsched.rules.matmul.combined import find_combined
 from lightsched.rules.matmul.cost import untiled_seconds
@@ -23,7 +24,6 @@ from lightsched.rules.matmul.launches import plan_candidate
 from lightsched.rules.matmul.mma_sync import MmaSync
 from lightsched.rules.matmul.packed import PACKED_MMA_SYNC, PACKED_WGMMA
 from lightsched.rules.matmul.problem import GemmProblem, prepare_problem
-from lightsched.rules.matmul.ranges import SizeRange, size_ranges
 from lightsched.rules.matmul.rewrites.conditions import match_conditioned, with_initial_values
 from lightsched.rules.matmul.rewrites.groups import merge_groups
 from lightsched.rules.matmul.rewrites.rewrite import Rewrite

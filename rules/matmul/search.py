@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import attrs
 
-from lightsched.kernels.epilogue import GemmEpilogue
-from lightsched.kernels.tasks import WorkTiles
+from lightsched.kernels.gemm.epilogue import GemmEpilogue
+from lightsched.kernels.gemm.work_tiles import WorkTiles
 from lightsched.plan import Launch
 from lightsched.rules.matmul.choices import Config, PassedOver, Transfers
 from lightsched.rules.matmul.cost import GemmShape, repack_seconds

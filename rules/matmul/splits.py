@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from lightsched.analysis.simplify import simplify
+from lightsched.analysis.index.simplify import simplify
 from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, Expr, at_most, binary, const, select
 from lightsched.rules.matmul.choices import Config
 from lightsched.rules.matmul.cost import GemmShape, ceil_div
 from lightsched.target import Target
-from lightsched.timing import LAUNCH_SECONDS, MEMORY_LATENCY, launch_seconds, memory_seconds, overlapped
+from lightsched.target.roofline import LAUNCH_SECONDS, MEMORY_LATENCY, launch_seconds, memory_seconds, overlapped
 
 _LEAST_GAIN = 1.02  # less is finer than the model can tell, and not worth a workspace
 _WAVES_OF_SLICES = (0.5, 1, 2, 3, 4)

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import attrs
 
-from lightsched.analysis.addresses import volume
-from lightsched.analysis.boxes import Boxes, find_boxes
-from lightsched.analysis.estimates import estimate
-from lightsched.analysis.im2col import Windows, find_windows
-from lightsched.analysis.simplify import linear
-from lightsched.analysis.vectors import VECTOR_BYTES, varies
+from lightsched.analysis.index.addresses import volume
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.simplify import linear
+from lightsched.analysis.index.vectors import VECTOR_BYTES, varies
+from lightsched.analysis.tma.boxes import Boxes, find_boxes
+from lightsched.analysis.tma.im2col import Windows, find_windows
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr, JoinedBuffer
 from lightsched.ir.traverse import postorder
-from lightsched.kernels.epilogue import GemmEpilogue
-from lightsched.kernels.matmul_wgmma import (
+from lightsched.kernels.gemm.epilogue import GemmEpilogue
+from lightsched.kernels.gemm.wgmma import (
     LINE_BYTES,
     OUTPUT_BOX_ROWS,
     PANEL,
@@ -26,7 +26,7 @@ from lightsched.kernels.matmul_wgmma import (
     WgmmaTile,
     emit_wgmma,
 )
-from lightsched.kernels.tasks import WorkTiles
+from lightsched.kernels.gemm.work_tiles import WorkTiles
 from lightsched.plan import Launch
 from lightsched.rules.matmul.choices import Transfer, Transfers
 from lightsched.rules.matmul.cost import COSTS, GemmShape, repack_seconds

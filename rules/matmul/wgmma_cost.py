@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import attrs
 
-from lightsched.kernels.matmul_wgmma import LINE_BYTES, WgmmaTile, consumer_registers
+from lightsched.kernels.gemm.wgmma import LINE_BYTES, WgmmaTile, consumer_registers
 from lightsched.rules.matmul.choices import Config
 from lightsched.rules.matmul.cost import COSTS, GemmShape, ceil_div
 from lightsched.rules.matmul.splits import Timer
 from lightsched.target import Target
-from lightsched.timing import MEMORY_LATENCY, overlapped
+from lightsched.target.roofline import MEMORY_LATENCY, overlapped
 
 _SHAPES = (
     WgmmaTile(128, 256),

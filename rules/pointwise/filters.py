@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import attrs
 
-from lightsched.analysis.addresses import Region, Store, fetch, flatten, long_axes, volume
-from lightsched.analysis.estimates import estimate
-from lightsched.analysis.operands import stride_along
-from lightsched.analysis.vectors import varies, varies_with_any
+from lightsched.analysis.index.addresses import Region, Store, fetch, flatten, long_axes, volume
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.vectors import varies, varies_with_any
+from lightsched.analysis.match.operands import stride_along
 from lightsched.ir.expr import ONE, TRUE, ZERO, Buffer, Expr
 from lightsched.ir.traverse import loads_in, replace
-from lightsched.kernels.elementwise import SerialReduction
+from lightsched.kernels.pointwise.elementwise import SerialReduction
 from lightsched.plan import Launch
-from lightsched.rules.delegation import preparing
+from lightsched.rules.common.delegation import preparing
 from lightsched.rules.pointwise.regions import plan_regions
 from lightsched.target import Target
 

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
-from lightsched.analysis.addresses import Region, long_axes, unflatten, volume
-from lightsched.analysis.estimates import estimate
-from lightsched.analysis.simplify import simplify
-from lightsched.analysis.vectors import VECTOR_BYTES, contiguous_start, lane_axis, scattered_fetches, varies
+from lightsched.analysis.index.addresses import Region, long_axes, unflatten, volume
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.simplify import simplify
+from lightsched.analysis.index.vectors import VECTOR_BYTES, contiguous_start, lane_axis, scattered_fetches, varies
 from lightsched.ir import dtypes
 from lightsched.ir.expr import TRUE, ZERO, Expr, axis
 from lightsched.ir.traverse import loads_in
-from lightsched.kernels.elementwise import Part, SerialReduction, emit_elementwise
-from lightsched.kernels.transpose import emit_transpose
+from lightsched.kernels.pointwise.elementwise import Part, SerialReduction, emit_elementwise
+from lightsched.kernels.pointwise.transpose import emit_transpose
 from lightsched.plan import Launch
 from lightsched.rules.pointwise.transposes import find_transposition, streams
 from lightsched.target import Target

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import attrs
 
-from lightsched.analysis.addresses import lower
-from lightsched.analysis.epilogue import Epilogue
+from lightsched.analysis.fusion.epilogue import Epilogue
 from lightsched.analysis.group import Group
+from lightsched.analysis.index.addresses import lower
 from lightsched.ir.expr import Expr
 from lightsched.ir.function import Stage
-from lightsched.kernels.elementwise import SerialReduction
+from lightsched.kernels.pointwise.elementwise import SerialReduction
 
 _LONGEST_UNROLLED_WINDOW = 32
 

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import attrs
 
-from lightsched.analysis.addresses import Region, at, long_axes, volume
-from lightsched.analysis.estimates import can_estimate, estimate
-from lightsched.analysis.invert import split_digits
-from lightsched.analysis.simplify import linear, simplify
-from lightsched.analysis.vectors import VECTOR_BYTES, contiguous_start, lane_axis, scattered_fetches, widths_dividing
+from lightsched.analysis.index.addresses import Region, at, long_axes, volume
+from lightsched.analysis.index.estimates import can_estimate, estimate
+from lightsched.analysis.index.invert import split_digits
+from lightsched.analysis.index.simplify import linear, simplify
+from lightsched.analysis.index.vectors import (
+    VECTOR_BYTES,
+    contiguous_start,
+    lane_axis,
+    scattered_fetches,
+    widths_dividing,
+)
 from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, ZERO, Expr
 from lightsched.ir.traverse import loads_in
-from lightsched.kernels.transpose import Transposition
+from lightsched.kernels.pointwise.transpose import Transposition
 
 _TILED_THREADS, _INTERLEAVED_THREADS = 128, 64
 _SHORTEST_RUN = 16  # along v: below this a thread's own lanes do the transposition as well

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 
-from lightsched.analysis.addresses import Region, at, long_axes, volume
-from lightsched.analysis.estimates import estimate
-from lightsched.analysis.operands import stride_along
-from lightsched.analysis.vectors import VECTOR_BYTES
+from lightsched.analysis.index.addresses import Region, at, long_axes, volume
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.vectors import VECTOR_BYTES
+from lightsched.analysis.match.operands import stride_along
 from lightsched.ir import dtypes
 from lightsched.ir.expr import TRUE, Expr, axis, const
 from lightsched.ir.traverse import loads_in, postorder, substitute
-from lightsched.kernels.elementwise import SerialReduction
+from lightsched.kernels.pointwise.elementwise import SerialReduction
 from lightsched.rules.pointwise.transposes import streams
 from lightsched.target import Target
 

@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import attrs
 
-from lightsched.analysis.addresses import Store, at, fetch, flatten, long_axes, volume
-from lightsched.analysis.estimates import estimate
+from lightsched.analysis.fusion.rows import Pass, Rows
 from lightsched.analysis.group import Group
-from lightsched.analysis.linear import bounds
-from lightsched.analysis.rows import Pass, Rows
-from lightsched.analysis.simplify import simplify
-from lightsched.analysis.vectors import varies, varies_with_any
+from lightsched.analysis.index.addresses import Store, at, fetch, flatten, long_axes, volume
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.linear import bounds
+from lightsched.analysis.index.simplify import simplify
+from lightsched.analysis.index.vectors import varies, varies_with_any
 from lightsched.ir import dtypes
 from lightsched.ir.expr import (
     FALSE,
@@ -37,14 +37,14 @@ from lightsched.ir.expr import (
 )
 from lightsched.ir.function import Stage
 from lightsched.ir.traverse import loads_in, postorder
-from lightsched.kernels.reduce import RowThreads, RowTile, emit_reduce, split_axis
+from lightsched.kernels.reduce.rows import RowThreads, RowTile, emit_reduce, split_axis
 from lightsched.plan import Decline, Launch
 from lightsched.rules.pointwise.regions import spread_all
 from lightsched.rules.rowwise.registers import plan_registers
 from lightsched.rules.rowwise.threads import BUSY_THREADS, WARP, choose_threads, spread_rows
 from lightsched.rules.rowwise.traversal import WIDEST, Traversal, choose_traversal, make_tile, vector_width
 from lightsched.target import Target
-from lightsched.timing import SM_BYTES_PER_CYCLE, launch_seconds
+from lightsched.target.roofline import SM_BYTES_PER_CYCLE, launch_seconds
 
 _LONGEST_WINDOW = 128
 _HOLDING = {

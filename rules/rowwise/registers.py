@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterable, Sequence
 
 import attrs
 
-from lightsched.analysis.addresses import Store
-from lightsched.analysis.unpacking import find_unpackings
-from lightsched.analysis.vectors import varies, varies_with_any, vector_access
+from lightsched.analysis.index.addresses import Store
+from lightsched.analysis.index.vectors import varies, varies_with_any, vector_access
+from lightsched.analysis.quant.unpacking import find_unpackings
 from lightsched.ir.dtypes import HALVES, INDEX
 from lightsched.ir.expr import MATH, SYMBOLS, Expr, node, with_args
 from lightsched.ir.traverse import postorder, rewrite
-from lightsched.kernels.reduce import ChunkLoad, PassPlan, RowTile
+from lightsched.kernels.reduce.rows import ChunkLoad, PassPlan, RowTile
 
 
 def plan_registers(tile: RowTile, holds_steps: bool) -> RowTile:

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import attrs
 
-from lightsched.analysis.addresses import at, long_axes, lower, unflatten, volume
-from lightsched.analysis.epilogue import Obstacle, find_epilogue, finish
-from lightsched.analysis.estimates import estimate
+from lightsched.analysis.fusion.epilogue import Obstacle, find_epilogue, finish
 from lightsched.analysis.group import Group
-from lightsched.analysis.linear import bounds
-from lightsched.analysis.monoid import Monoid
-from lightsched.analysis.operands import masked
-from lightsched.analysis.simplify import conjuncts, margin, simplify
+from lightsched.analysis.index.addresses import at, long_axes, lower, unflatten, volume
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.linear import bounds
+from lightsched.analysis.index.simplify import conjuncts, margin, simplify
+from lightsched.analysis.match.monoid import Monoid
+from lightsched.analysis.match.operands import masked
 from lightsched.ir.expr import ONE, ZERO, Buffer, Expr, all_of, at_most, axis, binary, cast, ceil_div, const, less
 from lightsched.ir.function import Stage
 from lightsched.ir.scatters import mentions
-from lightsched.kernels.scan import Scanning, emit_scan, members
+from lightsched.kernels.reduce.scan import Scanning, emit_scan, members
 from lightsched.plan import Decline, Plan
 from lightsched.rules.pointwise.regions import plan_regions
 from lightsched.target import Target

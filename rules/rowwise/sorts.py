@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import attrs
 
-from lightsched.analysis.addresses import at, long_axes, lower, unflatten, volume
-from lightsched.analysis.epilogue import Epilogue, finish
-from lightsched.analysis.estimates import estimate
+from lightsched.analysis.fusion.epilogue import Epilogue, finish
 from lightsched.analysis.group import Group
-from lightsched.analysis.linear import bounds
-from lightsched.analysis.simplify import simplify
+from lightsched.analysis.index.addresses import at, long_axes, lower, unflatten, volume
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.linear import bounds
+from lightsched.analysis.index.simplify import simplify
 from lightsched.ir.expr import MAX_DIM, ZERO, Buffer, at_most, axis, binary, ceil_div, const, less, select
-from lightsched.kernels.sort import SOURCE, Sorting, SortPass, emit_sort
+from lightsched.kernels.reduce.sort import SOURCE, Sorting, SortPass, emit_sort
 from lightsched.plan import Launch
 from lightsched.rules.pointwise.regions import plan_regions
 from lightsched.target import Target

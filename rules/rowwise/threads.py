@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from lightsched.analysis.estimates import estimate
-from lightsched.analysis.simplify import simplify
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.simplify import simplify
 from lightsched.ir import dtypes
 from lightsched.ir.expr import MATH, ONE, ZERO, Expr, all_of, at_most, binary, ceil_div, const, less, select
 from lightsched.ir.traverse import postorder
-from lightsched.kernels.reduce import RowThreads, RowTile, shared_bytes
+from lightsched.kernels.reduce.rows import RowThreads, RowTile, shared_bytes
 from lightsched.target import Target
 
 WARP = 32

@@ -7,15 +7,22 @@ from collections.abc import Sequence
 
 import attrs
 
-from lightsched.analysis.addresses import at, unflatten, volume
-from lightsched.analysis.estimates import NOMINAL_SIZE, estimate
-from lightsched.analysis.rows import Rows
-from lightsched.analysis.simplify import simplify
-from lightsched.analysis.vectors import VECTOR_BYTES, lane_axis, varies, varies_with_any, vector_access, widths_dividing
+from lightsched.analysis.fusion.rows import Rows
+from lightsched.analysis.index.addresses import at, unflatten, volume
+from lightsched.analysis.index.estimates import NOMINAL_SIZE, estimate
+from lightsched.analysis.index.simplify import simplify
+from lightsched.analysis.index.vectors import (
+    VECTOR_BYTES,
+    lane_axis,
+    varies,
+    varies_with_any,
+    vector_access,
+    widths_dividing,
+)
 from lightsched.ir import dtypes
 from lightsched.ir.expr import TRUE, ZERO, Expr, axis, binary, ceil_div, const, less, symbols_of
 from lightsched.ir.traverse import loads_in
-from lightsched.kernels.reduce import RowTile
+from lightsched.kernels.reduce.rows import RowTile
 from lightsched.rules.rowwise.registers import chunk_loads
 
 WIDEST = 32  # one vector of 4-bit weights

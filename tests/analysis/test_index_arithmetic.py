@@ -10,12 +10,12 @@ import random
 import numpy as np
 import pytest
 
-from lightsched.analysis.addresses import flatten, unflatten
-from lightsched.analysis.facts import NO_FACTS
-from lightsched.analysis.invert import invert
-from lightsched.analysis.linear import bounds
-from lightsched.analysis.simplify import linear, simplify
-from lightsched.analysis.vectors import lane_axis, vector_access
+from lightsched.analysis.index.addresses import flatten, unflatten
+from lightsched.analysis.index.facts import NO_FACTS
+from lightsched.analysis.index.invert import invert
+from lightsched.analysis.index.linear import bounds
+from lightsched.analysis.index.simplify import linear, simplify
+from lightsched.analysis.index.vectors import lane_axis, vector_access
 from lightsched.ir.expr import TRUE, Buffer, at_most, axis, binary, const, dim, less, select
 from lightsched.ir.traverse import postorder
 

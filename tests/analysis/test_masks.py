@@ -11,8 +11,8 @@ import random
 import numpy as np
 import pytest
 
-from lightsched.analysis.addresses import lower
-from lightsched.analysis.masks import LARGEST_DOT, find_mask
+from lightsched.analysis.index.addresses import lower
+from lightsched.analysis.match.masks import LARGEST_DOT, find_mask
 from lightsched.ir.dtypes import FLOATS, INDEX
 from lightsched.ir.expr import TRUE, Buffer, axis, binary, call, cast, const, load, node, scalar, select, unary
 from lightsched.ir.traverse import postorder

@@ -1,4 +1,4 @@
-from lightsched.analysis.facts import path_facts
+from lightsched.analysis.index.facts import path_facts
 from lightsched.ir.expr import Buffer, axis, const, if_then_else, less, load
 
 

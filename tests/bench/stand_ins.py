@@ -5,8 +5,18 @@ import os
 import time
 from types import SimpleNamespace
 
-from bench.results import Result
-from bench.workloads import Attention, Conv, DenseAdd, GatedGemm, Gemm, GroupedGemm, Int4Gemm, ScaledGemm, Streaming
+from bench.report.results import Result
+from bench.workloads.catalogue import (
+    Attention,
+    Conv,
+    DenseAdd,
+    GatedGemm,
+    Gemm,
+    GroupedGemm,
+    Int4Gemm,
+    ScaledGemm,
+    Streaming,
+)
 
 GEMM = Gemm("gemm_nt", 40, 24, 48)
 ADD_SILU = Streaming("add_silu", "add_silu", (9, 40))
@@ -73,8 +83,8 @@ class CpuDevice:
 def cpu_session():
     """With Triton's kernels in its interpreter, which has to be chosen before Triton is imported."""
     os.environ["TRITON_INTERPRET"] = "1"
-    from bench.session import Session
-    from bench.timing import Effort
+    from bench.gpu.session import Session
+    from bench.gpu.timing import Effort
 
     return Session("sm_80", CpuDevice, Effort(most_sets=2, least_calls=1))
 

@@ -7,10 +7,13 @@ import attrs
 import pytest
 
 import lightsched as ls
-from bench import cli, gpu, results, triton_peer
-from bench.gpu_report import Report
-from bench.results import BARE, COMPILED, EAGER, MODELS, OURS, PEERS, TRITON, Copy, Job, Result
-from bench.workloads import WORKLOADS, Gemm
+from bench import cli
+from bench.gpu import jobs as gpu
+from bench.peers import triton_peer
+from bench.report import results
+from bench.report.gpu_report import Report
+from bench.report.results import BARE, COMPILED, EAGER, MODELS, OURS, PEERS, TRITON, Copy, Job, Result
+from bench.workloads.catalogue import WORKLOADS, Gemm
 from lightsched.tools.worker import Worker, WorkerError
 from tests.bench import stand_ins
 from tests.bench.stand_ins import ADD_SILU, GEMM, SMALL
@@ -147,7 +150,7 @@ def test_the_tables(report):
 
 def test_the_json_and_the_chart(report, tmp_path):
     pytest.importorskip("matplotlib")
-    from bench import chart
+    from bench.report import chart
 
     report.write(tmp_path / "gpu.json")
     chart.write(report, tmp_path / "gpu.png")
@@ -165,7 +168,7 @@ def test_the_json_and_the_chart(report, tmp_path):
 def test_the_whole_command_on_the_simulator(monkeypatch, tmp_path, capsys):
     pytest.importorskip("torch")
     pytest.importorskip("triton")
-    from simulator.triton_helper import IS_OLD_TRITON
+    from simulator.against_triton.triton_helper import IS_OLD_TRITON
 
     # Triton's interpreter has no bfloat16 products, and that of 3.6 no loop whose end is computed.
     beyond_it = ["gemm_bf16", "w8a16", *["attention_causal"] * IS_OLD_TRITON]

@@ -14,13 +14,15 @@ import pytest
 from runtime.cuda_stand_in import H100, Machine
 
 import lightsched as ls
-from bench import ahead, cli, hardware, processes, results, sanitizer, steps
-from bench.journal import Journal
-from bench.processes import Command, Ending
-from bench.results import BARE, COMPILED, CUDNN, EAGER, FLASH, OURS, Job, Model, Result
-from bench.workloads import HEADLINES
-from lightsched.gpus import as_target
+from bench import cli
+from bench.gpu import ahead, hardware, processes, sanitizer, steps
+from bench.gpu.journal import Journal
+from bench.gpu.processes import Command, Ending
+from bench.report import results
+from bench.report.results import BARE, COMPILED, CUDNN, EAGER, FLASH, OURS, Job, Model, Result
+from bench.workloads.catalogue import HEADLINES
 from lightsched.runtime import compiler
+from lightsched.target.gpus import as_target
 from lightsched.tools.specimens import SPECIMENS
 from lightsched.tools.worker import WorkerError
 from tests.bench.stand_ins import GEMM
@@ -287,7 +289,7 @@ def test_with_gpu_in_its_name():
 def run_gpu_tests(folder, *options):
     (folder / "cupy.py").write_text(CUPY)
     (folder / "test_kernels.py").write_text(KERNEL_TESTS)
-    words = [sys.executable, "-m", "pytest", "-p", "bench.gpu_tests", "-p", "xdist.plugin", "-v", *options]
+    words = [sys.executable, "-m", "pytest", "-p", "bench.gpu.gpu_tests", "-p", "xdist.plugin", "-v", *options]
     words.append(f"--gpu-journal={folder / 'journal'}")
     environment = os.environ | {"PYTHONPATH": str(processes.CHECKOUT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     done = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)

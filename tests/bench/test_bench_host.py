@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 
 import lightsched as ls
-from bench import cli, compile_times, machine_code, sass, scaling, triton_peer
-from bench.compile_times import Times
-from bench.dlight import DLight, PeerError, Text, compile_with_headers
-from bench.subjects import Subject
-from bench.tables import Table, figure, places_in, update_page
-from bench.workloads import Gemm
+from bench import cli
+from bench.peers import triton_peer
+from bench.peers.dlight import DLight, PeerError, Text, compile_with_headers
+from bench.report.tables import Table, figure, places_in, update_page
+from bench.static import compile_times, machine_code, sass, scaling
+from bench.static.compile_times import Times
+from bench.workloads.catalogue import Gemm
+from bench.workloads.subjects import Subject
 from tests.bench.stand_ins import ADD_SILU, GEMM
 
 LISTING = """

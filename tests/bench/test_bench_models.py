@@ -1,13 +1,13 @@
 import pytest
 
-from bench.results import BARE, COMPILED, EAGER, MODELS, OURS, Job, Model
+from bench.report.results import BARE, COMPILED, EAGER, MODELS, OURS, Job, Model
 from tests.bench.stand_ins import CpuDevice
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
-from bench import models  # noqa: E402
-from bench.session import Session  # noqa: E402
-from bench.timing import Effort  # noqa: E402
+from bench.gpu import models  # noqa: E402
+from bench.gpu.session import Session  # noqa: E402
+from bench.gpu.timing import Effort  # noqa: E402
 
 QUICK = Effort(most_sets=2, least_calls=1)
 

@@ -6,15 +6,18 @@ from types import SimpleNamespace
 import pytest
 
 import lightsched as ls
-from bench.results import COMPILED, EAGER, OURS, Job
-from bench.workloads import Gemm
+from bench.report.results import COMPILED, EAGER, OURS, Job
+from bench.workloads.catalogue import Gemm
 from tests.bench.stand_ins import ADD_SILU, GEMM, SMALL, CpuDevice
 
 torch = pytest.importorskip("torch")
 
-from bench import device, operators  # noqa: E402
-from bench.session import Session  # noqa: E402
-from bench.timing import Effort, Entry, check, measure  # noqa: E402
+from bench.gpu import (
+    device,
+    operators,
+)
+from bench.gpu.session import Session  # noqa: E402
+from bench.gpu.timing import Effort, Entry, check, measure  # noqa: E402
 
 X = torch.arange(1.0, 65.0)
 QUICK = Effort(most_sets=2, least_calls=1)
@@ -89,7 +92,7 @@ def test_the_best_entry_stands_for_a_contender(monkeypatch, kinds, usable, outco
     entries = {"slow": doubling(note="slow"), "quick": doubling(note="quick"), "wrong": doubling(3)}
     entries["broken"] = Entry(lambda inputs: 1 / 0, X, 0.0)
     case = SimpleNamespace(inputs=[X], entries=lambda contender, choice: [entries[kind] for kind in kinds])
-    monkeypatch.setattr("bench.session.OperatorCase", lambda *arguments: case)
+    monkeypatch.setattr("bench.gpu.session.OperatorCase", lambda *arguments: case)
     stand_in = CpuDevice(times=[2.0] * 10 + [1.0] * 10)
     stand_in.usable = usable
     result, goes_on = Session("sm_80", lambda: stand_in, QUICK)(Job(GEMM, EAGER))

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import lightsched as ls
-from bench.tvmscript import as_tvmscript
-from bench.workloads import WORKLOADS, Conv, Gemm, shape_of
+from bench.workloads.catalogue import WORKLOADS, Conv, Gemm, shape_of
+from bench.workloads.tvmscript import as_tvmscript
 from lightsched.tools.inputs import random_inputs
 from tests.bench.stand_ins import NEWER, SMALL
 
@@ -27,7 +27,8 @@ def test_tvmscript_refuses_what_it_does_not_cover():
 @pytest.mark.parametrize("workload", SMALL + NEWER, ids=lambda workload: workload.name)
 def test_pytorch_computes_the_same_function(workload):
     torch = pytest.importorskip("torch")
-    from bench import operators, timing, torch_peer
+    from bench.gpu import operators, timing
+    from bench.peers import torch_peer
 
     torch.manual_seed(0)
     module = workload.module()
@@ -44,7 +45,7 @@ def test_every_full_size_workload_has_a_pytorch_version_of_its_shape():
     torch = pytest.importorskip("torch")
     from torch._subclasses import FakeTensorMode
 
-    from bench import torch_peer
+    from bench.peers import torch_peer
 
     assert len({workload.name for workload in WORKLOADS}) == len(WORKLOADS)
     for workload in WORKLOADS:

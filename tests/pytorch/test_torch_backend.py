@@ -13,8 +13,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import lightsched as ls
 from lightsched.pytorch import backend, explain, schedules
+from lightsched.pytorch.dynamo.splitting import Split
 from lightsched.pytorch.options import Options
-from lightsched.pytorch.splitting import Split
 
 ROOT = Path(__file__).parents[2]
 

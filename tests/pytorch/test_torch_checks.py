@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from random_indexing import OPERATORS, Case
+from generators.random_indexing import OPERATORS, Case
 from torch.nn import functional
 
 import lightsched as ls
@@ -147,7 +147,7 @@ def test_indices_that_cannot_be_out_of_range_get_no_check():
 def test_no_wgmma_kernel_carries_a_check():
     x, i = torch.ones(4096, 4096, dtype=torch.half, device="meta"), torch.ones(4096, dtype=torch.long, device="meta")
     launches = scheduled(lambda x, i: (x[i], x @ x)[1], x, i, target="sm_90a").functions[0].launches
-    kinds = [("matmul_wgmma.cuh" in each.kernel.headers, "__assertfail" in each.kernel.code) for each in launches]
+    kinds = [("gemm/wgmma.cuh" in each.kernel.headers, "__assertfail" in each.kernel.code) for each in launches]
     assert (True, False) in kinds and (False, True) in kinds and (True, True) not in kinds
 
 

@@ -15,8 +15,8 @@ from torch.export import Dim, export
 from torch.nn import functional
 
 import lightsched as ls
-from lightsched.pytorch import compiled
 from lightsched.pytorch.backend import compile_graph
+from lightsched.pytorch.dynamo import compiled
 
 
 class Model(nn.Module):

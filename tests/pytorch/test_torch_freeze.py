@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import lightsched.pytorch
-from lightsched.pytorch import compiled
-from lightsched.pytorch.freezing import Frozen
+from lightsched.pytorch.dynamo import compiled
+from lightsched.pytorch.dynamo.freezing import Frozen
 from lightsched.runtime.executable import Executable
 
 OPTIONS = {"target": "sm_80", "device": "sim", "strict": True, "freeze": True}

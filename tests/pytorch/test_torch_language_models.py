@@ -85,7 +85,7 @@ def test_a_layer_is_eight_launches_that_move_little_but_its_weights_and_cache(ha
     launches = schedule.report()[first:second]
     assert len(launches) == 8 and schedule.report()[second]["name"] == launches[0]["name"]
 
-    # Attention reads just the used part of the cache, as tests/rules/test_attention_machine_code.py counts.
+    # Attention reads just the used part of the cache, as tests/rules/attention/test_attention_machine_code.py counts.
     assert all(each.skips_keys for each in choices_of(schedule, AttentionChoices))
     moved = sum(each["read_bytes"] + each["written_bytes"] for each in launches)
     cache = 2 * batch * 8 * 8192 * 128 * 2

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from lightsched.pytorch import lowering
+from lightsched.pytorch.dynamo.splitting import Split
+from lightsched.pytorch.lowering import node as lowering
+from lightsched.pytorch.lowering.table import LOWERINGS
 from lightsched.pytorch.options import Options
-from lightsched.pytorch.splitting import Split
-from lightsched.pytorch.table import LOWERINGS
 
 aten = torch.ops.aten
 INF, NAN = math.inf, math.nan

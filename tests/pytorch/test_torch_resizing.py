@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lightsched.pytorch.resizing import REPLACEMENTS
+from lightsched.pytorch.passes.resizing import REPLACEMENTS
 
 MODES = [(mode, rank) for mode in ("nearest", "nearest-exact") for rank in (1, 2, 3)]
 MODES += [("linear", 1), ("bilinear", 2), ("trilinear", 3), ("bicubic", 2)]

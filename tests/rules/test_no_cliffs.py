@@ -6,7 +6,7 @@ import pytest
 
 import lightsched as ls
 from lightsched import ops, te
-from lightsched.gpus import as_target
+from lightsched.target.gpus import as_target
 
 TARGETS = ("sm_75", "sm_80", "sm_86", "sm_90a")
 WIDTHS = (1024, 11008, 32000, 50257, 262144)  # from a small layer to the largest vocabularies

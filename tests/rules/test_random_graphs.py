@@ -1,7 +1,7 @@
 import pytest
-from random_expressions import check_expressions
-from random_graphs import check_graph
-from random_reductions import check_reductions
+from generators.random_expressions import check_expressions
+from generators.random_graphs import check_graph
+from generators.random_reductions import check_reductions
 
 
 @pytest.mark.parametrize("seed", range(40))

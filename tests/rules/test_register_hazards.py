@@ -7,8 +7,8 @@ from register_hazards import hazards_in
 from support import machine_code
 
 import lightsched as ls
-from bench.workloads import WORKLOADS
-from lightsched.gpus import as_target
+from bench.workloads.catalogue import WORKLOADS
+from lightsched.target.gpus import as_target
 from lightsched.tools.specimens import specimens_for
 
 H100 = as_target("h100")

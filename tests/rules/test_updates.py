@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-import random_updates
+from generators import random_updates
 from kernel_cases import labels_of, rules_of
 from numpy.testing import assert_array_equal
 

@@ -20,8 +20,9 @@ import ml_dtypes
 import numpy as np
 from cuda.bindings import driver as real_driver
 
-from lightsched import driver, simulator
+from lightsched import simulator
 from lightsched.runtime import compiler, loading
+from lightsched.target import cuda_driver as driver
 
 A100 = dict(name="NVIDIA A100-SXM4-80GB", major=8, minor=0, sms=108, shared_per_block=166912, shared_per_sm=167936)
 H100 = dict(name="NVIDIA H100 80GB HBM3", major=9, minor=0, sms=132, shared_per_block=232448, shared_per_sm=233472)

@@ -380,6 +380,6 @@ def test_the_stand_ins_offer_nothing_that_the_real_libraries_lack():
 
 
 def test_the_overhead_benchmark_runs():
-    measure = runpy.run_path(str(Path(__file__).parents[2] / "bench/call_overhead.py"))["measure"]
+    measure = runpy.run_path(str(Path(__file__).parents[2] / "bench/static/call_overhead.py"))["measure"]
     times = measure(calls_per_round=2, rounds=1)
     assert len(times) >= 5 and all(microseconds > 0 for microseconds in times.values())

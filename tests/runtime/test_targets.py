@@ -9,9 +9,9 @@ from runtime.cuda_stand_in import A100, H100, T4, Machine
 from support import assert_matches_reference
 
 import lightsched as ls
-from lightsched import driver
 from lightsched.errors import Error
-from lightsched.gpus import as_target
+from lightsched.target import cuda_driver as driver
+from lightsched.target.gpus import as_target
 
 
 @pytest.mark.parametrize(

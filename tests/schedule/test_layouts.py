@@ -1,8 +1,8 @@
 """The order in which temporaries are stored."""
 
 import pytest
+from generators.random_convolutions import check_network, check_picture
 from kernel_cases import labels_of
-from random_convolutions import check_network, check_picture
 
 import lightsched as ls
 from lightsched import ops, te

@@ -1,8 +1,8 @@
 """What a schedule says of the memory that it moves and needs."""
 
 import pytest
+from generators.random_graphs import Graph
 from kernel_cases import free_launches
-from random_graphs import Graph
 
 import lightsched as ls
 from lightsched import ops, te

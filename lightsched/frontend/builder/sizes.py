@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from lightsched.analysis.facts import NO_FACTS
-from lightsched.analysis.simplify import simplify
+from lightsched.analysis.index.facts import NO_FACTS
+from lightsched.analysis.index.simplify import simplify
 from lightsched.errors import Error
 from lightsched.frontend.chains import shallow
 from lightsched.frontend.value import Value, as_index, binary, describe

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lightsched.analysis.facts import NO_FACTS, Facts
-from lightsched.analysis.overruns import evaluate_indices
-from lightsched.analysis.simplify import simplify
+from lightsched.analysis.index.facts import NO_FACTS, Facts
+from lightsched.analysis.index.overruns import evaluate_indices
+from lightsched.analysis.index.simplify import simplify
 from lightsched.ir.dtypes import INDEX
 from lightsched.ir.expr import FALSE, TRUE, Expr, at_most, axis, binary, ceil_div, less, symbols_of, unary
 from lightsched.ir.traverse import postorder, substitute

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from lightsched.analysis.simplify import simplify
+from lightsched.analysis.index.simplify import simplify
 from lightsched.analysis.verify import check_buffer
 from lightsched.errors import Error
 from lightsched.frontend.chains import shallow

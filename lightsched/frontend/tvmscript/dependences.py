@@ -11,9 +11,9 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
-from lightsched.analysis.facts import NO_FACTS
-from lightsched.analysis.linear import Linear
-from lightsched.analysis.simplify import linear
+from lightsched.analysis.index.facts import NO_FACTS
+from lightsched.analysis.index.linear import Linear
+from lightsched.analysis.index.simplify import linear
 from lightsched.errors import Error
 from lightsched.frontend.tvmscript.stores import Loop, Recording, Snapshot, Store, Variable
 from lightsched.ir.expr import ONE, Expr, axis, symbols_of

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from lightsched.analysis.facts import NO_FACTS
-from lightsched.analysis.simplify import conjuncts, simplify
+from lightsched.analysis.index.facts import NO_FACTS
+from lightsched.analysis.index.simplify import conjuncts, simplify
 from lightsched.errors import Error, Location
 from lightsched.frontend.chains import shallow
 from lightsched.frontend.combiners import recognise, running_slots, split_first_step

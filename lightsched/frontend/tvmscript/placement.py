@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import attrs
 
-from lightsched.analysis.facts import NO_FACTS
-from lightsched.analysis.invert import invert
-from lightsched.analysis.linear import Linear, bounds
-from lightsched.analysis.overruns import find_overrun
-from lightsched.analysis.simplify import conjuncts, linear, simplify
+from lightsched.analysis.index.facts import NO_FACTS
+from lightsched.analysis.index.invert import invert
+from lightsched.analysis.index.linear import Linear, bounds
+from lightsched.analysis.index.overruns import find_overrun
+from lightsched.analysis.index.simplify import conjuncts, linear, simplify
 from lightsched.errors import Error
 from lightsched.frontend.names import Names
 from lightsched.frontend.tvmscript.stores import Loop, Store

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import attrs
 
-from lightsched.analysis.simplify import conjuncts
+from lightsched.analysis.index.simplify import conjuncts
 from lightsched.errors import Error, Location
 from lightsched.frontend import value as scalar
 from lightsched.frontend.chains import shallow

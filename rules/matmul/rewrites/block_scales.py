@@ -10,13 +10,13 @@ import math
 
 import attrs
 
-from lightsched.analysis.addresses import at, lower, unflatten, volume
-from lightsched.analysis.contraction import Contraction, factors_of
-from lightsched.analysis.operands import Matrix
-from lightsched.analysis.simplify import simplify
-from lightsched.analysis.vectors import varies, varies_with_any
+from lightsched.analysis.index.addresses import at, lower, unflatten, volume
+from lightsched.analysis.index.simplify import simplify
+from lightsched.analysis.index.vectors import varies, varies_with_any
+from lightsched.analysis.match.contraction import Contraction, factors_of
+from lightsched.analysis.match.operands import Matrix
 from lightsched.ir.expr import Expr, axis, cast, ceil_div, const
-from lightsched.kernels.promotion import Promotion
+from lightsched.kernels.gemm.promotion import Promotion
 
 SCALE_BLOCK = 128  # of K; also the most that fp8 sums may gather before they are promoted
 _MOST_FACTORS = 6

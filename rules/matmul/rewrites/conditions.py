@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import attrs
 
-from lightsched.analysis.addresses import at, lower
-from lightsched.analysis.contraction import Contraction, match_contraction
-from lightsched.analysis.epilogue import Epilogue, finish
+from lightsched.analysis.fusion.epilogue import Epilogue, finish
 from lightsched.analysis.group import Group
-from lightsched.analysis.operands import peel_zero_fill
-from lightsched.analysis.simplify import conjuncts, simplify
-from lightsched.analysis.vectors import varies_with_any
+from lightsched.analysis.index.addresses import at, lower
+from lightsched.analysis.index.simplify import conjuncts, simplify
+from lightsched.analysis.index.vectors import varies_with_any
+from lightsched.analysis.match.contraction import Contraction, match_contraction
+from lightsched.analysis.match.operands import peel_zero_fill
 from lightsched.ir import dtypes
 from lightsched.ir.expr import TRUE, Expr, all_of, const, if_then_else, select
 from lightsched.ir.function import Stage

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 import attrs
 
-from lightsched.analysis.addresses import at
-from lightsched.analysis.contraction import Contraction
-from lightsched.analysis.facts import NO_FACTS
-from lightsched.analysis.simplify import simplify
+from lightsched.analysis.index.addresses import at
+from lightsched.analysis.index.facts import NO_FACTS
+from lightsched.analysis.index.simplify import simplify
+from lightsched.analysis.match.contraction import Contraction
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr, axis, binary, ceil_div, const, if_then_else, less
 from lightsched.rules.matmul.rewrites.rewrite import Rewrite

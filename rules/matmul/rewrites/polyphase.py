@@ -11,13 +11,13 @@ from collections.abc import Sequence
 
 import attrs
 
-from lightsched.analysis.addresses import at, flatten, inside, long_axes, lower
-from lightsched.analysis.contraction import Contraction
-from lightsched.analysis.facts import NO_FACTS
 from lightsched.analysis.group import Group
+from lightsched.analysis.index.addresses import at, flatten, inside, long_axes, lower
+from lightsched.analysis.index.facts import NO_FACTS
+from lightsched.analysis.index.simplify import linear, simplify
+from lightsched.analysis.index.vectors import varies, varies_with_any
+from lightsched.analysis.match.contraction import Contraction
 from lightsched.analysis.normalise import normalise_stage
-from lightsched.analysis.simplify import linear, simplify
-from lightsched.analysis.vectors import varies, varies_with_any
 from lightsched.ir import dtypes
 from lightsched.ir.expr import (
     FALSE,

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from lightsched.analysis.contraction import Contraction
 from lightsched.analysis.group import Group
+from lightsched.analysis.match.contraction import Contraction
 from lightsched.ir.expr import TRUE, Expr
 
 

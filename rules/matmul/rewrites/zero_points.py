@@ -9,17 +9,17 @@ from __future__ import annotations
 
 import attrs
 
-from lightsched.analysis.addresses import lower, volume
-from lightsched.analysis.contraction import Contraction, narrow
 from lightsched.analysis.group import Group
-from lightsched.analysis.linear import may_wrap
+from lightsched.analysis.index.addresses import lower, volume
+from lightsched.analysis.index.linear import may_wrap
+from lightsched.analysis.index.simplify import simplify
+from lightsched.analysis.index.vectors import varies_with_any
+from lightsched.analysis.match.contraction import Contraction, narrow
 from lightsched.analysis.normalise import normalise_stage
-from lightsched.analysis.simplify import simplify
-from lightsched.analysis.vectors import varies_with_any
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Buffer, Expr, cast, const, if_then_else, load, unary
 from lightsched.ir.function import Combiner, Reduction, Stage
-from lightsched.rules.matmul.math import BYTE_TYPES
+from lightsched.rules.common.math import BYTE_TYPES
 from lightsched.rules.matmul.rewrites.rewrite import Rewrite
 
 

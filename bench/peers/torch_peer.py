@@ -1,0 +1,176 @@
+"""Each workload as a PyTorch user would write it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from bench.report.results import CUDNN, FLASH, SCALED_MM
+from bench.workloads.catalogue import (
+    Attention,
+    Conv,
+    DenseAdd,
+    GatedGemm,
+    Gemm,
+    GroupedGemm,
+    Int4Gemm,
+    ScaledGemm,
+    Streaming,
+    Workload,
+)
+
+Arrange = Callable[..., Sequence[Tensor]]
+
+
+def _as_given(*inputs: Tensor) -> Sequence[Tensor]:
+    return inputs
+
+
+@attrs.frozen
+class Version:
+    """`run(*arrange(*inputs))`. Arranging is what a user would do once, such as laying out weights; it is not timed."""
+
+    run: Callable[..., Tensor]
+    arrange: Arrange = _as_given
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return self.run(*self.arrange(*inputs))
+
+
+@attrs.frozen
+class Versions:
+    chain: Version  # the whole function
+    bare: Version | None = None  # its one cuBLAS or cuDNN call, where it has one
+    libraries: Mapping[str, Version] = attrs.Factory(dict)  # the whole function by a special kernel
+
+
+def versions(workload: Workload) -> Versions:
+    match workload:
+        case Gemm():
+            return _gemm(workload)
+        case DenseAdd():
+            chain = Version(lambda x, w, residual: torch.addmm(residual, x, w.T))
+            return Versions(chain, Version(lambda x, w, residual: x @ w.T))
+        case Int4Gemm():
+            return _int4_gemm()
+        case ScaledGemm():
+            return _scaled_gemm(workload)
+        case GatedGemm():
+            return Versions(Version(lambda x, gate, up: functional.silu(x @ gate.T) * (x @ up.T)))
+        case GroupedGemm():
+            return Versions(Version(functools.partial(_grouped_gemm, workload.fixed_inputs()["ends"])))
+        case Attention():
+            return _attention(workload)
+        case Conv():
+            return _conv(workload)
+        case Streaming():
+            return Versions(Version(_STREAMING[workload.kind]))
+    raise NotImplementedError(f"no PyTorch version of {workload}")
+
+
+def _gemm(gemm: Gemm) -> Versions:
+    def arrange(x: Tensor, w: Tensor, bias: Tensor) -> Sequence[Tensor]:
+        return x.mT if gemm.layout[0] == "t" else x, w.mT if gemm.layout[1] == "t" else w, bias
+
+    def bare(x: Tensor, w: Tensor, bias: Tensor) -> Tensor:
+        return torch._int_mm(x, w) if x.dtype == torch.int8 else x @ w
+
+    def chain(x: Tensor, w: Tensor, bias: Tensor) -> Tensor:
+        if x.dtype == torch.int8 or gemm.batch:
+            return torch.relu(bare(x, w, bias) + bias)
+        return torch.relu(torch.addmm(bias, x, w))  # cuBLASLt adds the bias itself
+
+    return Versions(Version(chain, arrange), Version(bare, arrange))
+
+
+def _int4_gemm() -> Versions:
+    def signed(x: Tensor, packed: Tensor, scale: Tensor) -> Sequence[Tensor]:
+        return x, packed.view(torch.int32), scale  # PyTorch cannot shift a uint32
+
+    def dequantize(packed: Tensor, scale: Tensor) -> Tensor:
+        fields = (packed[..., None] >> torch.arange(0, 32, 4, dtype=torch.int32, device=packed.device)) & 15
+        groups = fields.view(*scale.shape, Int4Gemm.GROUP).to(scale.dtype)
+        return ((groups - Int4Gemm.ZERO_POINT) * scale[..., None]).flatten(1)
+
+    chain = Version(lambda x, packed, scale: x @ dequantize(packed, scale).T, signed)
+    # cuBLAS has no 4-bit product, so the bare operator gets its weights as float16.
+    bare = Version(lambda x, w: x @ w.T, lambda x, packed, scale: (x, dequantize(packed.view(torch.int32), scale)))
+    return Versions(chain, bare)
+
+
+def _scaled_gemm(gemm: ScaledGemm) -> Versions:
+    def in_floats(x: Tensor, w: Tensor, *scales: Tensor) -> Sequence[Tensor]:
+        dtype = torch.bfloat16 if x.itemsize < 4 else x.dtype  # float16 would overflow
+        return x.to(dtype), w.to(dtype)
+
+    def chain(x: Tensor, w: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        x, w = in_floats(x, w)
+        return (x @ w.T * rows * columns).to(x.dtype)
+
+    def scaled_mm(x: Tensor, w: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        return torch._scaled_mm(x, w.T, rows, columns, out_dtype=torch.bfloat16)
+
+    libraries = {SCALED_MM: Version(scaled_mm)} if gemm.x_type.startswith("float8") else {}
+    return Versions(Version(chain), Version(lambda x, w: x @ w.T, in_floats), libraries)
+
+
+def _grouped_gemm(stops: list[int], x: Tensor, w: Tensor, ends: Tensor) -> Tensor:
+    if x.is_cuda and x.dtype == torch.bfloat16 and torch.cuda.get_device_capability() >= (9, 0):
+        return torch._grouped_mm(x, w.mT, ends)
+    # Elsewhere that operator reads the ends on the host, which a graph cannot.
+    return torch.cat([run @ matrix.T for run, matrix in zip(x.tensor_split(stops[:-1]), w, strict=True)])
+
+
+def _attention(attention: Attention) -> Versions:
+    def chain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=attention.is_causal, enable_gqa=True)
+
+    def by(backend: SDPBackend) -> Version:
+        return Version(sdpa_kernel(backend)(chain))
+
+    return Versions(
+        Version(chain), None, {FLASH: by(SDPBackend.FLASH_ATTENTION), CUDNN: by(SDPBackend.CUDNN_ATTENTION)}
+    )
+
+
+def _conv(conv: Conv) -> Versions:
+    convolve = functional.conv3d if len(conv.size) == 3 else functional.conv2d
+    groups = conv.channels if conv.depthwise else conv.groups
+
+    def arrange(x: Tensor, w: Tensor, *others: Tensor) -> Sequence[Tensor]:
+        if conv.channels_last:
+            w = w.permute(2, 3, 0, 1) if conv.depthwise else w.permute(3, 2, 0, 1)
+            x, w = x.permute(0, 3, 1, 2), w.contiguous(memory_format=torch.channels_last)
+            others = tuple(each.permute(0, 3, 1, 2) if each.ndim == 4 else each for each in others)
+        return x, w, *others
+
+    def bare(x: Tensor, w: Tensor, *others: Tensor) -> Tensor:
+        return convolve(x, w, stride=conv.stride, padding=conv.padding, groups=groups)
+
+    def chain(x: Tensor, w: Tensor, bias: Tensor, addend: Tensor | None = None) -> Tensor:
+        out = convolve(x, w, bias, stride=conv.stride, padding=conv.padding, groups=groups)
+        out = out if addend is None else out + addend
+        out = torch.relu(out) if conv.relu else out
+        out = out.float() if conv.out_dtype == "float32" else out
+        out = functional.pad(out, (0, 1, 0, 1)) if conv.pad_output else out
+        return out.permute(0, 2, 3, 1) if conv.channels_last else out
+
+    return Versions(Version(chain, arrange), Version(bare, arrange))
+
+
+_STREAMING: dict[str, Callable[..., Tensor]] = {
+    "add_silu": lambda x, residual: functional.silu(x + residual),
+    "softmax": lambda x: torch.softmax(x, -1),
+    "layer_norm": lambda x, gamma, beta: functional.layer_norm(x, gamma.shape, gamma, beta),
+    "sum_all": lambda x: x.sum(),
+    "sum_columns": lambda x: x.sum(0),
+    "transpose": lambda x: x.T.contiguous(),
+    "cumsum": lambda x: x.cumsum(-1),
+    "sort": lambda x: x.sort().values,
+}

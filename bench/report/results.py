@@ -1,0 +1,72 @@
+"""What the GPU benchmark asks for and gets back. Nothing here imports PyTorch."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Literal
+
+import attrs
+
+from bench.workloads.catalogue import Workload
+
+OURS, BARE, EAGER, COMPILED, TRITON = "lightsched", "bare operator", "eager", "torch.compile", "Triton"
+FLASH, CUDNN, SCALED_MM = "FlashAttention", "cuDNN attention", "_scaled_mm"
+LIBRARIES = (FLASH, CUDNN, SCALED_MM)  # PyTorch's kernels for one kind of function
+PEERS = (BARE, EAGER, COMPILED, TRITON, *LIBRARIES)
+CANDIDATES_AT_ONCE = 8  # of the cost model's, that are timed before the next function has its turn
+
+
+@attrs.frozen
+class Model:
+    """A whole model in float16, by its name on the Hugging Face hub."""
+
+    name: str
+    hub_name: str
+    kind: Literal["resnet", "distilbert", "decoder"]
+    input_shape: tuple[int, ...]  # for a decoder, the sequences and the tokens that each has in its cache
+
+
+@attrs.frozen
+class Copy:
+    """A copy of an array that is far larger than the L2: the yardstick for memory-bound kernels."""
+
+    name: str = "copy"
+
+
+MODELS = (
+    Model("resnet50", "microsoft/resnet-50", "resnet", (32, 3, 224, 224)),
+    Model("distilbert", "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "distilbert", (32, 128)),
+    Model("decode_1", "HuggingFaceTB/SmolLM2-135M-Instruct", "decoder", (1, 512)),
+    Model("decode_16", "HuggingFaceTB/SmolLM2-135M-Instruct", "decoder", (16, 512)),
+)
+
+
+@attrs.frozen
+class Job:
+    case: Workload | Model | Copy
+    contender: str
+    choice: int = 0  # for lightsched: the cost model's n-th best tile
+
+    @property
+    def name(self) -> str:
+        return f"{self.case.name}, {self.contender}{f' #{self.choice}' if self.choice else ''}"
+
+    def missing_package(self) -> str | None:
+        needed = ["triton"] * (self.contender == TRITON) + ["transformers"] * isinstance(self.case, Model)
+        return next((package for package in needed if importlib.util.find_spec(package) is None), None)
+
+
+@attrs.frozen
+class Result:
+    """Only a result that is "ok" has a time. "none" means that the contender has no version of the case."""
+
+    status: Literal["ok", "wrong", "failed", "missing", "skipped", "none"]
+    note: str = ""
+    error: float | None = None  # relative to the norm of the expected result
+    microseconds: float | None = None  # the median
+    spread: float | None = None  # the interquartile range over the median
+    rotated_sets: int | None = None
+    beyond_l2: bool | None = None  # whether the sets together are too large for the cache
+    bytes: int | None = None  # of the inputs and the output of one call
+    build_seconds: float | None = None  # until the first result
+    modelled_microseconds: float | None = None  # our cost model's estimate, for all the launches

@@ -1,0 +1,1 @@
+"""Fills the skeletons of attention, in include/attention."""

@@ -1,0 +1,1 @@
+"""From IR expressions to CUDA statements, structs and entry points."""

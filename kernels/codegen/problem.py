@@ -1,0 +1,199 @@
+"""The generated part of a kernel: a struct of arguments, constants and hooks, and its entry point."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import attrs
+
+from lightsched.analysis.index.addresses import Store
+from lightsched.analysis.index.vectors import varies_with_any
+from lightsched.ir.expr import Buffer, Expr, JoinedBuffer, axis
+from lightsched.ir.traverse import loads_in, substitute
+from lightsched.kernels.codegen.body import Body
+from lightsched.kernels.codegen.syntax import STORED_TYPES, index_type, value_type
+from lightsched.plan import Argument, Launch, SymbolicTensorMap, argument_type
+
+_FP8_TYPE = re.compile(r"\be(4m3|5m2)\b")
+_ENTRY = 'extern "C" __global__ void'
+_FIRST_STATEMENT = "  const ${kernel}_problem problem{"
+
+
+class Problem:
+    """Collects the members of the struct that a skeleton is instantiated with."""
+
+    def __init__(
+        self, stores: Sequence[Store], reads: Sequence[Expr], on_host: Mapping[Expr, Expr] | None = None
+    ) -> None:
+        """`reads` are the values that it evaluates besides its stores.
+
+        `on_host` gives the sizes that some dims stand for, which the host works out at each call.
+        """
+        self.writes = tuple(dict.fromkeys(store.buffer for store in stores))
+        self._on_host = dict(on_host or {})
+        fetches = loads_in([*reads, *(expr for store in stores for expr in store.expressions)])
+        accesses = [*((store.buffer, store.offset) for store in stores), *((f.value, f.args[0]) for f in fetches)]
+        self._accesses = tuple(each for each in accesses if not varies_with_any(each[1], self._on_host))
+        self._headers: dict[str, None] = {}
+        self._arguments: dict[Argument, str] = {}
+        self._joined: dict[JoinedBuffer, list[str]] = {}  # with the names of their parts
+        self._sections: list[list[str]] = []
+
+    def argument(self, argument: Argument) -> str:
+        """The name of a kernel argument. A tensor map's member is a pointer to it."""
+        if isinstance(argument, JoinedBuffer):
+            self._joined.setdefault(argument, [self.argument(part) for part in argument.parts])
+            self._headers["joined.cuh"] = None
+            return f"joined{list(self._joined).index(argument)}"
+        return self._arguments.setdefault(argument, f"${{arg{len(self._arguments)}}}")
+
+    def rarely_reads(self, values: Sequence[Expr]) -> None:
+        """Keep buffers that only these values read from counting as read whole."""
+        self._accesses += tuple((fetch.value, axis("element", 0)) for fetch in loads_in(values))
+
+    def members(self, *lines: str) -> None:
+        self._sections.append(list(lines))
+
+    def constants(self, **values: int) -> None:
+        self.members(*(f"static constexpr int {name} = {int(value)};" for name, value in values.items()))
+
+    def sizes(self, **sizes: Expr) -> None:
+        """One accessor per size, so that a skeleton treats constant and symbolic sizes alike."""
+        lines = []
+        for name, size in sizes.items():
+            body = Body(self.argument, {})
+            body.line(f"return {body.value(size)};")
+            lines.append(f"LS_DEVICE {value_type(size)} {name}() const {{ {' '.join(body.lines)} }}")
+        self.members(*lines)
+
+    @contextmanager
+    def method(self, signature: str, names: Mapping[Expr, str], comment: str = "") -> Iterator[Body]:
+        """A member function. `names` says what its parameters are called in expressions."""
+        body = Body(self.argument, names)
+        yield body
+        self._headers |= body.headers
+        heading = [f"// {comment}"] if comment else []
+        self.members(*heading, f"LS_DEVICE {signature} const {{", *_indent(body.lines), "}")
+
+    def launch(
+        self,
+        statements: Sequence[str],
+        *,
+        blocks: Expr,
+        threads: int,
+        resident: int = 0,
+        shared_bytes: int = 0,
+        cluster: int = 1,
+        headers: Sequence[str] = (),
+    ) -> Launch:
+        """Finish the kernel: `statements` use `problem`, and `resident` blocks must fit the registers of an SM."""
+        members, parameters, values = [], [], []
+        for argument, name in self._arguments.items():
+            member, parameter = _declarations(argument, self.writes)
+            members.append(f"{member} {name};")
+            parameters.append(f"    {parameter} {name}")
+            values.append(f"&{name}" if isinstance(argument, SymbolicTensorMap) else name)
+        members += [
+            f"{_joined_type(each)} {self.argument(each)}{{{{{', '.join(parts)}}}}};"
+            for each, parts in self._joined.items()
+        ]
+        sections = ["\n".join(_indent(section)) for section in (members, *self._sections) if section]
+        attributes = f"__launch_bounds__({threads}, {resident})" if resident else f"__launch_bounds__({threads})"
+        if cluster > 1:
+            attributes += f" __cluster_dims__({cluster}, 1, 1)"
+        lines = [
+            "struct ${kernel}_problem {",
+            "\n\n".join(sections),
+            "};",
+            "",
+            f"{_ENTRY} {attributes} ${{kernel}}(",
+            ",\n".join(parameters) + ") {",
+            f"{_FIRST_STATEMENT}{', '.join(values)}}};",
+            *_indent(statements),
+            "}",
+        ]
+        code = "\n".join(lines)
+        return Launch(
+            code=code,
+            arguments=[self._on_host.get(each, each) if isinstance(each, Expr) else each for each in self._arguments],
+            writes=self.writes,
+            blocks=substitute(blocks, self._on_host),
+            threads=threads,
+            shared_bytes=shared_bytes,
+            cluster=cluster,
+            headers=(*_type_headers(code), *headers, *self._headers),
+            accesses=self._accesses,
+        )
+
+
+class Prologue:
+    """A function for a finished kernel to call before all else. `reads` are the values that its `body` evaluates."""
+
+    def __init__(self, launch: Launch, name: str, reads: Sequence[Expr]) -> None:
+        self._launch, self._name, self._reads = launch, f"${{kernel}}_{name}", reads
+        self._arguments = list(launch.arguments)
+        self._used: dict[Argument, str] = {}
+        self.body = Body(self._argument, {})
+
+    @staticmethod
+    def fits(launch: Launch) -> bool:
+        """Whether a `Problem` wrote the kernel, and no user's rule."""
+        return launch.code.count(f") {{\n{_FIRST_STATEMENT}") == launch.code.count(_ENTRY) == 1
+
+    def _argument(self, argument: Argument) -> str:
+        if argument not in self._arguments:
+            self._arguments.append(argument)
+        return self._used.setdefault(argument, f"${{arg{self._arguments.index(argument)}}}")
+
+    def launch(self) -> Launch:
+        old = self._launch
+        types = {argument: _declarations(argument, old.writes) for argument in self._used}
+        own = ", ".join(f"{types[argument][0]} {name}" for argument, name in self._used.items())
+        function = "\n".join([f"LS_DEVICE void {self._name}({own}) {{", *_indent(self.body.lines), "}"])
+        struct, entry = old.code.split(_ENTRY)
+        signature, statements = entry.split(f") {{\n{_FIRST_STATEMENT}")
+        added = [f"    {types[each][1]} {self._used[each]}" for each in self._arguments[len(old.arguments) :]]
+        signature += ",\n" * bool(added and old.arguments) + ",\n".join(added)
+        call = f"  {self._name}({', '.join(self._used.values())});"
+        fetches = (each for each in loads_in(self._reads) if each.value not in old.buffers)
+        return attrs.evolve(
+            old,
+            code=f"{struct}{function}\n\n{_ENTRY}{signature}) {{\n{call}\n{_FIRST_STATEMENT}{statements}",
+            arguments=self._arguments,
+            headers=tuple(dict.fromkeys([*_type_headers(function), *old.headers, *self.body.headers])),
+            accesses=(*old.accesses, *((each.value, each.args[0]) for each in fetches)),
+        )
+
+
+def _declarations(argument: Argument, writes: Sequence[Buffer]) -> tuple[str, str]:
+    """The argument's type as a member and as a kernel parameter."""
+    if isinstance(argument, SymbolicTensorMap):
+        return "const TensorMap*", "const __grid_constant__ TensorMap"
+    if isinstance(argument, Buffer):
+        pointer = f"{'' if argument in writes else 'const '}{STORED_TYPES[argument.dtype]}*"
+        return pointer, f"{pointer} __restrict__"
+    ctype = STORED_TYPES[argument_type(argument)]
+    return ctype, ctype
+
+
+def _type_headers(code: str) -> list[str]:
+    return ["arch/fp8.cuh"] if _FP8_TYPE.search(code) else []
+
+
+def _joined_type(joined: JoinedBuffer) -> str:
+    size = joined.size.value
+    has_lines = str(size > sum(joined.widths)).lower()
+    return (
+        f"Joined<{STORED_TYPES[joined.dtype]}, {index_type(size)}, {has_lines}, {', '.join(map(str, joined.widths))}>"
+    )
+
+
+def parameter(axis: Expr, name: str) -> str:
+    """The declaration of a function parameter that holds an axis."""
+    return f"{value_type(axis)} {name}"
+
+
+def _indent(lines: Sequence[str]) -> list[str]:
+    return [line if line.startswith("#") else f"  {line}" for line in lines]

@@ -1,0 +1,1 @@
+"""Fills the skeletons of matrix products, in include/gemm."""

@@ -1,0 +1,156 @@
+"""Fills matmul_packed.cuh."""
+
+from __future__ import annotations
+
+import attrs
+
+from lightsched.analysis.index.vectors import lane_axis
+from lightsched.analysis.quant.packing import Packing
+from lightsched.analysis.quant.quantised import Quantised
+from lightsched.ir import dtypes
+from lightsched.ir.expr import Expr
+from lightsched.kernels.codegen.half2 import Half2
+from lightsched.kernels.codegen.problem import Problem
+from lightsched.kernels.codegen.syntax import STORED_TYPES
+from lightsched.kernels.gemm.epilogue import GemmEpilogue, add_epilogue
+from lightsched.kernels.gemm.loaders import Loader, add_loader
+from lightsched.kernels.gemm.work_tiles import WorkTiles, one_block_each, start_product
+from lightsched.plan import Launch
+
+PACKED_K_TILE = 128
+TABLE_GROUPS = 8
+_SUBTILE_ROWS = 16
+_SWIZZLE_ALIGNMENT = 1024
+
+
+@attrs.frozen
+class PackedTile:
+    """A block's share of the result, a warp's columns, and the sliced-K warp groups that divide its K."""
+
+    block_m: int
+    block_n: int
+    warp_n: int
+    sliced_k_groups: int
+
+    @property
+    def uses_wgmma(self) -> bool:
+        return isinstance(self, PackedWgmmaTile)
+
+    @property
+    def warps(self) -> int:
+        return self.block_n // self.warp_n * self.sliced_k_groups
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    def weight_bytes(self, bits: int) -> int:
+        """Of one k-tile."""
+        return self.block_n * PACKED_K_TILE * bits // 8
+
+    def shared_bytes(self, stages: int, weights: Quantised) -> int:
+        """The pipelines and tables, or the accumulators that reuse their memory if those are larger."""
+        pipelines = self.sliced_k_groups * stages * (self.block_m * PACKED_K_TILE * 2 + self.weight_bytes(weights.bits))
+        tables = (
+            self.sliced_k_groups * self.block_n * TABLE_GROUPS * sum(dtypes.size_of(v.dtype) for v, _ in weights.shared)
+        )
+        acc = ((self.sliced_k_groups - 1) * self.block_m + _SUBTILE_ROWS) * self.block_n * 4
+        return max(pipelines + tables, acc) + _SWIZZLE_ALIGNMENT * self.uses_wgmma
+
+
+@attrs.frozen
+class PackedMmaTile(PackedTile):
+    pass
+
+
+@attrs.frozen
+class PackedWgmmaTile(PackedTile):
+    pass
+
+
+@attrs.frozen
+class PackedLoads:
+    """How everything that the main loop reads is fetched."""
+
+    weights: Quantised
+    packing: Packing
+    elements: Loader
+    shared: tuple[Loader, ...]  # for each of the weights' shared values
+
+
+@attrs.frozen
+class PackedMatmul:
+    a: Loader  # over the product's own axes, as `b` is
+    b: Loader
+    padded_a: Loader  # with rows of zeros up to a whole tile
+    loads: PackedLoads
+    work_tiles: WorkTiles
+    epilogue: GemmEpilogue
+    tile: PackedTile
+    stages: int
+    resident: int  # blocks that must fit an SM's registers
+
+
+def emit_packed(plan: PackedMatmul) -> Launch:
+    tile, work_tiles, weights, packing = plan.tile, plan.work_tiles, plan.loads.weights, plan.loads.packing
+    reads = [loader.matrix.value for loader in (plan.loads.elements, *plan.loads.shared)]
+    problem = start_product(work_tiles, plan.epilogue, [work_tiles.a.value, *reads])
+    problem.constants(
+        BLOCK_M=tile.block_m,
+        BLOCK_N=tile.block_n,
+        WARP_N=tile.warp_n,
+        SLICED_K_GROUPS=tile.sliced_k_groups,
+        STAGES=plan.stages,
+        BITS=weights.bits,
+        PACKED_ALONG_K=packing.along_k,
+        GROUP=weights.group,
+    )
+    order = sum(neighbour << 4 * field for field, neighbour in enumerate(packing.order))
+    flip = sum(weights.flip << shift for shift in range(0, 32, weights.bits))
+    problem.members(f"static constexpr u32 FIELD_ORDER = {order:#x}, FLIP = {flip:#x};")
+    per_element = 8 * dtypes.size_of(packing.elements.value.dtype) // weights.bits if packing.along_k else 1
+    add_loader(problem, "A", plan.padded_a, PACKED_K_TILE, work_tiles.is_ragged[0])
+    add_loader(problem, "B", plan.loads.elements, PACKED_K_TILE // per_element, work_tiles.is_ragged[1])
+    names = [f"Value{number}" for number in range(len(plan.loads.shared))]
+    for name, loader in zip(names, plan.loads.shared, strict=True):
+        add_loader(problem, name, loader, TABLE_GROUPS, work_tiles.is_ragged[1])
+    problem.members(f"using Tables = GroupTables<{', '.join(['WARP_N', *names])}>;")
+    _add_weights(problem, weights)
+    if work_tiles.has_whole_tiles:
+        add_epilogue(problem, plan.epilogue, plan.a, plan.b)
+
+    math, header = (
+        ("PackedWgmma", "gemm/packed_wgmma.cuh") if tile.uses_wgmma else ("PackedMmaSync", "gemm/packed_mma_sync.cuh")
+    )
+    statements, blocks = one_block_each(
+        problem, work_tiles, plan.epilogue, tile.threads, f"packed_matmul<{math}>(problem);"
+    )
+    return problem.launch(
+        statements,
+        threads=tile.threads,
+        resident=plan.resident,
+        blocks=blocks,
+        shared_bytes=tile.shared_bytes(plan.stages, weights),
+        headers=("gemm/packed.cuh", header),
+    )
+
+
+def _add_weights(problem: Problem, weights: Quantised) -> None:
+    dtype, code = weights.centred.dtype, weights.codes.value.dtype
+    pair = f"Vec<{STORED_TYPES[dtype]}, 2>"
+    names = {leaf: _name_of(leaf) for leaf, _ in weights.shared}
+    parameters = "".join(f", {STORED_TYPES[leaf.dtype]} {name}" for leaf, name in names.items())
+    given = {leaf: f"{pair}{{{name}, {name}}}" for leaf, name in names.items() if leaf.dtype == dtype}
+    with problem.method(f"{pair} weights(u32 word, int field{parameters})", {}) as body:
+        arguments = f"{STORED_TYPES[dtype]}(), word, field"
+        if code in dtypes.FP8:
+            unpacked = f"widen_half2<{STORED_TYPES[code]}>({arguments})"
+        else:
+            unpacked = f"unpack_half2<BITS>({arguments}, {body.value(weights.zero)} * 0x10001)"
+        body.line(f"const auto centred = bit_cast<{pair}>({unpacked});")
+        half2 = Half2(body, lane_axis(2), given | {weights.centred: "centred"})
+        body.line(f"return {half2.stored(weights.formula)};")
+
+
+def _name_of(leaf: Expr) -> str:
+    return str((leaf.args[0] if leaf.op == "cast" else leaf).value)

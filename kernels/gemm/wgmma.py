@@ -1,0 +1,206 @@
+"""Fills matmul_wgmma.cuh."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from lightsched.analysis.index.addresses import unflatten, volume
+from lightsched.analysis.index.linear import bounds
+from lightsched.analysis.index.simplify import simplify
+from lightsched.analysis.match.operands import Matrix
+from lightsched.analysis.tma.boxes import Boxes
+from lightsched.analysis.tma.im2col import Windows
+from lightsched.ir import dtypes
+from lightsched.ir.expr import Expr, axis, binary, ceil_div, const
+from lightsched.kernels.codegen.problem import Problem
+from lightsched.kernels.codegen.syntax import STORED_TYPES, value_type
+from lightsched.kernels.gemm.epilogue import GemmEpilogue, add_epilogue, add_residuals
+from lightsched.kernels.gemm.im2col import add_windows, im2col_map
+from lightsched.kernels.gemm.loaders import Loader, add_loader
+from lightsched.kernels.gemm.promotion import Promotion, add_promotion
+from lightsched.kernels.gemm.wgmma_epilogue import add_result
+from lightsched.kernels.gemm.work_tiles import WorkTiles, start_product
+from lightsched.kernels.pointwise.elementwise import add_parts
+from lightsched.plan import Launch, SymbolicTensorMap
+
+THREADS = 384  # two consumer warpgroups and the producer
+LINE_BYTES = 128  # of every tile in shared memory, and the width of its swizzle
+PANEL = 64  # rows or columns in a line of an operand that is not K-major
+OUTPUT_BOX_ROWS = 16
+_CONSUMER_WARPS = 8
+_REGISTERS = 3 * 168  # what one thread of each warpgroup has between them
+_ALIGNMENT, _BARRIER_BYTES = 1024, 256
+
+
+@attrs.frozen
+class WgmmaTile:
+    """A block's share of the result, how its two consumers divide the work, and the blocks of its cluster."""
+
+    block_m: int
+    block_n: int
+    ping_pong: bool = False  # each consumer has every other tile, not half of each
+    cluster_m: int = 1
+    cluster_n: int = 1
+
+    @property
+    def cluster(self) -> int:
+        return self.cluster_m * self.cluster_n
+
+    @property
+    def accumulator_registers(self) -> int:
+        return self.block_m * self.block_n // (128 if self.ping_pong else 256)
+
+    def shared_bytes(self, stages: int, epilogue_bytes: int) -> int:
+        pipeline = stages * (self.block_m + self.block_n) * LINE_BYTES
+        return _ALIGNMENT + pipeline + _CONSUMER_WARPS * epilogue_bytes + _BARRIER_BYTES
+
+
+@attrs.frozen
+class WgmmaLoad:
+    """How one operand reaches the pipeline: by TMA if it has `boxes`, and else by its loader's cp.async."""
+
+    loader: Loader
+    boxes: Boxes | Windows | None = None
+    box: int = 0  # rows or columns in one
+
+
+@attrs.frozen
+class WgmmaMatmul:
+    a: WgmmaLoad
+    b: WgmmaLoad
+    work_tiles: WorkTiles
+    epilogue: GemmEpilogue
+    output: Boxes | None  # of the only store, if TMA makes it
+    tile: WgmmaTile
+    stages: int
+    epilogue_bytes: int  # through which one warp's results leave
+    producer_registers: int
+    column_inputs: tuple[Expr, ...]  # the epilogue's fetches that a consumer holds through the main loop
+    most_clusters: int
+    streams_output: bool  # it is too large to be worth keeping in L2
+    has_heavy_epilogue: bool
+    promotion: Promotion | None
+    last_k_blocks: int  # of the last k-tile's four, those that are multiplied
+
+
+def consumer_registers(producer_registers: int) -> int:
+    return (_REGISTERS - producer_registers) // 16 * 8
+
+
+def emit_wgmma(plan: WgmmaMatmul) -> Launch:
+    tile, epilogue, work_tiles = plan.tile, plan.epilogue, plan.work_tiles
+    problem = start_product(work_tiles, epilogue)
+    problem.constants(
+        BLOCK_M=tile.block_m,
+        BLOCK_N=tile.block_n,
+        PING_PONG=tile.ping_pong,
+        CLUSTER_M=tile.cluster_m,
+        CLUSTER_N=tile.cluster_n,
+        STAGES=plan.stages,
+        A_BOX=plan.a.box,
+        B_BOX=plan.b.box,
+        PRODUCER_REGISTERS=plan.producer_registers,
+        CONSUMER_REGISTERS=consumer_registers(plan.producer_registers),
+        EPILOGUE_BYTES=plan.epilogue_bytes,
+        STORES_BY_TMA=plan.output is not None,
+        MAY_HAVE_NO_K_TILES=bounds(work_tiles.k_tiles)[0] < 1 or work_tiles.row_groups is not None,
+        LAST_K_BLOCKS=plan.last_k_blocks,
+        HAS_BORDER=bool(epilogue.borders),
+    )
+
+    maps = []
+    for name, load, is_ragged in zip("AB", (plan.a, plan.b), work_tiles.is_ragged, strict=True):
+        if load.boxes is None:
+            add_loader(problem, name, load.loader, work_tiles.work_shape[2], is_ragged)
+        else:
+            maps.append(_add_mapped_operand(problem, name, load.loader, load.boxes, load.box, is_ragged))
+    add_promotion(problem, plan.promotion, work_tiles.work_shape[2])
+    add_residuals(problem, epilogue, plan.a.loader, plan.b.loader)
+    if plan.output is not None:
+        problem.constants(STREAMS_OUTPUT=plan.streams_output, HEAVY_EPILOGUE=plan.has_heavy_epilogue)
+        add_result(problem, epilogue, plan.a.loader, plan.b.loader, plan.column_inputs)
+        maps.append(_add_output_coordinates(problem, plan.output, work_tiles.a, work_tiles.b))
+    elif work_tiles.has_whole_tiles:
+        add_epilogue(problem, epilogue, plan.a.loader, plan.b.loader)
+    with problem.method("void prefetch_maps()", {}) as body:
+        if work_tiles.tiles.op != "const" or work_tiles.k_tiles.op != "const":
+            body.line("if (tiles() == 0 || k_tiles() == 0) return;  // an empty tensor has no map")
+        body.line(*(f"prefetch_map({problem.argument(tensor_map)});" for tensor_map in dict.fromkeys(maps)))
+
+    clusters = work_tiles.count
+    if epilogue.borders:
+        border_blocks = add_parts(problem, epilogue.borders, 32 * _CONSUMER_WARPS, "border")
+        problem.sizes(border_blocks=border_blocks)
+        clusters = binary("max", clusters, ceil_div(border_blocks, tile.cluster))
+    return problem.launch(
+        ["wgmma_matmul(problem);"],
+        threads=THREADS,
+        resident=1,
+        blocks=binary("min", clusters, plan.most_clusters) * tile.cluster,
+        cluster=tile.cluster,
+        shared_bytes=tile.shared_bytes(plan.stages, plan.epilogue_bytes),
+        headers=("gemm/wgmma.cuh",),
+    )
+
+
+def tiled_map(boxes: Boxes, lines: int) -> SymbolicTensorMap:
+    size = dtypes.size_of(boxes.buffer.dtype)
+    strides = tuple(simplify(stride * size) for stride in boxes.strides)
+    box = (LINE_BYTES // size, lines, 1)[: len(boxes.sizes)]
+    return SymbolicTensorMap(boxes.buffer, const(boxes.start * size), boxes.sizes, strides, box, LINE_BYTES)
+
+
+def add_coordinates(
+    problem: Problem,
+    signature: str,
+    names: Mapping[Expr, str],
+    tensor_map: SymbolicTensorMap,
+    coordinates: Sequence[Expr],
+) -> None:
+    with problem.method(f"TmaCoordinates<{len(coordinates)}> {signature}", names) as body:
+        body.declare(coordinates)
+        texts = [body.value(each) if value_type(each) == "int" else f"int({body.value(each)})" for each in coordinates]
+        body.line(f"return {{{problem.argument(tensor_map)}, {{{', '.join(texts)}}}}};")
+
+
+def _box_axis(name: str, axes: Sequence[Expr], extent: int) -> Expr:
+    return axis(name, simplify(ceil_div(volume(axes), extent)))
+
+
+def _add_mapped_operand(
+    problem: Problem, name: str, loader: Loader, boxes: Boxes | Windows, extent: int, is_ragged: bool
+) -> SymbolicTensorMap:
+    """Add the struct `name` and its `coordinates` hook."""
+    matrix, block_k = loader.matrix, LINE_BYTES // dtypes.size_of(loader.matrix.value.dtype)
+    problem.members(
+        f"struct {name} {{",
+        f"  using Element = {STORED_TYPES[matrix.value.dtype]};",
+        f"  static constexpr bool K_MAJOR = {str(loader.k_major).lower()}, RAGGED = {str(is_ragged).lower()};",
+        "};",
+    )
+    batch = axis("batch", volume(matrix.batch))
+    box, k_tile = _box_axis("box", matrix.outer, extent), _box_axis("step", matrix.k, block_k)
+    outer, k, point = box * extent, k_tile * block_k, unflatten(batch, matrix.batch)
+    names = {batch: "batch", box: "box", k_tile: "k_tile"}
+    signature = f"coordinates({name}, int batch, int box, int k_tile)"
+    if isinstance(boxes, Windows):
+        tensor_map = im2col_map(boxes, LINE_BYTES, extent)
+        add_windows(problem, signature, names, tensor_map, *boxes.coordinates(k, outer, point))
+        return tensor_map
+    coordinates = boxes.coordinates(k, outer, point) if loader.k_major else boxes.coordinates(outer, k, point)
+    tensor_map = tiled_map(boxes, extent if loader.k_major else block_k)
+    add_coordinates(problem, signature, names, tensor_map, coordinates)
+    return tensor_map
+
+
+def _add_output_coordinates(problem: Problem, boxes: Boxes, a: Matrix, b: Matrix) -> SymbolicTensorMap:
+    box_columns = LINE_BYTES // dtypes.size_of(boxes.buffer.dtype)
+    batch = axis("batch", volume(a.batch))
+    down, across = _box_axis("down", a.outer, OUTPUT_BOX_ROWS), _box_axis("across", b.outer, box_columns)
+    coordinates = boxes.coordinates(across * box_columns, down * OUTPUT_BOX_ROWS, unflatten(batch, a.batch))
+    tensor_map = tiled_map(boxes, OUTPUT_BOX_ROWS)
+    names = {batch: "batch", down: "down", across: "across"}
+    add_coordinates(problem, "output_coordinates(int batch, int down, int across)", names, tensor_map, coordinates)
+    return tensor_map

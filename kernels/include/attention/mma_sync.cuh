@@ -1,0 +1,123 @@
+// Attention without its scores in memory. Warps divide the rows, and step through the keys together: V arrives while
+// they multiply by K, and the next K while they multiply by V. `Warp` is TensorCoreAttention or FmaAttention.
+//
+// Besides what attention.cuh asks for, the Problem supplies
+//   constants  THREADS, WARP_M, HEAD_DIM, HEAD_DIM_PITCH, COLUMNS, COLUMN_PITCH, HOLDS_QUERIES, HAS_WIDE_WEIGHTS
+//              K_STRIDE and V_STRIDE, the elements from one key to the next if cp.async can rely on that, or else 0
+//   operands   Q, K and V, with the hooks that shared_tile.cuh states
+
+#include "attention/warps.cuh"
+
+namespace ls {
+
+template <class Tile, int THREADS>
+LS_DEVICE void clear_keys_from(u32 first_key, u8* tile) {
+  using T = typename Tile::Element;
+  const u32 thread = thread_afresh();
+  if constexpr (Tile::K_MAJOR) {
+#pragma unroll 1
+    for (u32 i = first_key * Tile::OUTER + thread; i < Tile::BLOCK_K * Tile::OUTER; i += THREADS) {
+      *reinterpret_cast<T*>(tile + Tile::offset(i % Tile::OUTER, i / Tile::OUTER)) = {};
+    }
+  } else {  // a key is a line, so the order of its chunks does not matter
+#pragma unroll
+    for (u32 first = 0; first < Tile::BYTES; first += 16 * THREADS) {
+      const u32 offset = first + 16 * thread;
+      if (offset >= first_key * Tile::LINE_BYTES && offset < Tile::BYTES) {
+        store_shared(reinterpret_cast<u32*>(tile + offset), Vec<u32, 4>{});
+      }
+    }
+  }
+  __syncthreads();
+}
+
+// Evenly spaced keys need one address for all of a thread's copies. The others are immediates, which take no registers.
+template <class Operand, class Tile, int THREADS, int STRIDE>
+struct KeyLoad : OperandLoad<Operand, Tile, THREADS> {
+  template <class Problem>
+  LS_DEVICE void request(const Problem& problem, u8* tile, int kv_tile, bool live) {
+    if constexpr (STRIDE == 0 || THREADS % KeyLoad::PER_LINE != 0) {
+      this->template begin<1>(problem, 0, tile, kv_tile, live);
+    } else if (this->has_work) {
+      const auto* const first = problem.source(this->cursors[0], kv_tile).pointer;
+#pragma unroll
+      for (int i = 0; i < KeyLoad::COPIES; ++i) {
+        copy_async<Operand::WIDTH * sizeof(*first)>(shared_address(tile) + this->offset(i),
+                                                    first + u64(this->line_step(i)) * STRIDE,
+                                                    live && problem.source(this->cursors[i], kv_tile).valid);
+      }
+    }
+  }
+};
+
+template <template <class> class Warp, class Problem>
+LS_DEVICE void attention(const Problem& problem) {
+  using Tiles = AttentionTiles<Problem>;
+  using Softmax = OnlineSoftmax<Problem>;
+  using Index = typename Problem::Index;
+  constexpr int THREADS = Problem::THREADS, MMA_TILES = Tiles::MMA_TILES;
+  u8* const q_tile = shared_memory;
+  u8* const k_tile = q_tile + Tiles::Q::BYTES;
+  u8* const v_tile = k_tile + Tiles::K::BYTES;
+
+  AttentionWorkTile<Problem> work(problem, blockIdx.x);
+  OperandLoad<typename Problem::Q, typename Tiles::Q, THREADS> q;
+  KeyLoad<typename Problem::K, typename Tiles::K, THREADS, Problem::K_STRIDE> k;
+  KeyLoad<typename Problem::V, typename Tiles::V, THREADS, Problem::V_STRIDE> v;
+  q.start(problem, threadIdx.x, work.batch, work.first_row, Index(problem.rows()));
+  q.template begin<1>(problem, 0, q_tile, 0, true);
+  q.end(problem, q_tile, 0, true);
+  k.start(problem, threadIdx.x, work.batch, 0, Problem::HEAD_DIM_PITCH);
+  k.request(problem, k_tile, work.first_kv_tile, work.first_kv_tile < work.end_kv_tile);
+  k.end(problem, k_tile, work.first_kv_tile, work.first_kv_tile < work.end_kv_tile);
+  v.start(problem, threadIdx.x, work.batch, 0, Problem::COLUMN_PITCH);
+  commit_copies();
+  wait_copies<0>();
+  __syncthreads();
+
+  // With few rows, as in decoding, the warps that have none only help to load.
+  const int warp = threadIdx.x / 32, first_row = warp * Problem::WARP_M % Problem::BLOCK_M;
+  const bool has_rows = THREADS / 32 * Problem::WARP_M == Problem::BLOCK_M || warp < Problem::BLOCK_M / Problem::WARP_M;
+  Warp<Problem> math(q_tile, first_row);
+  Softmax softmax[MMA_TILES];
+  typename Tiles::Acc acc = {};
+
+#pragma unroll 1
+  for (int kv_tile = work.first_kv_tile; kv_tile < work.end_kv_tile; ++kv_tile) {
+    typename Tiles::Scores weights = {};
+    v.request(problem, v_tile, kv_tile, true);
+    commit_copies();
+    if (has_rows) math.multiply_keys(weights, k_tile);
+    v.end(problem, v_tile, kv_tile, true);
+    wait_copies<0>();
+    __syncthreads();
+
+    k.request(problem, k_tile, kv_tile + 1, kv_tile + 1 < work.end_kv_tile);
+    commit_copies();
+    if (work.keys_in_use(kv_tile) < Problem::BLOCK_N) {
+      clear_keys_from<typename Tiles::V, THREADS>(work.keys_in_use(kv_tile), v_tile);
+    }
+    if (has_rows) {
+#pragma unroll
+      for (int i = 0; i < MMA_TILES; ++i) {
+        softmax[i].weigh(problem, work, first_row + 16 * i, kv_tile, weights[i]);
+        softmax[i].rescale(acc[i]);
+      }
+      math.multiply_values(acc, weights, v_tile);
+    }
+    k.end(problem, k_tile, kv_tile + 1, kv_tile + 1 < work.end_kv_tile);
+    wait_copies<0>();
+    __syncthreads();
+  }
+
+  // The results leave through the tiles' memory, which with no KV tile a warp may still be reading.
+  __syncthreads();
+  // With two ways to store, what they need would not stay in registers through the main loop.
+  if constexpr (Problem::STORES_PARTIALS && Problem::STORES_RESULTS) work.place(problem, block_afresh());
+#pragma unroll
+  for (int i = 0; has_rows && i < MMA_TILES; ++i) {
+    softmax[i].finish(problem, work, first_row + 16 * i, acc[i], shared_memory + warp * Softmax::Subtile::BYTES);
+  }
+}
+
+}  // namespace ls

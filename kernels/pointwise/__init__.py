@@ -1,0 +1,1 @@
+"""Kernels in which threads work alone."""

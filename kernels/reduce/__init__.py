@@ -1,0 +1,1 @@
+"""Fills the skeletons of reductions, scans and sorts, in include/reduce."""

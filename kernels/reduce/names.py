@@ -1,0 +1,50 @@
+"""Names for the members of a reduction's struct, from what they hold.
+
+They come from the arithmetic and never from the user's names, so that equal layers still share a kernel.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+from lightsched.analysis.match.monoid import Monoid
+from lightsched.ir.dtypes import BOOL, INDEX
+from lightsched.ir.expr import MATH, Expr
+
+_TOTALS = {"add": "sum", "mul": "product", "max": "max", "min": "min", "and": "all", "or": "any", "xor": "parity"}
+_VALUES = {"div": "quotient", "divisor_scale": "scale", "reciprocal": "reciprocal", "fetch": "input"}
+
+
+class Names:
+    """Hands out each name once: sum, sum_2, sum_3."""
+
+    def __init__(self) -> None:
+        self._taken: Counter[str] = Counter()
+
+    def take(self, stem: str, joint: str = "_") -> str:
+        self._taken[stem] += 1
+        return stem if self._taken[stem] == 1 else f"{stem}{joint}{self._taken[stem]}"
+
+
+def total_stem(monoid: Monoid, part: int, term: Expr) -> str:
+    result, running = monoid.results[part], monoid.running[part]
+    if result.op in _TOTALS and result.args == (running, monoid.incoming[part]):
+        is_flag = result.op == "or" and not monoid.is_simple and part > 0
+        return "has_value" if is_flag else _TOTALS[result.op]
+    return "position" if term.op == "cast" and term.args[0].dtype == INDEX else "total"
+
+
+def value_stem(value: Expr, totals: Mapping[Expr, str]) -> str:
+    """`totals` has the stem of each total."""
+    while value.op == "cast":
+        value = value.args[0]
+    if value.op in MATH:
+        return value.op
+    if value.op in _TOTALS and value.args[1] in totals:
+        return f"row_{totals[value.args[1]]}"
+    if value.op == "div" and not value.args[1].has_load and value_stem(value.args[0], totals) == "row_sum":
+        return "quotient" if any(symbol.op == "slot" for symbol in value.args[1].symbols) else "mean"
+    if value.op == "mul" and value.args[1].op == "divisor_scale":
+        return "divisor"
+    return _VALUES.get(value.op, "condition" if value.dtype == BOOL else "value")

@@ -1,0 +1,1 @@
+"""Which stages one kernel can compute together, and how."""

@@ -1,0 +1,1 @@
+"""Arithmetic on indices: canonical forms, proofs, inverses and addresses."""

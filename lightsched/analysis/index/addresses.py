@@ -1,0 +1,117 @@
+"""From indices to flat offsets, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from lightsched.analysis.activations import with_quick_activations
+from lightsched.analysis.index.facts import NO_FACTS
+from lightsched.analysis.index.simplify import conjuncts, simplify
+from lightsched.ir.expr import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Buffer,
+    Expr,
+    all_of,
+    at_most,
+    const,
+    less,
+    node,
+    product,
+    with_args,
+)
+from lightsched.ir.traverse import postorder, substitute
+
+
+def flatten(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
+    """The row-major offset of an element."""
+    offset = ZERO
+    for index, extent in zip(indices, shape, strict=True):
+        offset = offset * extent + index
+    return simplify(offset)
+
+
+def unflatten(offset: Expr, axes: Sequence[Expr]) -> dict[Expr, Expr]:
+    """The value of each axis at a row-major `offset` within their box."""
+    values = {}
+    for position, axis in reversed(list(enumerate(axes))):
+        values[axis] = simplify(offset % axis.extent if position else offset)
+        offset = offset // axis.extent
+    return values
+
+
+def volume(axes: Sequence[Expr]) -> Expr:
+    """The number of points in the box of `axes`."""
+    return simplify(product(axis.extent for axis in axes))
+
+
+def long_axes(axes: Sequence[Expr]) -> tuple[Expr, ...]:
+    """The axes whose extent is not 1; no simplified expression mentions the others."""
+    return tuple(axis for axis in axes if axis.extent is not ONE)
+
+
+def inside(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
+    """The part of `0 <= indices < shape` that is not provable."""
+    checks = [check for i, extent in zip(indices, shape, strict=True) for check in (at_most(0, i), less(i, extent))]
+    return NO_FACTS.remainder(all_of(checks))
+
+
+def at(expr: Expr, values: dict[Expr, Expr]) -> Expr:
+    """`expr` with symbols replaced, simplified."""
+    return simplify(substitute(expr, values))
+
+
+def fetch(buffer: Buffer, offset: Expr, guard: Expr = TRUE) -> Expr:
+    return const(0, buffer.dtype) if guard is FALSE else node("fetch", buffer.dtype, (offset, guard), buffer)
+
+
+def lower(root: Expr) -> Expr:
+    """Turn each load into a fetch that is guarded by its own bounds.
+
+    Every node can then be evaluated anywhere, so lazy branches need no control flow, and a shared
+    subexpression is computed once whichever branches use it.
+    """
+    for expr in postorder([root], lambda expr: expr.has_load and "lowered" not in expr.memo):
+        if expr.has_load and "lowered" not in expr.memo:
+            expr.memo["lowered"] = _lower_node(with_args(expr, [a.memo.get("lowered", a) for a in expr.args]))
+    return with_quick_activations(simplify(root.memo.get("lowered", root)))
+
+
+def _lower_node(expr: Expr) -> Expr:
+    if expr.op == "load":
+        shape = expr.value.shape
+        return fetch(expr.value, flatten(expr.args, shape), inside(expr.args, shape))
+    if expr.op == "if" and expr.args[1].op == "fetch" and expr.args[2] is const(0, expr.dtype):
+        condition, fetched, _ = expr.args
+        if set(conjuncts(simplify(condition))) <= set(conjuncts(fetched.args[1])):
+            return fetched  # a zero pad is exactly the fetch's own guard
+    return expr
+
+
+@attrs.frozen
+class Store:
+    """`if guard: buffer[offset] = value`, all lowered. Storing rounds the value."""
+
+    buffer: Buffer
+    offset: Expr
+    value: Expr
+    guard: Expr = TRUE
+
+    @property
+    def expressions(self) -> tuple[Expr, Expr, Expr]:
+        return self.offset, self.value, self.guard
+
+    def at(self, values: dict[Expr, Expr]) -> Store:
+        return Store(self.buffer, *(at(expr, values) for expr in self.expressions))
+
+
+@attrs.frozen
+class Region:
+    """Stores to make at every point of a box."""
+
+    axes: tuple[Expr, ...]
+    stores: tuple[Store, ...]

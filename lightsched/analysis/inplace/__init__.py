@@ -1,0 +1,1 @@
+"""Writes to a part of a buffer."""

@@ -1,0 +1,1 @@
+"""What a stage is: a contraction, an attention, a mask or a monoid."""

@@ -1,0 +1,1 @@
+"""Accesses that a tensor map can describe."""

@@ -1,0 +1,1 @@
+"""Relax functions, read as the one function that their calls make."""

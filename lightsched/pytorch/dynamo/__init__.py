@@ -1,0 +1,1 @@
+"""From the graphs that `torch.compile` captures to functions that it calls."""

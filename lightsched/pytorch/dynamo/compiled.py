@@ -1,0 +1,116 @@
+"""Calling a region's function with PyTorch's tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from lightsched.ir.function import Module
+from lightsched.pytorch.dynamo.freezing import Frozen
+from lightsched.pytorch.dynamo.program_cache import cached_build
+from lightsched.pytorch.options import Options
+from lightsched.runtime.executable import Executable
+from lightsched.runtime.sizes import Size, evaluate, names_in
+from lightsched.schedule.driver import apply_default_schedule
+from lightsched.schedule.naming import KernelTable
+from lightsched.schedule.result import Schedule
+
+# Of all functions and graphs: launches with equal code get one name, and so one source, which is compiled once.
+KERNELS = KernelTable()
+
+
+@attrs.frozen
+class Result:
+    """An output: the row-major buffer that our kernels write, and the view of it that PyTorch expects."""
+
+    dtype: torch.dtype
+    device: torch.device
+    stored_shape: tuple[Size, ...]
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+
+    def allocate(self, dims: Mapping[str, int]) -> tuple[torch.Tensor, torch.Tensor]:
+        stored, shape, strides = ([evaluate(n, dims) for n in part] for part in self.sizes)
+        buffer = torch.empty(stored, dtype=self.dtype, device=self.device)
+        is_same = stored == shape and list(buffer.stride()) == strides
+        return buffer, buffer if is_same else buffer.as_strided(shape, strides)
+
+    @property
+    def sizes(self) -> tuple[tuple[Size, ...], ...]:
+        return self.stored_shape, self.shape, self.strides
+
+
+class CompiledRegion(torch.nn.Module):
+    """`orders` has each input's name and the order of its dimensions in memory, or None for a scalar.
+
+    `results` has each output's name, with None for an input that is updated in place.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        orders: Mapping[str, tuple[int, ...] | None],
+        results: Mapping[str, Result | None],
+        options: Options,
+    ) -> None:
+        super().__init__()
+        self.module, self._options, self._results = module, options, results
+        self._names = list(orders)
+        self._scalars = [name for name, order in orders.items() if order is None]
+        self._permutations = {name: order for name, order in orders.items() if order and list(order) != sorted(order)}
+        self._function_dims = module.function().dims
+        in_results = (names_in(size) for result in results.values() if result for part in result.sizes for size in part)
+        self._weights: list[str] = []
+        self._frozen = Frozen(self._build, self._refill)
+        self.dims = sorted(set(self._function_dims).union(*in_results))
+
+    def freeze(self, are_weights: Sequence[bool]) -> None:
+        """Make constants of these inputs."""
+        chosen = zip(self._names, are_weights, strict=True)
+        self._weights = [name for name, is_weight in chosen if is_weight and name not in self._scalars]
+
+    @functools.cached_property
+    def schedule(self) -> Schedule:
+        return self._schedule_with(self._weights)
+
+    def _schedule_with(self, constants: Iterable[str]) -> Schedule:
+        options = self._options
+        with KERNELS.shared():
+            return apply_default_schedule(self.module, options.target, tf32=options.tf32, constants=constants)
+
+    def _build(self, weights: Mapping[str, torch.Tensor]) -> Executable:
+        def schedule() -> Schedule:
+            return self.schedule if list(weights) == self._weights else self._schedule_with(weights)
+
+        constants = {name: self._as_stored(name, weight) for name, weight in weights.items()}
+        # The backend sends only a GPU's tensors here under "auto", and the simulator cannot take those.
+        device = "sim" if self._options.device == "sim" else "gpu"
+        executable = cached_build(self.module.function(), self._options, schedule, device, constants)
+        return executable._replaying_graphs() if self._options.cudagraphs else executable
+
+    def _refill(self, executable: Executable, weights: Mapping[str, torch.Tensor]) -> None:
+        executable._replace_constants({name: self._as_stored(name, weight) for name, weight in weights.items()})
+
+    def _as_stored(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.permute(self._permutations[name]) if name in self._permutations else tensor
+
+    def forward(self, values: Sequence[Any], dims: Mapping[str, int]) -> list[torch.Tensor]:
+        given = dict(zip(self._names, values, strict=True))
+        inputs = dict(given)
+        executable, constants = self._frozen.executable_for({name: inputs[name] for name in self._weights})
+        for name in constants:
+            del inputs[name]
+        for name in self._permutations.keys() & inputs.keys():
+            inputs[name] = self._as_stored(name, inputs[name])
+        for name in self._scalars:
+            if isinstance(inputs[name], torch.Tensor):
+                inputs[name] = inputs[name].item()
+        for name in self._function_dims:
+            inputs[name] = dims[name]
+        outputs = {n: result.allocate(dims) if result else (inputs[n], given[n]) for n, result in self._results.items()}
+        executable.run(inputs, out={name: buffer for name, (buffer, _) in outputs.items()})
+        return [view for _, view in outputs.values()]

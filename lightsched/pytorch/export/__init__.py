@@ -1,0 +1,1 @@
+"""An ExportedProgram as one function."""

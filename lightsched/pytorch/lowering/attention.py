@@ -1,0 +1,114 @@
+"""Attention, as the stages of `ops.attention`.
+
+Which ATen operator `scaled_dot_product_attention` becomes depends on the device and the shapes, and
+its last resort widens every operand to float32, which would lose the tensor cores. So calls to it
+are first turned into one operator of ours.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols, guard_int
+from torch.nn.functional import scaled_dot_product_attention
+
+from lightsched.frontend.builder.sizes import same
+from lightsched.frontend.builder.tensor import Tensor
+from lightsched.frontend.ops.attention import attend
+from lightsched.frontend.value import Value
+from lightsched.pytorch.fakes import Unsupported
+from lightsched.pytorch.lowering.arrays import Array
+from lightsched.pytorch.lowering.table import Call, aten, lowers
+
+_SCHEMA = "(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float? scale, bool grouped) -> Tensor"
+
+
+def _in_pytorch(query: Any, key: Any, value: Any, mask: Any, causal: bool, scale: Any, grouped: bool) -> torch.Tensor:
+    return scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+
+
+def _traced(*arguments: Any) -> torch.Tensor:
+    result = _in_pytorch(*arguments)
+    return result.new_empty_strided(result.shape, result.stride())
+
+
+attention = torch.library.custom_op("lightsched::attention", _in_pytorch, mutates_args=(), schema=_SCHEMA)
+attention.register_fake(_traced)
+
+
+def _whole_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: Any = 0.0,
+    is_causal: Any = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    if dropout_p != 0:
+        options = {"scale": scale, "enable_gqa": enable_gqa}
+        return scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
+    return attention(*map(_as_autocast_would, (query, key, value, attn_mask)), is_causal, scale, enable_gqa)
+
+
+def _as_autocast_would(x: torch.Tensor | None) -> torch.Tensor | None:
+    if x is None or x.is_meta or not torch.is_autocast_enabled(x.device.type):
+        return x
+    return x.to(torch.get_autocast_dtype(x.device.type)) if x.is_floating_point() and x.dtype != torch.float64 else x
+
+
+REPLACEMENTS = {scaled_dot_product_attention: _whole_attention}
+
+
+def fix_head_sizes(graph: Graph, inputs: Sequence[Any]) -> None:
+    """`dynamic=True` makes head sizes symbolic too, and the Attention rule takes only constant ones.
+
+    Asking for a size's value makes PyTorch guard on it. That is an error for one that the user has marked dynamic.
+    """
+    marked = [
+        node.meta["example_value"].shape[dimension]
+        for node, given in zip(graph.find_nodes(op="placeholder"), inputs, strict=False)
+        for dimension in getattr(given, "_dynamo_dynamic_indices", ())
+    ]
+    for call in graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
+        operands = [*call.args[:3], *(call.kwargs[name] for name in ("query", "key", "value") if name in call.kwargs)]
+        sizes = [operand.meta["example_value"].shape[-1] for operand in operands]
+        if not free_unbacked_symbols(sizes) and not free_symbols(sizes) & free_symbols(marked):
+            for size in sizes:
+                guard_int(size)
+
+
+@lowers(torch.ops.lightsched.attention.default)
+def _lower(call: Call, q: Array, k: Array, v: Array, mask: Array | None, causal: bool, scale: Any, *_: Any) -> Tensor:
+    return call.compute(attend(q, k, v, mask, causal, scale, call.shape[:-2], call.name))
+
+
+def _fused_kernel(call: Call, qkv: Any, mask: Array | None, dropout: Any, causal: bool, scale: Any) -> list[Any]:
+    """PyTorch's own kernels still appear inside `nn.MultiheadAttention`."""
+    if isinstance(dropout, Value) or dropout != 0:
+        raise Unsupported("with dropout")
+    q, k, v = qkv
+    return [_lower(call, q, k, v, mask, causal, scale)] + [None] * (len(call.node.meta["val"]) - 1)
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def _flash_on_cpu(call: Call, *arguments: Any, attn_mask: Array | None, scale: Any) -> list[Any]:
+    *qkv, dropout, causal = arguments
+    return _fused_kernel(call, qkv, attn_mask, dropout, causal, scale)
+
+
+@lowers(aten._scaled_dot_product_flash_attention.default)
+def _flash(call: Call, q: Array, k: Array, v: Array, dropout: Any, causal: bool, _: bool, *, scale: Any) -> list[Any]:
+    if causal and not same(q.shape[-2], k.shape[-2]):
+        raise Unsupported("causal, with unequal lengths")  # this kernel aligns its mask to the last key
+    return _fused_kernel(call, (q, k, v), None, dropout, causal, scale)
+
+
+@lowers(aten._scaled_dot_product_efficient_attention.default, aten._scaled_dot_product_cudnn_attention.default)
+def _with_bias(call: Call, *arguments: Any, scale: Any) -> list[Any]:
+    mask, _, dropout, causal = arguments[3:7]
+    return _fused_kernel(call, arguments[:3], mask, dropout, causal, scale)

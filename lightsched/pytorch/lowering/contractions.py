@@ -1,0 +1,149 @@
+"""Matrix products, convolutions and pooling. A bias is added to the float32 sum, which is then rounded once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lightsched import ops, te
+from lightsched.frontend.builder.sizes import same
+from lightsched.frontend.builder.tensor import Tensor
+from lightsched.frontend.value import Value, convert
+from lightsched.ir.dtypes import compute_type
+from lightsched.pytorch.fakes import Unsupported
+from lightsched.pytorch.lowering.arrays import Array, laid_out, reshaped, resized, same_shape
+from lightsched.pytorch.lowering.pointwise import scaled
+from lightsched.pytorch.lowering.table import Call, aten, lowers
+
+
+def _unflattened(a: Array, b: Array) -> tuple[Array, Array]:
+    """The operands before `linear` or `matmul` flattened their leading dimensions.
+
+    PyTorch reshapes the product straight back, so this cancels both reshapes, and with them a
+    division by a symbolic size in every address.
+    """
+    left, right = a.reshaped_from, b.reshaped_from
+    if left is None or left.ndim <= a.ndim:
+        return a, b
+    if a.ndim == b.ndim == 2 and same(left.shape[-1], a.shape[-1]):
+        return left, b
+    if a.ndim == 3 and right is not None and same_shape(left.shape[:-2], right.shape[:-2]):
+        keeps_matrices = same_shape(left.shape[-2:], a.shape[-2:]) and same_shape(right.shape[-2:], b.shape[-2:])
+        return (left, right) if keeps_matrices else (a, b)
+    return a, b
+
+
+def _stored(x: Array) -> tuple[Tensor, bool]:
+    """A matrix as it lies, and whether that is transposed."""
+    is_transposed = x.ndim >= 2 and x.order == (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+    return x.tensor if is_transposed else x.logical, is_transposed
+
+
+def _product(a: Array, b: Array, dtype: str, name: str) -> Tensor:
+    inner = max(b.ndim - 2, 0)
+    depth = a.shape[-1] if isinstance(a.shape[-1], int) else b.shape[inner]
+    a, b = resized(a, {-1: depth}), resized(b, {**dict(enumerate(a.shape[:inner])), inner: depth})
+    (left, transpose_a), (right, transpose_b) = _stored(a), _stored(b)
+    return ops.matmul(left, right, transpose_a, transpose_b, dtype, name)
+
+
+@lowers(aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default, aten._int_mm.default)
+@lowers(aten.mm.dtype, aten.bmm.dtype)
+def _matmul(call: Call, a: Array, b: Array, *_: Any) -> Array:
+    product = _product(*_unflattened(a, b), call.dtype, call.name)
+    return reshaped(Array.row_major(product), call.shape, f"{call.name}_flat")
+
+
+@lowers(aten._grouped_mm.default, "transformers.grouped_mm_fallback.default")
+def _grouped_product(call: Call, a: Array, b: Array, ends: Array | None, bias: Array | None = None, *_: Any) -> Tensor:
+    if bias is not None or b.ndim != 3 or (a.ndim == 2) != (ends is not None):
+        raise Unsupported("with a bias, or with groups of anything but rows")
+    if ends is None:
+        return _product(a, b, call.dtype, call.name)
+    weights, is_transposed = _stored(b)
+    a, ends = resized(a, {1: b.shape[1]}), resized(ends, {0: b.shape[0]})
+    return ops.grouped_mm(a.logical, weights, ends.logical, is_transposed, call.dtype, call.name)
+
+
+@lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default, aten.addmm.dtype)
+def _matmul_and_add(call: Call, bias: Array, a: Array, b: Array, *_: Any, beta: Any, alpha: Any) -> Array:
+    wide = compute_type(call.dtype)
+    product = _product(*(_unflattened(a, b) if bias.ndim <= 1 else (a, b)), wide, call.name)
+    ignores_bias = not isinstance(beta, Value) and beta == 0  # even if it holds NaN
+
+    def element(*index: Value) -> Value:
+        total = scaled(product[index], alpha)
+        return convert(
+            total if ignores_bias else total + scaled(convert(bias.broadcast(index), wide), beta), call.dtype
+        )
+
+    result = te.compute(product.shape, element, f"{call.name}_bias")
+    return reshaped(Array.row_major(result), call.shape, f"{call.name}_flat")
+
+
+def _layout(x: Array, leading: str = "NC") -> str:
+    letters = leading + "DHW"[5 - x.ndim :]
+    return "".join(letters[d] for d in x.order)
+
+
+def _per_dimension(values: Sequence[Any]) -> Any:
+    return values[0] if len(values) == 1 else list(values)
+
+
+@lowers(aten.convolution.default)
+def _convolution(call: Call, x: Array, weight: Array, bias: Array | None, *options: Any) -> Array | Tensor:
+    stride, padding, dilation, transposed, output_padding, groups = options
+    x = resized(x, {1: weight.shape[0] if transposed else weight.shape[1] * groups})
+    keywords = {
+        "stride": _per_dimension(stride),
+        "padding": _per_dimension(padding),
+        "dilation": _per_dimension(dilation),
+        "groups": groups,
+        "layout": _layout(x),
+        "kernel_layout": _layout(weight, "IO" if transposed else "OI"),
+        "out_dtype": call.dtype if bias is None else compute_type(call.dtype),
+        "name": call.name,
+    }
+    if transposed:
+        stored = ops.conv_transpose(x.tensor, weight.tensor, output_padding=_per_dimension(output_padding), **keywords)
+    else:
+        stored = (ops.conv1d, ops.conv2d, ops.conv3d)[x.ndim - 3](x.tensor, weight.tensor, **keywords)
+    total = laid_out(Array(stored, x.order), call.order)
+    if bias is None:
+        return total
+    return te.compute(total.shape, lambda *i: convert(total[i] + bias[i[1:2]], call.dtype), f"{call.name}_bias")
+
+
+def _pool(call: Call, x: Array, rank: int, operator: Callable[..., Tensor], *options: Any) -> Array:
+    if x.ndim == rank + 2:
+        return Array(operator(x.tensor, *options, layout=_layout(x), name=call.name), x.order)
+    batch = reshaped(x, (1, *x.shape), f"{call.name}_batch")
+    pooled = operator(batch.logical, *options, name=call.name)
+    return reshaped(Array.row_major(pooled), pooled.shape[1:], f"{call.name}_sample")
+
+
+def _pooling(rank: int) -> None:
+    @lowers(getattr(aten, f"max_pool{rank}d_with_indices").default)
+    def max_pool(call: Call, x: Array, window: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
+        geometry = map(_per_dimension, (window, stride or window, padding, dilation))
+        return _pool(call, x, rank, ops.max_pool, *geometry, ceil_mode), None
+
+    @lowers(getattr(aten, f"avg_pool{rank}d").default)
+    def avg_pool(call: Call, x: Array, window: Any, stride: Any, padding: Any, *options: Any) -> Array:
+        ceil_mode, count_include_pad, divisor_override = options
+        if divisor_override is not None:
+            raise Unsupported("with divisor_override")
+        geometry = map(_per_dimension, (window, stride or window, padding))
+        return _pool(call, x, rank, ops.avg_pool, *geometry, ceil_mode, count_include_pad)
+
+    @lowers(getattr(aten, f"adaptive_max_pool{rank}d").default)
+    def adaptive_max_pool(call: Call, x: Array, size: Any) -> Any:
+        return _pool(call, x, rank, ops.adaptive_max_pool, _per_dimension(size)), None
+
+    @lowers(getattr(aten, f"_adaptive_avg_pool{rank}d").default)
+    def adaptive_avg_pool(call: Call, x: Array, size: Any) -> Array:
+        return _pool(call, x, rank, ops.adaptive_avg_pool, _per_dimension(size))
+
+
+_pooling(2)
+_pooling(3)

@@ -1,0 +1,1 @@
+"""Rewrites of an FX graph before it is lowered."""

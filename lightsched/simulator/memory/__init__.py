@@ -1,0 +1,1 @@
+"""The simulated memories, and the checks on each access."""

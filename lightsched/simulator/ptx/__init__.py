@@ -1,0 +1,1 @@
+"""From PTX text to a kernel that is ready to run."""

@@ -27,13 +27,11 @@ if not os.path.isdir(os.path.join(__path__[0], "rules")):
     __path__.append(os.path.dirname(__path__[0]))
 
 from lightsched import ops, rules, te
-from lightsched.build import build, compile_and_run
+from lightsched.api import apply_default_schedule, build, compile_and_run, reference
 from lightsched.errors import Error
 from lightsched.frontend import load, parse
 from lightsched.ir.function import Module
-from lightsched.reference import reference
 from lightsched.runtime.executable import Executable
-from lightsched.schedule.driver import apply_default_schedule
 from lightsched.schedule.result import Schedule
 from lightsched.target import Target
 

@@ -17,7 +17,7 @@ import numpy as np
 
 import lightsched as ls
 from lightsched.analysis.index.estimates import NOMINAL_SIZE
-from lightsched.build import program_of
+from lightsched.describe import program_of
 from lightsched.errors import Error
 from lightsched.ir.expr import MAX_DIM
 from lightsched.ir.function import Function, Module

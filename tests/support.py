@@ -11,8 +11,8 @@ import attrs
 import pytest
 
 import lightsched as ls
-from lightsched.build import program_of
-from lightsched.frontend import as_module
+from lightsched.api import as_module
+from lightsched.describe import program_of
 from lightsched.runtime.compiler import compile_kernels
 from lightsched.runtime.signature import Signature, bind_inputs
 from lightsched.target import cuda_driver as driver

@@ -2,6 +2,8 @@
 
 import ast
 import graphlib
+import tomllib
+from collections import Counter, defaultdict
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -9,12 +11,9 @@ ROOT = Path(__file__).parents[1]
 ORDER = [
     "errors",
     "forking",
-    "driver",
     "ir",
     "analysis",
     "target",
-    "gpus",
-    "timing",
     "plan",
     "workspace",
     "frontend",
@@ -26,8 +25,9 @@ ORDER = [
     "kernels",
     "rules",
     "schedule",
-    "build",
+    "describe",
     "pytorch",
+    "api",
     "tools",
     "__init__",
     "cli",
@@ -39,14 +39,6 @@ NEVER_IMPORTS = {
     "kernels": {"runtime", "simulator", "frontend"},
     "rules": {"runtime", "simulator", "frontend"},
     "schedule": {"runtime", "simulator"},
-}
-ALLOWED = {
-    # Only a caller who has imported PyTorch can pass an ExportedProgram.
-    ("lightsched.frontend.source", "lightsched.pytorch.export.program"),
-    # An object's repr needs the printer, which needs the object's class.
-    ("lightsched.ir.expr", "lightsched.ir.printer"),
-    ("lightsched.ir.function", "lightsched.ir.printer"),
-    ("lightsched.simulator.threads", "lightsched.simulator.counters"),  # for an annotation alone
 }
 
 
@@ -68,7 +60,7 @@ def import_graph():
             elif isinstance(node, ast.ImportFrom):
                 whole = (f"{node.module}.{alias.name}" for alias in node.names)
                 graph[name] |= {each if each in paths else node.module for each in whole}
-        graph[name] = {other for other in graph[name] & paths.keys() if (name, other) not in ALLOWED}
+        graph[name] = graph[name] & paths.keys()
     return graph
 
 
@@ -84,3 +76,26 @@ def test_each_part_imports_only_those_below_it():
             if ORDER.index(used) > ORDER.index(part) or used in NEVER_IMPORTS.get(part, ()):
                 wrong.append(f"{name} imports {other}")
     assert not wrong
+
+
+def test_there_is_no_circle_between_folders():
+    graph = defaultdict(set)
+    for name, imported in import_graph().items():
+        for other in imported:
+            ours, theirs = name.split("."), other.split(".")
+            depth = next((i for i, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), None)
+            if depth is not None:
+                graph[tuple(ours[: depth + 1])].add(tuple(theirs[: depth + 1]))
+    assert list(graphlib.TopologicalSorter(graph).static_order())
+
+
+def test_no_folder_has_more_than_20_files():
+    folders = "lightsched", "rules", "kernels", "bench", "tests", "examples"
+    files = (path for folder in folders for path in (ROOT / folder).rglob("*.*") if path.suffix != ".pyc")
+    assert not [folder for folder, count in Counter(path.parent for path in files).items() if count > 20]
+
+
+def test_every_package_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    packages = {name if path.stem == "__init__" else name.rpartition(".")[0] for name, path in modules()}
+    assert set(listed) == {name for name in packages if name.startswith("lightsched")}

@@ -14,7 +14,7 @@ import attrs
 import lightsched as ls
 from bench.report.results import OURS, Job
 from bench.workloads.catalogue import Workload
-from lightsched.build import program_of
+from lightsched.describe import program_of
 from lightsched.rules import DEFAULT_RULES, Matmul
 from lightsched.runtime.compiler import compile_source
 from lightsched.target import Target

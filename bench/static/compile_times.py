@@ -17,7 +17,7 @@ from bench.peers import triton_peer
 from bench.peers.dlight import WARM_UP, DLight, PeerError, Text, compile_with_headers
 from bench.report.tables import Table, figure, progress
 from bench.workloads.subjects import Subject
-from lightsched.build import program_of
+from lightsched.describe import program_of
 from lightsched.runtime.compiler import run_nvrtc
 from lightsched.target.gpus import as_target
 from lightsched.tools.worker import Worker, WorkerError

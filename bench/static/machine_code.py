@@ -12,7 +12,7 @@ from bench.report.tables import Table, figure, one_line, progress
 from bench.static import sass
 from bench.workloads.subjects import Subject
 from lightsched.analysis.index.estimates import estimate
-from lightsched.build import program_of
+from lightsched.describe import program_of
 from lightsched.runtime.compiler import compile_kernels
 from lightsched.target.gpus import as_target
 from lightsched.tools.inputs import choose_dims, random_inputs

@@ -7,7 +7,6 @@ import json
 import math
 import os
 import re
-import sys
 import unicodedata
 import warnings
 from typing import Any
@@ -15,7 +14,6 @@ from typing import Any
 import charset_normalizer
 from charset_normalizer.utils import any_specified_encoding
 
-from lightsched.analysis.verify import verified
 from lightsched.errors import Error, Location
 from lightsched.frontend.script import TypeParameters, read_module
 from lightsched.frontend.tvmscript.expansion import check_text
@@ -23,7 +21,7 @@ from lightsched.frontend.tvmscript.objects import Weights
 from lightsched.frontend.tvmscript.pastes import code_in, dedent
 from lightsched.frontend.tvmscript.syntax import syntax_tree
 from lightsched.ir import limits
-from lightsched.ir.function import Function, Module
+from lightsched.ir.function import Module
 
 # Besides one that the file declares. With more to choose from, a name with an accent could be misread.
 _ENCODINGS = ("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1")
@@ -64,25 +62,12 @@ def parse(text: str | bytes) -> Module:
     return _parse(text, "<script>")
 
 
-def as_module(thing: Any) -> Module:
-    """A Module from itself, one Function, an ExportedProgram, or anything with a `.script()`, such as a TVM module."""
-    if isinstance(thing, Module):
-        return thing
-    if isinstance(thing, Function):
-        return verified([thing])
-    if (export := sys.modules.get("torch.export")) and isinstance(thing, export.ExportedProgram):
-        from lightsched.pytorch.export.program import function_of
-
-        return Module((function_of(thing),))
-    if callable(getattr(thing, "script", None)):
-        text = thing.script()
-        if not isinstance(text, str):
-            raise Error(f"{type(thing).__name__}.script() must return text, not {type(text).__name__}")
-        return _parse(text, f"<{type(thing).__name__}.script()>", Weights(thing))
-    hint = "; read a file with load, or text with parse" if isinstance(thing, str | os.PathLike) else ""
-    if hasattr(thing, "named_parameters") and hasattr(thing, "register_buffer"):
-        hint = "; for a PyTorch model, pass torch.export.export(model, args)"
-    raise Error(f"expected a module, or an object with a .script() method, not {type(thing).__name__}{hint}")
+def from_object(thing: Any) -> Module:
+    """Read what `thing.script()` prints, with the weights that it holds."""
+    text = thing.script()
+    if not isinstance(text, str):
+        raise Error(f"{type(thing).__name__}.script() must return text, not {type(text).__name__}")
+    return _parse(text, f"<{type(thing).__name__}.script()>", Weights(thing))
 
 
 def _parse(source: str | bytes, file: str, weights: Weights | None = None) -> Module:

@@ -74,11 +74,6 @@ class Expr:
     def __reduce__(self) -> tuple[Any, ...]:
         return node, (self.op, self.dtype, self.args, self.value)
 
-    def __repr__(self) -> str:
-        from lightsched.ir.printer import format_expr
-
-        return format_expr(self)
-
     def __add__(self, other: Expr | int) -> Expr:
         return binary("add", self, other)
 

@@ -168,11 +168,6 @@ class Function:
             extents += [*stage.axes, *stage.expressions]
         return tuple(sorted({s.value for extent in extents for s in symbols_of(extent) if s.op == "dim"}))
 
-    def __repr__(self) -> str:
-        from lightsched.ir.printer import format_function
-
-        return format_function(self)
-
 
 @attrs.frozen(eq=False, repr=False)
 class Module:

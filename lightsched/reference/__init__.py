@@ -1,5 +1,5 @@
 """The meaning of a function, computed with NumPy and sharing no analysis with the scheduler."""
 
-from lightsched.reference.functions import reference, reference_at
+from lightsched.reference.functions import reference_at, reference_of
 
-__all__ = ["reference", "reference_at"]
+__all__ = ["reference_at", "reference_of"]

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from lightsched.errors import Error
-from lightsched.frontend.source import as_module
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Buffer, Expr, dim
 from lightsched.ir.function import Function, Stage
@@ -22,16 +21,15 @@ from lightsched.runtime.signature import bind_inputs
 _MAX_LAZY_STAGES = 40  # computing on demand recurses from stage to stage
 
 
-def reference(mod: Any, inputs: Mapping[str, Any], function: str | None = None) -> dict[str, Array]:
-    """Compute a function's outputs on the CPU. Inputs and outputs are dicts by parameter name."""
-    chosen = as_module(mod).function(function)
+def reference_of(function: Function, inputs: Mapping[str, Any]) -> dict[str, Array]:
+    """All of a function's outputs, by parameter name."""
     try:
         with np.errstate(all="ignore"):
-            memory = _Memory(chosen, inputs)
+            memory = _Memory(function, inputs)
             memory.compute_all()
     except MemoryError:
-        raise Error(f"the buffers of {chosen.name} do not fit in this machine's memory") from None
-    return {p.name: memory.arrays[p.output] for p in chosen.parameters if p.output}
+        raise Error(f"the buffers of {function.name} do not fit in this machine's memory") from None
+    return {p.name: memory.arrays[p.output] for p in function.parameters if p.output}
 
 
 def reference_at(function: Function, inputs: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Array]:

@@ -11,8 +11,7 @@ from lightsched.analysis.group import Group
 from lightsched.analysis.inplace.updates import with_patches
 from lightsched.analysis.normalise import normalise
 from lightsched.errors import Error, warn
-from lightsched.frontend import as_module
-from lightsched.ir.function import Function
+from lightsched.ir.function import Function, Module
 from lightsched.plan import Launch
 from lightsched.rules import DEFAULT_RULES, Fallback
 from lightsched.schedule.assertions import assertions_of, carry, operands_of
@@ -26,26 +25,18 @@ from lightsched.schedule.result import Schedule
 from lightsched.schedule.scheduled import ScheduledFunction, ScheduledLaunch
 from lightsched.schedule.storage import share_versions
 from lightsched.target import Target
-from lightsched.target.gpus import as_target
 
 
-def apply_default_schedule(
-    mod: Any,
-    target: Any = "cuda",
+def schedule_module(
+    module: Module,
+    target: Target,
     *,
     function: str | None = None,
     rules: Sequence[Rule] | None = None,
     tf32: bool = False,
     constants: Iterable[str] | None = None,
 ) -> Schedule:
-    """Give each group of stages in `mod` to the first rule that takes it.
-
-    `function` schedules only that function of the module, which may be a Relax one.
-    `rules` replaces the chain Attention, Matmul, GEMV, Reduction, Fallback. With `tf32`, float32 contractions
-    may round their operands to tf32 and use tensor cores. `constants` names the inputs that are the
-    same at every call: what depends on them alone runs once.
-    """
-    module, target = as_module(mod), as_target(target)
+    """What `apply_default_schedule` does, once it has a Module and a Target."""
     if tf32 not in (True, False):
         raise Error(f"tf32= takes True or False, not {tf32!r}")
     if tf32:

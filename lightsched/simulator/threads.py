@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,12 +12,9 @@ from lightsched.simulator.faults import Fault
 from lightsched.simulator.memory.global_access import GlobalAccess
 from lightsched.simulator.memory.shared_memory import LocalMemory, SharedMemory
 from lightsched.simulator.memory.space import REGION_SHIFT, Memory
+from lightsched.simulator.ptx.flow import BasicBlock
 from lightsched.simulator.ptx.kernel import COMMITS_SLOT, HIDDEN_SLOTS, Kernel
 from lightsched.simulator.values import U32, UNDEFINED, WARP, Mask, Value, collapse, spread
-
-if TYPE_CHECKING:
-    from lightsched.simulator.counters import Tally
-    from lightsched.simulator.ptx.flow import BasicBlock
 
 Extents = tuple[int, int, int]
 
@@ -39,7 +36,7 @@ class LaunchState:
         self.parameters = parameters
         self.dynamic_bytes = dynamic_bytes
         self.shared_bytes = kernel.static_shared_bytes + dynamic_bytes
-        self.tally: Tally | None = None
+        self.tally: Any = None  # a Tally, if the launch is counted
         self.tensor_maps: dict[int, Any] = {}  # decoded, by address
         self.started: list[int] = []  # flat block indices, in the order that numbers their threads
         stored = None

@@ -20,12 +20,13 @@ import attrs
 import numpy as np
 
 from lightsched.analysis.index.estimates import can_estimate
-from lightsched.build import buffers_of, program_of
+from lightsched.api import reference
+from lightsched.describe import buffers_of, program_of
 from lightsched.ir.expr import Buffer
 from lightsched.ir.function import Function, Module, Parameter, Stage
 from lightsched.ir.scatters import as_scatter
 from lightsched.ir.traverse import evaluate_size
-from lightsched.reference import reference, reference_at
+from lightsched.reference import reference_at
 from lightsched.runtime.call import CallPlan, Step
 from lightsched.runtime.compiler import compile_source
 from lightsched.runtime.executable import Executable

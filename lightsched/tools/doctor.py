@@ -13,11 +13,11 @@ import attrs
 import numpy as np
 
 from lightsched import ops, te
-from lightsched.build import program_of
+from lightsched.api import apply_default_schedule
+from lightsched.describe import program_of
 from lightsched.errors import Error
 from lightsched.runtime import cache, compiler, loading
 from lightsched.runtime.executable import Executable, check_device
-from lightsched.schedule.driver import apply_default_schedule
 from lightsched.target import Target
 from lightsched.target import cuda_driver as driver
 from lightsched.target.gpus import as_target

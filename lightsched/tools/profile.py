@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from lightsched.analysis.index.vectors import SECTOR_BYTES
-from lightsched.build import program_of
+from lightsched.describe import program_of
 from lightsched.runtime import sizes
 from lightsched.runtime.call import CallPlan, Step
 from lightsched.runtime.program import Program

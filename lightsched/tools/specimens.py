@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 
 from lightsched import ops, te
+from lightsched.api import apply_default_schedule
 from lightsched.ir.function import Module
 from lightsched.kernels.attention.mma_sync import AttentionTile
 from lightsched.kernels.attention.wgmma import WgmmaAttentionTile
@@ -18,7 +19,6 @@ from lightsched.kernels.gemm.mma_sync import MmaTile
 from lightsched.kernels.gemm.packed import PackedMmaTile, PackedTile, PackedWgmmaTile
 from lightsched.kernels.gemm.wgmma import WgmmaTile
 from lightsched.rules import DEFAULT_RULES, Attention, Matmul
-from lightsched.schedule.driver import apply_default_schedule
 from lightsched.schedule.result import Schedule
 from lightsched.target import Target
 

@@ -12,10 +12,7 @@ from tests.bench.stand_ins import ADD_SILU, GEMM, SMALL, CpuDevice
 
 torch = pytest.importorskip("torch")
 
-from bench.gpu import (
-    device,
-    operators,
-)
+from bench.gpu import device, operators  # noqa: E402
 from bench.gpu.session import Session  # noqa: E402
 from bench.gpu.timing import Effort, Entry, check, measure  # noqa: E402
 

@@ -1,6 +1,6 @@
 """Random attentions, written out with the builder, against plain NumPy in float64.
 
-`python tests/generators/random_attention.py 0 500` runs a long campaign.
+`cd tests && python -m generators.random_attention 0 500` runs a long campaign.
 """
 
 import functools

@@ -1,6 +1,6 @@
 """Random products that one launch may run together: horizontal fusion, gates, rotations and groups, against NumPy.
 
-python tests/generators/random_combined.py 0 500
+cd tests && python -m generators.random_combined 0 500
 """
 
 import random

@@ -1,6 +1,6 @@
 """Random convolutions and small networks of them, against a loop over taps in NumPy.
 
-python tests/generators/random_convolutions.py 0 500
+cd tests && python -m generators.random_convolutions 0 500
 """
 
 import itertools

@@ -1,7 +1,8 @@
 """Deep random expressions of one element, against Python's own arithmetic.
 
 They reach what single operations cannot: brackets, the types of intermediate values, and every shortcut that the
-emitter takes from a value's bounds. Run a campaign with `python tests/generators/random_expressions.py FIRST LAST`.
+emitter takes from a value's bounds.
+Run a campaign with `cd tests && python -m generators.random_expressions FIRST LAST`.
 """
 
 import operator

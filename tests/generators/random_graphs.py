@@ -1,6 +1,6 @@
 """Seeded random stage graphs whose values are small integers, NaN and infinities, so that results must be exact.
 
-A long campaign: python tests/generators/random_graphs.py FIRST_SEED LAST_SEED
+A long campaign: cd tests && python -m generators.random_graphs FIRST_SEED LAST_SEED
 """
 
 import math

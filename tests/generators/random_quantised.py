@@ -1,6 +1,6 @@
 """Random products with quantised weights, against NumPy on the codes that were packed.
 
-python tests/generators/random_quantised.py 0 500
+cd tests && python -m generators.random_quantised 0 500
 """
 
 import random

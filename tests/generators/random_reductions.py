@@ -1,7 +1,7 @@
 """Seeded random functions of several reductions over shared rows, each built beside its meaning in plain NumPy.
 
 Values are small integers, NaN and infinities, so every order of reduction gives the same result.
-A long campaign: python tests/generators/random_reductions.py FIRST_SEED LAST_SEED
+A long campaign: cd tests && python -m generators.random_reductions FIRST_SEED LAST_SEED
 """
 
 import math

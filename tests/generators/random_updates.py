@@ -1,6 +1,7 @@
 """Random programs that write parts of a buffer and read it in between, against the same steps in NumPy.
 
-Each runs with the buffer as its own output, and without. `python tests/generators/random_updates.py 0 500` is a campaign.
+Each runs with the buffer as its own output, and without.
+`cd tests && python -m generators.random_updates 0 500` is a campaign.
 """
 
 import numpy as np

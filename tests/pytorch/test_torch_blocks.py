@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from kernel_cases import choices_of
 from torch import nn
 
-from lightsched.build import program_of
+from lightsched.describe import program_of
 from lightsched.pytorch import schedules
 from lightsched.rules.attention.choices import AttentionChoices
 from lightsched.rules.matmul.choices import Gemm

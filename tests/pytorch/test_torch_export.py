@@ -91,7 +91,7 @@ def test_a_branch_that_tracing_took_is_checked_at_each_call(through_a_file):
     if through_a_file:
         torch.export.save(program, file := io.BytesIO())
         program = torch.export.load(file)
-    mod = ls.frontend.as_module(program)
+    mod = ls.api.as_module(program)
     assert by_reference(mod, x=torch.ones(12))[0].tolist() == [2] * 12
     for size in (4, 9):
         with pytest.raises(ls.Error, match=r"exported for sizes with|must have shape"):
@@ -155,7 +155,7 @@ AT_SMALL_SIZES = {
 def test_sizes_0_and_1_give_what_eager_gives_or_are_refused(name):
     function, is_refused = AT_SMALL_SIZES[name]
     program = export(Model(lambda _, x: function(x)), (torch.ones(5, 4),), dynamic_shapes=[{0: Dim.AUTO, 1: Dim.AUTO}])
-    mod = ls.frontend.as_module(program)
+    mod = ls.api.as_module(program)
     for m, n in itertools.product((0, 1, 3), repeat=2):
         x = torch.randn(m, n)
         if is_refused(m, n):
@@ -188,7 +188,7 @@ def test_attention_and_resizing_are_those_of_the_backend():
         return functional.scaled_dot_product_attention(larger, larger, larger, is_causal=True)
 
     x = torch.randn(1, 2, 10, 8)
-    mod = ls.frontend.as_module(export(Model(forward), (x,)))
+    mod = ls.api.as_module(export(Model(forward), (x,)))
     assert not any("softmax" in stage.name for stage in mod.function().stages)
     torch.testing.assert_close(by_reference(mod, x=x), [forward(None, x)])
 

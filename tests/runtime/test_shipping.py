@@ -131,7 +131,7 @@ def test_every_process_writes_the_same_description_and_loads_no_heavy_library():
     code = f"""
 import json, sys
 import lightsched as ls
-from lightsched.build import program_of
+from lightsched.describe import program_of
 for target in ("sm_80", "h100"):
     schedule = ls.apply_default_schedule(ls.parse({script!r}), target)
     print(schedule.source(), json.dumps(program_of(schedule).to_json()))

@@ -6,7 +6,7 @@ from kernel_cases import free_launches
 
 import lightsched as ls
 from lightsched import ops, te
-from lightsched.build import program_of
+from lightsched.describe import program_of
 from lightsched.runtime.call import CallPlan
 
 

@@ -39,7 +39,7 @@ def command(tmp_path, monkeypatch, capsys):
 
 def rewrite_kernels(monkeypatch, change):
     """Plants a fault in the source of whatever is built from here on."""
-    build = sys.modules["lightsched.build"]
+    build = sys.modules["lightsched.api"]
     describe = build.program_of
 
     def faulty(*arguments):

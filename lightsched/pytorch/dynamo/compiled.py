@@ -15,7 +15,7 @@ from lightsched.pytorch.dynamo.program_cache import cached_build
 from lightsched.pytorch.options import Options
 from lightsched.runtime.executable import Executable
 from lightsched.runtime.sizes import Size, evaluate, names_in
-from lightsched.schedule.driver import apply_default_schedule
+from lightsched.schedule.driver import schedule_module
 from lightsched.schedule.naming import KernelTable
 from lightsched.schedule.result import Schedule
 
@@ -80,7 +80,7 @@ class CompiledRegion(torch.nn.Module):
     def _schedule_with(self, constants: Iterable[str]) -> Schedule:
         options = self._options
         with KERNELS.shared():
-            return apply_default_schedule(self.module, options.target, tf32=options.tf32, constants=constants)
+            return schedule_module(self.module, options.target, tf32=options.tf32, constants=constants)
 
     def _build(self, weights: Mapping[str, torch.Tensor]) -> Executable:
         def schedule() -> Schedule:

@@ -13,7 +13,7 @@ from typing import Any
 
 import attrs
 
-from lightsched.build import program_of
+from lightsched.describe import program_of
 from lightsched.errors import Location
 from lightsched.ir.expr import Expr
 from lightsched.ir.function import Function

@@ -1,4 +1,4 @@
-"""The hooks that every attention kernel has, for attention.cuh, and the launch that merges a split."""
+"""The hooks that every attention kernel has, for attention/softmax.cuh, and the launch that merges a split."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ class _Partials:
 def start_attention(
     form: AttentionForm, split: Split | None, block_m: int, block_n: int, operands: Sequence[Expr]
 ) -> tuple[Problem, Expr]:
-    """A Problem with all that attention.cuh asks for, and its number of blocks."""
+    """A Problem with all that attention/softmax.cuh asks for, and its number of blocks."""
     place, mask, keys = Place(form), form.scores.mask, form.key.extent
     partials = None if split is None else _Partials(split, place)
     stores_results = partials is None or partials.count is _SPLITS

@@ -1,4 +1,4 @@
-"""Fills attention_mma_sync.cuh."""
+"""Fills attention/mma_sync.cuh."""
 
 from __future__ import annotations
 

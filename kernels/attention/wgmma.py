@@ -1,4 +1,4 @@
-"""Fills attention_wgmma.cuh."""
+"""Fills attention/wgmma.cuh."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Values for two lanes, written with the instructions of pairs.cuh."""
+"""Values for two lanes, written with the instructions of arch/half2.cuh."""
 
 from __future__ import annotations
 

@@ -56,7 +56,7 @@ _HELPERS = {
     "shr": "shift_right",
     "popcount": "popcount",
     "clz": "leading_zeros",
-    **{step: step for step in ("divisor_scale", "reciprocal", "corrected_quotient")},  # see reduce.cuh
+    **{step: step for step in ("divisor_scale", "reciprocal", "corrected_quotient")},  # see reduce/rows.cuh
     **{name: name for name in ACTIVATIONS},
 }
 _INT_LIMIT = 2**31

@@ -1,4 +1,4 @@
-"""The epilogue of a matrix product, and its hook for result_tile.cuh."""
+"""The epilogue of a matrix product, and its hook for gemm/result_tile.cuh."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def total_slot(dtype: str) -> Expr:
 
 
 def add_epilogue(problem: Problem, epilogue: GemmEpilogue, a: Loader, b: Loader) -> None:
-    """Add the `store` hook of result_tile.cuh."""
+    """Add the `store` hook of gemm/result_tile.cuh."""
     problem.constants(STORE_WIDTH=epilogue.width, STORE_UNROLL=epilogue.unroll)
     (batch, row, column), lane, stores = epilogue.at_vector(a, b, epilogue.width)
     place = f"int batch, {parameter(row, 'row')}, {parameter(column, 'column')}"
@@ -85,7 +85,7 @@ def add_epilogue(problem: Problem, epilogue: GemmEpilogue, a: Loader, b: Loader)
 
 
 def add_residuals(problem: Problem, epilogue: GemmEpilogue, a: Loader, b: Loader) -> None:
-    """Add what `request_residuals` in result_tile.cuh needs."""
+    """Add what `request_residuals` in gemm/result_tile.cuh needs."""
     widest = max((dtypes.size_of(fetch.dtype) for fetch in epilogue.residuals), default=0)
     problem.constants(RESIDUAL_STEP=widest and _REQUEST_BYTES // widest)
     if not epilogue.residuals:

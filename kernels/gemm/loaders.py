@@ -1,4 +1,4 @@
-"""An operand's hooks for shared_tile.cuh: a set-up, and what is left for each k-tile of the sum."""
+"""An operand's hooks for gemm/shared_tile.cuh: a set-up, and what is left for each k-tile of the sum."""
 
 from __future__ import annotations
 

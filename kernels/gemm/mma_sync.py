@@ -1,4 +1,4 @@
-"""Fills matmul_mma_sync.cuh."""
+"""Fills gemm/mma_sync.cuh."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Fills matmul_packed.cuh."""
+"""Fills gemm/packed.cuh."""
 
 from __future__ import annotations
 

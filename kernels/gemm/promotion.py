@@ -1,4 +1,4 @@
-"""The hooks of promotion.cuh."""
+"""The hooks of gemm/promotion.cuh."""
 
 from __future__ import annotations
 

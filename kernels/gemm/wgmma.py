@@ -1,4 +1,4 @@
-"""Fills matmul_wgmma.cuh."""
+"""Fills gemm/wgmma.cuh."""
 
 from __future__ import annotations
 

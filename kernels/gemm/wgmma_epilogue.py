@@ -1,4 +1,4 @@
-"""The hooks of wgmma_epilogue.cuh that finish a pair of accumulators for a TMA store."""
+"""The hooks of gemm/wgmma_epilogue.cuh that finish a pair of accumulators for a TMA store."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Fills tasks.cuh: how a product's tiles are dealt out, and the launch that finishes those that were split."""
+"""Fills work_tiles.cuh: how a product's tiles are dealt out, and the launch that finishes those that were split."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ class WorkTiles:
 
 
 def start_product(work_tiles: WorkTiles, epilogue: GemmEpilogue, reads: Sequence[Expr] = ()) -> Problem:
-    """A main loop's Problem, with all that tasks.cuh needs. The emitter adds the epilogue if there are whole tiles.
+    """A main loop's Problem, with what work_tiles.cuh needs. The emitter adds the epilogue if there are whole tiles.
 
     `reads` are the values that it fetches, if those are not the two matrices'.
     """

@@ -1,4 +1,4 @@
-"""Fills reduce.cuh."""
+"""Fills reduce/rows.cuh."""
 
 from __future__ import annotations
 
@@ -118,7 +118,7 @@ def _exchange_words(tile: RowTile, sharing: RowThreads) -> int:
 
 
 def _staged_pieces(tile: RowTile, load: ChunkLoad) -> int:
-    """Room for one staged operand, with the most padding that reduce.cuh gives it."""
+    """Room for one staged operand, with the most padding that reduce/rows.cuh gives it."""
     return load.access_bytes // VECTOR_BYTES * (tile.step.extent.value + 12)
 
 

@@ -1,4 +1,4 @@
-"""The hooks of scan.cuh."""
+"""The hooks of reduce/scan.cuh."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The hooks of sort.cuh."""
+"""The hooks of reduce/sort.cuh."""
 
 from __future__ import annotations
 

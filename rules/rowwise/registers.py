@@ -1,4 +1,4 @@
-"""What a thread of reduce.cuh holds in registers: the loads of one step, and values worth computing only once."""
+"""What a thread of reduce/rows.cuh holds in registers: the loads of one step, and values worth computing only once."""
 
 from __future__ import annotations
 

@@ -1,10 +1,10 @@
 // Attention without its scores in memory. Warps divide the rows, and step through the keys together: V arrives while
 // they multiply by K, and the next K while they multiply by V. `Warp` is TensorCoreAttention or FmaAttention.
 //
-// Besides what attention.cuh asks for, the Problem supplies
+// Besides what attention/softmax.cuh asks for, the Problem supplies
 //   constants  THREADS, WARP_M, HEAD_DIM, HEAD_DIM_PITCH, COLUMNS, COLUMN_PITCH, HOLDS_QUERIES, HAS_WIDE_WEIGHTS
 //              K_STRIDE and V_STRIDE, the elements from one key to the next if cp.async can rely on that, or else 0
-//   operands   Q, K and V, with the hooks that shared_tile.cuh states
+//   operands   Q, K and V, with the hooks that gemm/shared_tile.cuh states
 
 #include "attention/warps.cuh"
 

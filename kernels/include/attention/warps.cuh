@@ -1,4 +1,4 @@
-// A warp's two products in attention_mma_sync.cuh: scores = Q K^T, and acc += weights V. It has MMA_TILES of 16 rows.
+// A warp's two products in attention/mma_sync.cuh: scores = Q K^T, and acc += weights V. It has MMA_TILES of 16 rows.
 
 #include "attention/softmax.cuh"
 #include "gemm/shared_tile.cuh"

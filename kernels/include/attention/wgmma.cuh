@@ -4,9 +4,9 @@
 // tensor cores during the other's softmax. If IS_PERSISTENT a block takes several work tiles, and the next one's
 // operands arrive while the results leave. If IS_CRAMPED the softmax needs the weights' registers, and waits for them.
 //
-// Besides what attention.cuh asks for, the Problem supplies
+// Besides what attention/softmax.cuh asks for, the Problem supplies
 //   constants  HEAD_DIM, HEAD_DIM_PITCH (a power of two), COLUMNS (a multiple of 64), STAGES, IS_PERSISTENT, IS_CRAMPED
-//   operands   Q, K-major, with the hooks that shared_tile.cuh states
+//   operands   Q, K-major, with the hooks that gemm/shared_tile.cuh states
 //              key_coordinates(batch, box, panel) and value_coordinates(), of a box of 64 keys by 64 of the head
 //   prefetch_maps()
 

@@ -2,7 +2,7 @@
 // eight groups at a time, and has the next eight on their way in registers. So any layout or formula will do for them,
 // and the main loop only reads shared memory.
 //
-// A Value is an Operand of shared_tile.cuh that is not ASYNC. Its K counts groups, and its k-tile is a table.
+// A Value is an Operand of gemm/shared_tile.cuh that is not ASYNC. Its K counts groups, and its k-tile is a table.
 
 #include "gemm/shared_tile.cuh"
 

@@ -3,10 +3,10 @@
 // The Problem supplies
 //   constants  BLOCK_M, BLOCK_N, BLOCK_K, WARP_M, WARP_N, STAGES
 //   types      Accumulator, Index (of a row or column)
-//   work tiles what tasks.cuh states. Each block has one
-//   operands   A and B, with the hooks that shared_tile.cuh states
-//   promotion  PROMOTES, and then the hooks that promotion.cuh states
-//   epilogue   the hooks that result_tile.cuh states
+//   work tiles what gemm/work_tiles.cuh states. Each block has one
+//   operands   A and B, with the hooks that gemm/shared_tile.cuh states
+//   promotion  PROMOTES, and then the hooks that gemm/promotion.cuh states
+//   epilogue   the hooks that gemm/result_tile.cuh states
 
 #include "gemm/promotion.cuh"
 #include "gemm/shared_tile.cuh"

@@ -5,11 +5,11 @@
 // The Problem supplies
 //   constants  BLOCK_M, BLOCK_N, WARP_N, SLICED_K_GROUPS, STAGES; BITS, PACKED_ALONG_K, FIELD_ORDER and FLIP of
 //              the codes; GROUP, the weights along K that share their values
-//   work tiles what tasks.cuh states, with k-tiles of PACKED_K_TILE
-//   operands   A, zero past the last row, and B, the packed elements. Both are ASYNC operands of shared_tile.cuh
-//   Tables     the GroupTables of group_values.cuh
+//   work tiles what gemm/work_tiles.cuh states, with k-tiles of PACKED_K_TILE
+//   operands   A, zero past the last row, and B, the packed elements. Both are ASYNC operands of gemm/shared_tile.cuh
+//   Tables     the GroupTables of gemm/group_values.cuh
 //   weights(word, field, values...)  the two weights whose codes are at `field` in each half of `word`
-//   epilogue   the hook that result_tile.cuh states
+//   epilogue   the hook that gemm/result_tile.cuh states
 
 #include "gemm/group_values.cuh"
 #include "gemm/packed_tile.cuh"

@@ -1,4 +1,4 @@
-// The Math of matmul_packed.cuh on mma.sync. Each 8 rows of the activations are a B operand.
+// The Math of gemm/packed.cuh on mma.sync. Each 8 rows of the activations are a B operand.
 
 #include "arch/mma.cuh"
 #include "gemm/packed_tile.cuh"

@@ -7,11 +7,11 @@
 //   constants  BLOCK_M, BLOCK_N, PING_PONG, CLUSTER_M, CLUSTER_N, STAGES, EPILOGUE_BYTES for each warp,
 //              PRODUCER_REGISTERS, CONSUMER_REGISTERS, MAY_HAVE_NO_K_TILES
 //              LAST_K_BLOCKS, the k-blocks of each work tile's last k-tile that are more than padding
-//   work tiles what tasks.cuh states. Clusters take them in turn
-//   operands   A and B. With an A_BOX or B_BOX of 0, the hooks of shared_tile.cuh; otherwise Element, K_MAJOR, RAGGED
+//   work tiles what gemm/work_tiles.cuh states. Clusters take them in turn
+//   operands   A and B. With an A_BOX or B_BOX of 0, the hooks of gemm/shared_tile.cuh; otherwise Element, K_MAJOR, RAGGED
 //              and coordinates(Operand, batch, box, k_tile), where a box of that many rows or columns comes from
-//   promotion  PROMOTES, and then the hooks that promotion.cuh states
-//   epilogue   the hooks of wgmma_epilogue.cuh; with HAS_BORDER, border(block) for each of border_blocks()
+//   promotion  PROMOTES, and then the hooks that gemm/promotion.cuh states
+//   epilogue   the hooks of gemm/wgmma_epilogue.cuh; with HAS_BORDER, border(block) for each of border_blocks()
 //   prefetch_maps()
 
 #include "arch/pipeline.cuh"

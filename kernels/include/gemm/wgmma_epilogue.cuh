@@ -1,7 +1,7 @@
 // The two ways out for the accumulators of a wgmma kernel. Each warp passes its 16 rows through shared memory
 // of its own, so no warp waits for another, and the pipeline stays free for the next tile's loads.
 //
-// Without STORES_BY_TMA the Problem has the hook of result_tile.cuh. With it, Output, ColumnInputs, STREAMS_OUTPUT,
+// Without STORES_BY_TMA the Problem has the hook of gemm/result_tile.cuh. With it, Output, ColumnInputs, STREAMS_OUTPUT,
 // HEAVY_EPILOGUE and
 //   column_inputs(batch, pair)                     what the epilogue reads for a pair of columns, if anything
 //   result(batch, row, pair, accumulators, inputs) a finished pair. Past the edge, the last row or pair is repeated

@@ -88,7 +88,7 @@ struct WorkTile {
 };
 
 // One thread for each STORE_WIDTH results of the last wave. It loads SUM_UNROLL slices at a time, and hands their
-// sum to the `store` hook of result_tile.cuh.
+// sum to the `store` hook of gemm/result_tile.cuh.
 template <class Problem>
 LS_DEVICE void finish_split(const Problem& problem) {
   using Accumulator = typename Problem::Accumulator;

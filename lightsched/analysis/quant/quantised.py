@@ -26,7 +26,7 @@ from lightsched.ir.traverse import loads_in, postorder, replace
 WHOLE_COLUMN = 2**30  # the group of values that do not change along K
 _GROUPS = (WHOLE_COLUMN, 1024, 512, 256, 128, 64, 32)
 _MOST_SHARED_VALUES = 3
-# The zero points that unpack.cuh takes off for nothing, by the matrix's type and the bits of a code.
+# The zero points that arch/unpack.cuh takes off for nothing, by the matrix's type and the bits of a code.
 _FREE_ZEROS = {("float16", 4): (0, 63), ("bfloat16", 4): (0, 63), ("float16", 8): (0, 255), ("bfloat16", 8): (128, 128)}
 
 

@@ -1,4 +1,4 @@
-"""Finds the dequantisations that unpack.cuh does two lanes at a time, with the very same results."""
+"""Finds the dequantisations that arch/unpack.cuh does two lanes at a time, with the very same results."""
 
 from __future__ import annotations
 

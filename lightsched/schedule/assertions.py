@@ -40,7 +40,7 @@ def assertions_of(function: Function, stages: Sequence[Stage]) -> list[Assertion
         stage = producers[check.holds]
         axes, holds = _inlined(stage, producers, positions) or (stage.axes, simplify(load(check.holds, stage.axes)))
         # An axis that the condition ignores matters only if it may be empty.
-        axes = [each for each in long_axes(axes) if each in holds.symbols or not NO_FACTS.proves(less(0, each.extent))]
+        axes = tuple(a for a in long_axes(axes) if a in holds.symbols or not NO_FACTS.proves(less(0, a.extent)))
         item = axis("item", volume(axes))
         if item.extent is not ZERO and not NO_FACTS.proves(holds):
             found.append(Assertion(item, lower(at(holds, unflatten(item, axes))), check.message))

@@ -80,7 +80,7 @@ def _is_zero(size: Any) -> bool:
     return statically_known_true(size == 0)
 
 
-_RANGES: dict[Any, Callable[..., Any]] = {
+_RANGES: dict[Any, Any] = {
     **dict.fromkeys((aten.gather, aten.scatter, aten.scatter_add, aten.scatter_reduce), _along),
     **dict.fromkeys((aten.index_select, aten.index_copy, aten.index_add, aten.index_reduce), _along),
     aten.index_fill: _from_either_end,
@@ -98,7 +98,7 @@ def with_index_checks(table: Mapping[Any, Callable[..., Any]], lowered: Mapping[
     """The decompositions, and for each operator that takes indices one that first checks them."""
     checked = dict(table)
     for op in (*table, *lowered):
-        packet = getattr(op, "overloadpacket", None)
+        packet: Any = getattr(op, "overloadpacket", None)
         if packet in _RANGES and not op._schema.is_mutable:
             checked[op] = _checking(packet.__name__.removesuffix("_forward"), _RANGES[packet], table.get(op))
         elif packet is not None and op in table and packet.__name__.startswith(_TRUSTED):

@@ -1,30 +1,18 @@
-"""What any launch costs: a floor, and the rates that kernels are known to reach. Nothing here is timed by us.
-
-The floor and the share of the bandwidth come from NVIDIA's timings of cuBLAS on an A100 and an H100, in the package
-aiconfigurator-core 0.12. The shortest launch there takes 2.45 us, and the best rates from cold memory are 1,771 of
-2,039 GB/s and 2,921 of 3,350.
-"""
+"""What any launch costs: a floor, and the rates that kernels are known to reach."""
 
 from __future__ import annotations
 
 from lightsched.target.target import Target
 
-LAUNCH_SECONDS = 2e-6  # between dependent kernels; one wait for memory makes up the rest of the shortest launch
-MEMORY_LATENCY = 700  # cycles
-SM_BYTES_PER_CYCLE = 40  # what one SM's threads can draw from L2, however idle the others are
-_REACHABLE_SHARE = 0.87  # of the memory's nominal bandwidth
-IMPERFECT_OVERLAP = 0.15  # of the work on the less busy units that is not hidden
-
 
 def memory_seconds(target: Target, byte_count: float) -> float:
     """The least time in which this many bytes cross the memory bus."""
-    return byte_count / (_REACHABLE_SHARE * target.memory_bandwidth)
+    return byte_count / (target.costs.memory_share * target.memory_bandwidth)
 
 
-def overlapped(*costs: float) -> float:
-    """The time for work that different units do at once."""
-    longest = max(costs)
-    return longest + IMPERFECT_OVERLAP * (sum(costs) - longest)
+def sm_bytes_per_cycle(target: Target, blocks: int) -> float:
+    """What the threads of one SM draw from L2 while so many blocks run."""
+    return min(target.l2_bandwidth / target.clock_hz / min(blocks, target.sms), target.costs.sm_bytes_per_cycle)
 
 
 def launch_seconds(
@@ -40,8 +28,10 @@ def launch_seconds(
 
     With fewer `blocks` than SMs, it has only their share of the arithmetic, and what they can draw.
     """
-    sms = target.sms if blocks is None else max(min(blocks, target.sms), 1)
-    through_l2 = (byte_count + cached_bytes) / min(target.l2_bandwidth, sms * SM_BYTES_PER_CYCLE * target.clock_hz)
+    costs, sms = target.costs, target.sms if blocks is None else max(min(blocks, target.sms), 1)
+    through_l2 = (byte_count + cached_bytes) / min(
+        target.l2_bandwidth, sms * costs.sm_bytes_per_cycle * target.clock_hz
+    )
     moving = max(memory_seconds(target, byte_count), through_l2)
     computing = operations / (target.peak_flops(math) * sms / target.sms)
-    return LAUNCH_SECONDS + MEMORY_LATENCY / target.clock_hz + overlapped(moving, computing)
+    return costs.launch_seconds + costs.memory_latency / target.clock_hz + costs.overlapped(moving, computing)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
 
 from lightsched.errors import Error
+from lightsched.target.costs import CostParameters
 
 OLDEST_CAPABILITY = 75  # NVRTC 13 compiles for nothing older
 REGISTERS_PER_SM = 65536
@@ -24,6 +26,15 @@ def _architecture(_: Any, field: attrs.Attribute[Any], value: Any) -> None:
     if not isinstance(value, str) or not re.fullmatch(r"sm_([1-9][0-9]{1,2}|90a)", value):
         raise Error(f"a target's arch must look like 'sm_80' or be 'sm_90a', not {value!r}")
     refuse_if_old(int(value[3:].rstrip("a")), value)
+
+
+def _as_costs(costs: CostParameters | Mapping[str, float]) -> CostParameters:
+    if isinstance(costs, CostParameters):
+        return costs
+    names = attrs.fields_dict(CostParameters)
+    if not isinstance(costs, Mapping) or not set(costs) <= set(names):
+        raise Error(f"a target's costs must map some of {', '.join(names)} to numbers, not {costs!r}")
+    return CostParameters(**costs)
 
 
 @attrs.frozen(kw_only=True)
@@ -47,6 +58,7 @@ class Target:
     tf32: bool = False  # whether float32 contractions may round their operands to tf32
     im2col: bool = True  # whether sm_90a may load a convolution's windows by TMA, rather than by cp.async
     memory_bytes: int | None = attrs.field(default=None, validator=attrs.validators.optional(_positive))
+    costs: CostParameters = attrs.field(default=CostParameters(), converter=_as_costs)
 
     def __new__(cls, *names: Any, **_: Any) -> Target:
         if names:  # TVM's Target takes a name, so people try it

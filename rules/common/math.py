@@ -16,7 +16,6 @@ from lightsched.ir.traverse import postorder
 from lightsched.target import Target
 
 BYTE_TYPES = ("int8", "uint8")
-_HOPPER_SHARE = 0.63  # of its peak that mma.sync is reported to reach; the rest takes wgmma
 
 
 @attrs.frozen
@@ -53,7 +52,7 @@ class Math:
             return target.fma_flops / {"float32": 1, "int32": 2}.get(self.accumulator_type, 8)
         is_emulated = self.name == "fp8" and 90 <= target.capability < 120  # ptxas widens it to float16
         return target.peak_flops("float16" if is_emulated else self.name) * (
-            _HOPPER_SHARE if target.capability == 90 else 1
+            target.costs.hopper_mma_sync_share if target.capability == 90 else 1
         )
 
     def element(self, operand: Expr, dtype: str) -> Expr:

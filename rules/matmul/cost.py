@@ -1,4 +1,4 @@
-"""What the cost models of all main loops share: their parameters, and a product as numbers."""
+"""What the cost models of all main loops share: a product as numbers."""
 
 from __future__ import annotations
 
@@ -16,28 +16,7 @@ from lightsched.rules.common.math import Math
 from lightsched.rules.matmul.operands import Layout
 from lightsched.rules.matmul.problem import GemmProblem
 from lightsched.target import Target
-from lightsched.target.roofline import LAUNCH_SECONDS, MEMORY_LATENCY, launch_seconds, memory_seconds, overlapped
-
-
-@attrs.frozen
-class CostParameters:
-    """Every assumption about time that is not a target's or any launch's. Counts without a unit are cycles of an SM."""
-
-    shared_bytes_per_cycle: int = 128
-    barrier: int = 40
-    loaded_latencies: int = 2  # a wait for memory that is busy, over one for memory that is idle
-    untiled_terms_per_cycle: int = 16  # each takes two loads, of which L1 serves a warp's worth in a cycle
-
-    tma_bytes_per_cycle: int = 64  # what TMA can draw into one SM
-    tma_l2_reuse: float = 1.5  # neighbouring SMs ask for the same boxes at the same time, and their requests merge
-    fill_share: float = 0.75  # of the writes to the pipeline that delay wgmma's reads; a guess
-    wgmma_start: int = 300  # barriers, tensor maps and registers
-    cluster_start: int = 400
-    wgmma_gap: int = 16  # between one group of wgmmas and the next
-    wgmma_tie_seconds: float = 0.4e-6  # two models cannot tell estimates this close apart, and wgmma takes the tie
-
-
-COSTS = CostParameters()
+from lightsched.target.roofline import launch_seconds, memory_seconds
 
 
 @attrs.frozen
@@ -83,10 +62,11 @@ class GemmShape:
         down = min(down + self.row_groups - 1, self.m) if self.row_groups else down
         return self.batch * down * ceil_div(self.n, width)
 
-    def latency(self, height: int, width: int, target: Target) -> int:
+    def latency(self, height: int, width: int, target: Target) -> float:
         """Of a k-tile's loads. Where no other tile shares them, they queue behind all that memory is delivering."""
-        is_busy = memory_seconds(target, self.input_bytes) > MEMORY_LATENCY / target.clock_hz
-        return MEMORY_LATENCY * (COSTS.loaded_latencies if is_busy and (self.m <= height or self.n <= width) else 1)
+        is_unshared = self.m <= height or self.n <= width
+        is_busy = memory_seconds(target, self.input_bytes) > target.costs.memory_latency / target.clock_hz
+        return target.costs.memory_latency * (target.costs.loaded_latencies if is_busy and is_unshared else 1)
 
     def memory_seconds(self, target: Target) -> float:
         return memory_seconds(target, self.input_bytes + self.results * self.output_bytes)
@@ -114,9 +94,9 @@ def untiled_seconds(problem: GemmProblem) -> float:
     stage = problem.product.stage  # as written, without the zeros that a rewrite adds
     assert stage.reduction is not None
     terms = estimate(volume(stage.axes + stage.reduction.axes))
-    rate = min(COSTS.untiled_terms_per_cycle * target.sms * target.clock_hz, shape.math.flops(target) / 2)
-    start = 2 * LAUNCH_SECONDS + 6 * MEMORY_LATENCY / target.clock_hz
-    return start + overlapped(terms / rate, shape.memory_seconds(target))
+    rate = min(target.costs.untiled_terms_per_cycle * target.sms * target.clock_hz, shape.math.flops(target) / 2)
+    start = 2 * target.costs.launch_seconds + 6 * target.costs.memory_latency / target.clock_hz
+    return start + target.costs.overlapped(terms / rate, shape.memory_seconds(target))
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -16,18 +16,13 @@ from lightsched.kernels.gemm.work_tiles import WorkTiles
 from lightsched.plan import Launch
 from lightsched.rules.common.loads import OperandLoad
 from lightsched.rules.matmul.choices import Config, Transfer, Transfers
-from lightsched.rules.matmul.cost import (
-    COSTS,
-    GemmShape,
-    ceil_div,
-    repack_seconds,
-)
+from lightsched.rules.matmul.cost import GemmShape, ceil_div, repack_seconds
 from lightsched.rules.matmul.problem import GemmProblem
 from lightsched.rules.matmul.rewrites.block_scales import SCALE_BLOCK
 from lightsched.rules.matmul.search import Candidate
 from lightsched.rules.matmul.splits import Timer
 from lightsched.target import Target
-from lightsched.target.roofline import IMPERFECT_OVERLAP, LAUNCH_SECONDS, MEMORY_LATENCY, SM_BYTES_PER_CYCLE, overlapped
+from lightsched.target.roofline import sm_bytes_per_cycle
 
 # block_m, block_n, bytes of K, warp_m and warp_n.
 TENSOR_CORE_TILES = (
@@ -80,7 +75,7 @@ class MmaSync:
     name = "mma.sync"
     tile_type: type = MmaTile
     strength = "smaller tiles and shorter start"
-    tie_seconds = 0.0
+    ties = 0
 
     def runs_on(self, target: Target) -> bool:
         return True
@@ -143,7 +138,8 @@ def _configs(shape: GemmShape, target: Target, tiles: Sequence[MmaTile]) -> Iter
 def _least_seconds(shape: GemmShape, target: Target) -> float:
     """A floor under every choice's estimate."""
     multiplying = 2 * shape.results * shape.k / shape.math.flops(target)
-    return LAUNCH_SECONDS + max(multiplying, shape.memory_seconds(target), MEMORY_LATENCY * 3 / target.clock_hz)
+    waiting = target.costs.memory_latency * 3 / target.clock_hz
+    return target.costs.launch_seconds + max(multiplying, shape.memory_seconds(target), waiting)
 
 
 def _copies(load: OperandLoad, outer: int, tile: MmaTile, element_bytes: int) -> float:
@@ -190,7 +186,7 @@ class _KTileCost:
         fragment_bytes = tile.warps * (tile.warp_m + tile.warp_n) * tile.k_bytes
         if shape.math.uses_tensor_cores:
             instructions = multiplies * size / (16 * 8 * 32) + fragment_bytes / 512 * (13 if size == 4 else 1)
-            shared = fragment_bytes / COSTS.shared_bytes_per_cycle
+            shared = fragment_bytes / target.costs.shared_bytes_per_cycle
         else:
             loads = tile.warps * (tile.warp_m / 4 + tile.warp_n / 8) * tile.k_bytes / 16
             instructions, shared = multiplies / 32 + loads, 2 * loads
@@ -203,7 +199,9 @@ class _KTileCost:
             shared += warp_copies * load.cache_cycles
             global_bytes += min(outer, extent) * k * filled * load.global_bytes
             if not load.loader.is_async:
-                exposed += warp_copies / tile.warps * load.instructions + load.is_scattered * MEMORY_LATENCY / 2
+                exposed += (
+                    warp_copies / tile.warps * load.instructions + load.is_scattered * target.costs.memory_latency / 2
+                )
         return _KTileCost(math, shared, instructions / _SCHEDULERS, exposed, global_bytes)
 
 
@@ -217,25 +215,25 @@ def _cycles(
     target: Target,
 ) -> float:
     """For blocks that each multiply `k_tiles` k-tiles, and move `output_bytes` for each result."""
-    tile, stages, resident = config.tile, config.stages, config.resident
+    tile, stages, resident, costs = config.tile, config.stages, config.resident, target.costs
     waves = ceil_div(blocks, target.sms)  # blocks on the busiest SM
     together = min(resident, waves)
-    bandwidth = min(target.l2_bandwidth / target.clock_hz / min(blocks, target.sms), SM_BYTES_PER_CYCLE)
+    bandwidth = sm_bytes_per_cycle(target, blocks)
 
     # A scheduler with one warp has nothing to run while that warp waits.
     warps = tile.warps * together / _SCHEDULERS
     stalls = 1 / warps if warps < 1 else 1 + 0.1 / warps**2
-    busy = overlapped(cost.math * stalls, cost.shared, cost.issue * stalls, cost.global_bytes / bandwidth)
+    busy = costs.overlapped(cost.math * stalls, cost.shared, cost.issue * stalls, cost.global_bytes / bandwidth)
     k_tiles_in_flight = stages - 1 if shape.a.loader.is_async and shape.b.loader.is_async else 1
     waiting = shape.latency(tile.block_m, tile.block_n, target) / (k_tiles_in_flight * together)
-    k_tile_cycles = max(busy + (COSTS.barrier + cost.exposed) / together, waiting)
+    k_tile_cycles = max(busy + (costs.barrier + cost.exposed) / together, waiting)
 
     accumulator_bytes = dtypes.size_of(shape.math.accumulator_type)
     results = min(tile.block_m, shape.m) * min(tile.block_n, shape.n)
     leaving = (
-        tile.block_m * tile.block_n * 2 * accumulator_bytes / COSTS.shared_bytes_per_cycle
+        tile.block_m * tile.block_n * 2 * accumulator_bytes / costs.shared_bytes_per_cycle
         + results * output_bytes / bandwidth
     )
     # Other resident blocks keep multiplying while one fills its pipeline or stores.
-    ends = (3 * MEMORY_LATENCY + leaving) / together + IMPERFECT_OVERLAP * leaving
+    ends = (3 * costs.memory_latency + leaving) / together + costs.imperfect_overlap * leaving
     return waves * (k_tiles * k_tile_cycles + ends)

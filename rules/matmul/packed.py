@@ -24,13 +24,14 @@ from lightsched.kernels.gemm.packed import (
 from lightsched.kernels.gemm.work_tiles import WorkTiles
 from lightsched.plan import Launch
 from lightsched.rules.matmul.choices import Config, Transfer, Transfers
-from lightsched.rules.matmul.cost import COSTS, GemmShape, ceil_div, repack_seconds
+from lightsched.rules.matmul.cost import GemmShape, ceil_div, repack_seconds
 from lightsched.rules.matmul.packed_loads import packed_loads, pads_safely, with_zero_rows
 from lightsched.rules.matmul.problem import GemmProblem
 from lightsched.rules.matmul.search import Candidate
 from lightsched.rules.matmul.splits import Timer
 from lightsched.target import Target
-from lightsched.target.roofline import MEMORY_LATENCY, SM_BYTES_PER_CYCLE, overlapped
+from lightsched.target.costs import CostParameters
+from lightsched.target.roofline import sm_bytes_per_cycle
 
 # block_n, warp_n and sliced_k_groups.
 _FEW_ROWS = ((32, 32, 8), (64, 64, 4), (64, 64, 8), (128, 64, 4), (128, 64, 2), (256, 64, 1))
@@ -51,10 +52,7 @@ _SCHEDULERS = 4
 _K_BLOCKS = 4  # of a k-tile
 _MOST_MMA_ROWS = 768  # beyond this the model rates the plain loop no slower, and that has fewer instructions
 _LEAST_WGMMA_ROWS = 32  # a narrower wgmma takes as long
-_WGMMA_SHARE = 0.85  # of its rate, with no producer warps and a wait for every k-block; a guess
 _LINE_BYTES = 64  # a shorter piece of a line wastes what memory delivers
-_UNPACKING = {"float16": 2.25, "bfloat16": 2.75}  # instructions for a pair of integer codes
-_WIDENING, _GATHERING = 7, 1.75  # for a pair of fp8 codes; more for wgmma's order of K
 
 
 @attrs.frozen(kw_only=True)
@@ -87,7 +85,7 @@ class Packed:
     tile_type: type
     own_tiles: tuple[PackedTile, ...]
     strength: str
-    tie_seconds: float
+    ties: int
 
     def runs_on(self, target: Target) -> bool:
         return target.has_wgmma if self.tile_type is PackedWgmmaTile else target.has_cp_async
@@ -140,8 +138,8 @@ class Packed:
         return emit_packed(plan), Transfers(Transfer.by(a), Transfer.by(config.loads.elements), epilogue.width)
 
 
-PACKED_WGMMA = Packed("packed wgmma", PackedWgmmaTile, WGMMA_TILES, "faster tensor cores", 2 * COSTS.wgmma_tie_seconds)
-PACKED_MMA_SYNC = Packed("packed mma.sync", PackedMmaTile, MMA_TILES, "narrower tiles", COSTS.wgmma_tie_seconds)
+PACKED_WGMMA = Packed("packed wgmma", PackedWgmmaTile, WGMMA_TILES, "faster tensor cores", 2)
+PACKED_MMA_SYNC = Packed("packed mma.sync", PackedMmaTile, MMA_TILES, "narrower tiles", 1)
 
 
 def _suited(tiles: Sequence[PackedTile], shape: GemmShape) -> list[PackedTile]:
@@ -156,7 +154,7 @@ def _configs(shape: GemmShape, loads: PackedLoads, tiles: Sequence[PackedTile], 
         if not fitting or tile.threads > target.threads_per_block or _registers(shape, loads, tile) > 255:
             continue
         # An SM's share of twice what the memory delivers while a load waits.
-        wanted = 2 * MEMORY_LATENCY * target.memory_bandwidth / target.clock_hz / target.sms
+        wanted = 2 * target.costs.memory_latency * target.memory_bandwidth / target.clock_hz / target.sms
         ahead = max(
             ceil_div(int(1.25 * wanted), tile.sliced_k_groups * tile.weight_bytes(weights.bits)),
             2 + (tile.block_m < 64),
@@ -191,9 +189,10 @@ def _registers(shape: GemmShape, loads: PackedLoads, tile: PackedTile) -> int:
     return int(tile.block_m * tile.warp_n // 32 + fragments + tables + _copies(shape, loads, tile) + 32)
 
 
-def _half2_instructions(weights: Quantised, uses_wgmma: bool) -> float:
+def _half2_instructions(weights: Quantised, uses_wgmma: bool, costs: CostParameters) -> float:
     is_fp8 = weights.codes.value.dtype in dtypes.FP8
-    unpacking = _WIDENING if is_fp8 else _UNPACKING[weights.centred.dtype]
+    of_integers = costs.unpack_float16 if weights.centred.dtype == "float16" else costs.unpack_bfloat16
+    unpacking = costs.unpack_fp8 if is_fp8 else of_integers
     leaves = {weights.centred, *(leaf for leaf, _ in weights.shared)}
 
     def count(value: Expr) -> int:
@@ -204,25 +203,25 @@ def _half2_instructions(weights: Quantised, uses_wgmma: bool) -> float:
         nodes = [node for node in postorder([value], lambda node: node not in leaves) if node not in leaves]
         return 3 + 2 * sum(node.op != "const" for node in nodes)
 
-    return unpacking + _GATHERING * uses_wgmma + count(weights.formula)
+    return unpacking + costs.unpack_for_wgmma * uses_wgmma + count(weights.formula)
 
 
 def _cycles(
     shape: GemmShape, config: PackedConfig, blocks: int, k_tiles: int, output_bytes: int, target: Target
 ) -> float:
     """For blocks that each multiply `k_tiles` k-tiles in all, and move `output_bytes` for each result."""
-    tile, loads = config.tile, config.loads
+    tile, loads, costs = config.tile, config.loads, target.costs
     bits, rows, columns = loads.weights.bits, min(tile.block_m, shape.m), min(tile.block_n, shape.n)
     waves = ceil_div(blocks, target.sms)  # blocks on the busiest SM
     together = min(config.resident, waves)
-    bandwidth = min(target.l2_bandwidth / target.clock_hz / min(blocks, target.sms), SM_BYTES_PER_CYCLE)
+    bandwidth = sm_bytes_per_cycle(target, blocks)
 
     # One k-tile of every warp group.
-    unpacking = 2 * tile.warp_n * _half2_instructions(loads.weights, tile.uses_wgmma)
+    unpacking = 2 * tile.warp_n * _half2_instructions(loads.weights, tile.uses_wgmma, costs)
     issued = unpacking + 3 * _copies(shape, loads, tile) + 32
     if tile.uses_wgmma:
         issued += 48
-        multiplied, flops = max(tile.block_m, _LEAST_WGMMA_ROWS), _WGMMA_SHARE * target.tensor_flops
+        multiplied, flops = max(tile.block_m, _LEAST_WGMMA_ROWS), costs.packed_wgmma_share * target.tensor_flops
         activation_reads = tile.block_n // 64
     else:
         is_paired_anew = loads.packing.along_k and loads.packing.order[1] != 2
@@ -236,17 +235,19 @@ def _cycles(
     # A scheduler with one warp has nothing to run while that warp waits.
     warps = tile.warps * together / _SCHEDULERS
     stalls = 1 + 0.3 / warps**2
-    busy = overlapped(
+    busy = costs.overlapped(
         math * stalls,
         issued * tile.warps / _SCHEDULERS * stalls,
-        tile.sliced_k_groups * shared_bytes / COSTS.shared_bytes_per_cycle,
+        tile.sliced_k_groups * shared_bytes / costs.shared_bytes_per_cycle,
         tile.sliced_k_groups * global_bytes / bandwidth,
     )
     ahead = config.stages - 1 - tile.uses_wgmma
     # After its barrier, mma.sync has no operand until the first k-block is read and unpacked. wgmma still has work.
-    restart = 2 * COSTS.barrier + (0 if tile.uses_wgmma else unpacking / _K_BLOCKS * max(tile.warps / _SCHEDULERS, 1))
-    k_tile_cycles = max(busy + restart / (together * tile.sliced_k_groups), MEMORY_LATENCY / (ahead * together))
+    restart = 2 * costs.barrier + (0 if tile.uses_wgmma else unpacking / _K_BLOCKS * max(tile.warps / _SCHEDULERS, 1))
+    k_tile_cycles = max(busy + restart / (together * tile.sliced_k_groups), costs.memory_latency / (ahead * together))
 
-    leaving = tile.sliced_k_groups * tile.block_m * tile.block_n * 8 / COSTS.shared_bytes_per_cycle
+    leaving = tile.sliced_k_groups * tile.block_m * tile.block_n * 8 / costs.shared_bytes_per_cycle
     leaving += rows * columns * output_bytes / bandwidth
-    return waves * (ceil_div(k_tiles, tile.sliced_k_groups) * k_tile_cycles + (2 * MEMORY_LATENCY + leaving) / together)
+    return waves * (
+        ceil_div(k_tiles, tile.sliced_k_groups) * k_tile_cycles + (2 * costs.memory_latency + leaving) / together
+    )

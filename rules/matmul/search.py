@@ -27,7 +27,7 @@ class MainLoop(Protocol):
     name: str
     tile_type: type
     strength: str  # why the cost model may prefer it to a newer loop
-    tie_seconds: float  # by how much its estimate may trail another loop's and still win
+    ties: int  # by how many `tie_seconds` its estimate may trail another loop's and still win
 
     def runs_on(self, target: Target) -> bool: ...
 
@@ -89,7 +89,7 @@ def choose(
             offered = loop.candidates(problem, own_tiles)
             found[loop] = offered if isinstance(offered, str) else _best_for_each_tile(offered)
     ranked = [candidate for offered in found.values() if not isinstance(offered, str) for candidate in offered]
-    ranked.sort(key=lambda candidate: candidate.seconds - candidate.loop.tie_seconds)
+    ranked.sort(key=lambda candidate: candidate.seconds - candidate.loop.ties * problem.target.costs.tie_seconds)
     if not ranked:
         return None
     if len(samples) > 1:
@@ -109,7 +109,7 @@ def _ranked_over(candidates: Sequence[Candidate], problems: Sequence[GemmProblem
         if id(layout) not in sized:
             sized[id(layout)] = [(each, GemmShape.of(each, layout), repack_seconds(each, layout)) for each in problems]
         times = (Candidate.rated(loop, layout, candidate.config, *each).seconds for each in sized[id(layout)])
-        return math.prod(seconds - loop.tie_seconds for seconds in times)
+        return math.prod(seconds - loop.ties * problems[0].target.costs.tie_seconds for seconds in times)
 
     return sorted(candidates, key=score)
 

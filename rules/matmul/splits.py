@@ -16,7 +16,7 @@ from lightsched.ir.expr import ONE, Expr, at_most, binary, const, select
 from lightsched.rules.matmul.choices import Config
 from lightsched.rules.matmul.cost import GemmShape, ceil_div
 from lightsched.target import Target
-from lightsched.target.roofline import LAUNCH_SECONDS, MEMORY_LATENCY, launch_seconds, memory_seconds, overlapped
+from lightsched.target.roofline import launch_seconds, memory_seconds
 
 _LEAST_GAIN = 1.02  # less is finer than the model can tell, and not worth a workspace
 _WAVES_OF_SLICES = (0.5, 1, 2, 3, 4)
@@ -50,18 +50,18 @@ class KernelModel:
 
     def seconds(self, tiles: int, splits: int) -> tuple[float, float]:
         """The product's launch and the finishing one."""
-        shape, target = self.shape, self.target
+        shape, target, costs = self.shape, self.target, self.target.costs
         split_tiles = tiles % self.config.wave_size(target) if splits > 1 else 0
         cycles = self.timer(tiles - split_tiles, split_tiles * splits, ceil_div(self.k_tiles, splits))
         split_results = shape.results * split_tiles / max(self.tiles, tiles)
         partials = split_results * splits * dtypes.size_of(shape.math.accumulator_type)
         evicted = max(partials - target.l2_bytes / 2, 0)
         moved = shape.input_bytes + (shape.results - split_results) * shape.output_bytes + evicted
-        product = LAUNCH_SECONDS + overlapped(cycles / target.clock_hz, memory_seconds(target, moved))
+        product = costs.launch_seconds + costs.overlapped(cycles / target.clock_hz, memory_seconds(target, moved))
         if not split_tiles:
             return product, 0.0
         finish = launch_seconds(target, split_results * shape.output_bytes + evicted, cached_bytes=partials - evicted)
-        return product, finish + (ceil_div(splits, slices_at_once(splits)) - 1) * MEMORY_LATENCY / target.clock_hz
+        return product, finish + (ceil_div(splits, slices_at_once(splits)) - 1) * costs.memory_latency / target.clock_hz
 
     def options(self, tiles: int) -> dict[int, float]:
         """The time with room for each number of slices. With none, nothing is split."""

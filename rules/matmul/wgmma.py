@@ -29,7 +29,7 @@ from lightsched.kernels.gemm.wgmma import (
 from lightsched.kernels.gemm.work_tiles import WorkTiles
 from lightsched.plan import Launch
 from lightsched.rules.matmul.choices import Transfer, Transfers
-from lightsched.rules.matmul.cost import COSTS, GemmShape, repack_seconds
+from lightsched.rules.matmul.cost import GemmShape, repack_seconds
 from lightsched.rules.matmul.epilogue import count_operations, fused_epilogue
 from lightsched.rules.matmul.operands import Operand
 from lightsched.rules.matmul.problem import GemmProblem
@@ -56,7 +56,7 @@ class Wgmma:
     name = "wgmma"
     tile_type: type = WgmmaTile
     strength = "faster tensor cores"
-    tie_seconds = COSTS.wgmma_tie_seconds
+    ties = 1
 
     def runs_on(self, target: Target) -> bool:
         return target.has_wgmma

@@ -6,10 +6,9 @@ import attrs
 
 from lightsched.kernels.gemm.wgmma import LINE_BYTES, WgmmaTile, consumer_registers
 from lightsched.rules.matmul.choices import Config
-from lightsched.rules.matmul.cost import COSTS, GemmShape, ceil_div
+from lightsched.rules.matmul.cost import GemmShape, ceil_div
 from lightsched.rules.matmul.splits import Timer
 from lightsched.target import Target
-from lightsched.target.roofline import MEMORY_LATENCY, overlapped
 
 _SHAPES = (
     WgmmaTile(128, 256),
@@ -121,7 +120,7 @@ def _divide_memory(shape: GemmShape, tile: WgmmaTile, target: Target) -> tuple[i
 
 
 def wgmma_timer(shape: GemmShape, config: WgmmaConfig, target: Target) -> Timer:
-    tile, k_tiles = config.tile, ceil_div(shape.k, config.block_k)
+    tile, costs, k_tiles = config.tile, target.costs, ceil_div(shape.k, config.block_k)
     rows, columns = min(tile.block_m, shape.m), min(tile.block_n, shape.n)
     line_bytes = min(LINE_BYTES, shape.math.element_bytes * shape.k)
 
@@ -129,32 +128,34 @@ def wgmma_timer(shape: GemmShape, config: WgmmaConfig, target: Target) -> Timer:
     operations = 2 * tile.block_m * tile.block_n * config.block_k
     math = operations * target.sms * target.clock_hz / target.peak_flops(shape.math.name)
     promoting = shape.math.promotes * tile.block_m * tile.block_n / 128 * (2 if shape.math.scale_span == 1 else 1)
-    lines = tile.block_m // 64 * (64 + tile.block_n) + COSTS.fill_share * (tile.block_m + tile.block_n)
-    shared = lines * LINE_BYTES / COSTS.shared_bytes_per_cycle
+    lines = tile.block_m // 64 * (64 + tile.block_n) + costs.fill_share * (tile.block_m + tile.block_n)
+    shared = lines * LINE_BYTES / costs.shared_bytes_per_cycle
     # Requests merge only where other tiles want the same boxes, so an operand that none shares counts in full.
-    a_weight, b_weight = (1 if is_shared else COSTS.tma_l2_reuse for is_shared in (shape.n > columns, shape.m > rows))
+    a_weight, b_weight = (1 if is_shared else costs.tma_l2_reuse for is_shared in (shape.n > columns, shape.m > rows))
     from_l2 = (a_weight * rows / tile.cluster_n + b_weight * columns / tile.cluster_m) * line_bytes
-    into_sm = (rows + columns) * line_bytes / COSTS.tma_bytes_per_cycle
+    into_sm = (rows + columns) * line_bytes / costs.tma_bytes_per_cycle
 
     def waves(work_tiles: int, k_tiles: int, operations: int, output_bytes: int, reuse: float) -> tuple[float, float]:
         """These work tiles' cycles, and what the last wave takes more if nothing follows to hide its epilogue."""
         clusters = cluster_count(work_tiles, tile, target)
         l2_rate = target.l2_bandwidth / target.clock_hz / (clusters * tile.cluster)
-        arriving = max(from_l2 / (COSTS.tma_l2_reuse * l2_rate), into_sm)
-        k_tile_cycles = overlapped(math + COSTS.wgmma_gap, shared, arriving, config.copying, promoting)
+        arriving = max(from_l2 / (costs.tma_l2_reuse * l2_rate), into_sm)
+        k_tile_cycles = costs.overlapped(math + costs.wgmma_gap, shared, arriving, config.copying, promoting)
         main_loop = k_tiles * max(k_tile_cycles, shape.latency(*config.work_shape[:2], target) / (config.stages - 2))
 
         # In ping-pong a consumer has half the warps for its epilogue, but the other's main loop hides it.
         issuing = tile.block_m * tile.block_n * (operations + 2) / 128 * (1.5 if tile.ping_pong else 1)
-        epilogue = overlapped(issuing, rows * columns * output_bytes / min(reuse * l2_rate, COSTS.tma_bytes_per_cycle))
+        epilogue = costs.overlapped(
+            issuing, rows * columns * output_bytes / min(reuse * l2_rate, costs.tma_bytes_per_cycle)
+        )
         alone = main_loop + epilogue
-        each = max(overlapped(main_loop, epilogue), alone / 2) if tile.ping_pong else alone
+        each = max(costs.overlapped(main_loop, epilogue), alone / 2) if tile.ping_pong else alone
         return ceil_div(work_tiles, clusters) * each, alone - each
 
     def cycles(whole: int, slices: int, slice_k_tiles: int) -> float:
-        total, last = COSTS.wgmma_start + COSTS.cluster_start * (tile.cluster > 1) + 2.0 * MEMORY_LATENCY, 0.0
+        total, last = costs.wgmma_start + costs.cluster_start * (tile.cluster > 1) + 2.0 * costs.memory_latency, 0.0
         if whole:
-            time, last = waves(whole, k_tiles, config.epilogue_operations, shape.output_bytes, COSTS.tma_l2_reuse)
+            time, last = waves(whole, k_tiles, config.epilogue_operations, shape.output_bytes, costs.tma_l2_reuse)
             total += time
         if slices:
             time, last = waves(slices, slice_k_tiles, _PARTIAL_OPERATIONS, 4, 1)

@@ -44,7 +44,7 @@ from lightsched.rules.rowwise.registers import plan_registers
 from lightsched.rules.rowwise.threads import BUSY_THREADS, WARP, choose_threads, spread_rows
 from lightsched.rules.rowwise.traversal import WIDEST, Traversal, choose_traversal, make_tile, vector_width
 from lightsched.target import Target
-from lightsched.target.roofline import SM_BYTES_PER_CYCLE, launch_seconds
+from lightsched.target.roofline import launch_seconds
 
 _LONGEST_WINDOW = 128
 _HOLDING = {
@@ -235,7 +235,7 @@ def _starves(tile: RowTile, whole: RowThreads, target: Target) -> Expr:
     stored = sum(dtypes.size_of(store.buffer.dtype) for store in tile.work.column_stores)
     step_bytes = side_by_side * max(loaded + stored * volume(tile.lanes).value, 1)
     extra_seconds = len(tile.work.passes) * launch_seconds(target, 0)
-    even = math.ceil(extra_seconds * SM_BYTES_PER_CYCLE * target.clock_hz / step_bytes * target.sms)
+    even = math.ceil(extra_seconds * target.costs.sm_bytes_per_cycle * target.clock_hz / step_bytes * target.sms)
     # A third of the SMs can draw all that memory gives.
     most_tiles = simplify(binary("min", target.sms - const(even) // binary("max", steps, ONE), target.sms // 3))
     tiles = ceil_div(rows, side_by_side)

@@ -12,7 +12,6 @@ from bench.static.sass import read_listing
 from bench.workloads.catalogue import Int4Gemm, ScaledGemm
 from lightsched import ops, te
 from lightsched.target.gpus import as_target
-from lightsched.target.roofline import MEMORY_LATENCY
 
 FP8 = "float8_e4m3fn"
 
@@ -55,7 +54,7 @@ def test_twice_the_bytes_that_the_latency_needs_are_in_flight(rows, gpu):
     config, blocks = gemm_of(schedule).config, schedule.report()[0]["grid"][0]
     k_tile_bytes = config.tile.sliced_k_groups * config.tile.weight_bytes(4)
     in_flight = min(blocks, config.resident * target.sms) * (config.stages - 1 - config.tile.uses_wgmma) * k_tile_bytes
-    assert in_flight >= 2 * MEMORY_LATENCY / target.clock_hz * target.memory_bandwidth
+    assert in_flight >= 2 * target.costs.memory_latency / target.clock_hz * target.memory_bandwidth
     assert schedule.workspace_bytes() <= 14336 * 4096 / 4
 
 

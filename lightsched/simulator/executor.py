@@ -11,7 +11,8 @@ import numpy as np
 
 from lightsched.simulator.faults import Fault, SimulatorError
 
-# Importing the ops modules registers their decoders.
+# Importing these modules registers their decoders.
+from lightsched.simulator.isa import accesses, bulk, convert, floats, integers, mma, sync, warp, wgmma  # noqa: F401
 from lightsched.simulator.isa.decode import Op, decode
 from lightsched.simulator.ptx.flow import BasicBlock
 from lightsched.simulator.ptx.kernel import COMMITS_SLOT, HIDDEN_SLOTS, Kernel

@@ -11,7 +11,7 @@ import pytest
 from lightsched import cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*simulator:RuntimeWarning")
 
@@ -90,6 +90,6 @@ def test_the_files_that_a_page_names_exist(page):
 
 def test_the_readme_lists_every_page_and_the_test_command_that_ci_runs():
     readme = PAGES[0].read_text()
-    assert all(f"(docs/{page.name})" in readme for page in PAGES[1:])
+    assert all(f"({page.relative_to(ROOT).as_posix()})" in readme for page in PAGES[1:])
     (command,) = re.findall(r"^.*bin/pytest.*$", readme, re.M)
     assert command in (ROOT / ".ci" / "run").read_text()

@@ -90,7 +90,7 @@ def test_there_is_no_circle_between_folders():
 
 
 def test_no_folder_has_more_than_20_files():
-    folders = "lightsched", "rules", "kernels", "bench", "tests", "examples"
+    folders = "lightsched", "rules", "kernels", "bench", "tests", "examples", "docs"
     files = (path for folder in folders for path in (ROOT / folder).rglob("*.*") if path.suffix != ".pyc")
     assert not [folder for folder, count in Counter(path.parent for path in files).items() if count > 20]
 

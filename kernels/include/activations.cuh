@@ -1,3 +1,4 @@
+#pragma once
 // GELU and erf for a result that is about to be rounded to 16 bits. Each is within a fifth of one step of that type,
 // so the rounded result is the nearest value or its neighbour.
 //

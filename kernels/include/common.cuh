@@ -1,3 +1,4 @@
+#pragma once
 // Types, conversions and vector accesses. Nothing here needs a CUDA header.
 
 #define LS_DEVICE __device__ __forceinline__

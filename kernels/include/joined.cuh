@@ -1,3 +1,4 @@
+#pragma once
 // Buffers that are read as if they were one, concatenated along a dimension. From that dimension inwards they have
 // WIDTHS elements each; HAS_LINES says that there are dimensions outside it.
 

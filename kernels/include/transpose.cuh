@@ -1,3 +1,4 @@
+#pragma once
 // An elementwise function whose input is contiguous along u and whose output is contiguous along v.
 // A square tile passes through shared memory, so that both sides move whole 128-byte lines.
 

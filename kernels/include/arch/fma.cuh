@@ -1,3 +1,4 @@
+#pragma once
 // A warp's share of a tile without tensor cores. Its threads form a 4 x 8 grid, each with a small
 // block of the result in registers.
 

@@ -1,3 +1,4 @@
+#pragma once
 // Conversions of the 8-bit floats. As in PyTorch, e4m3 saturates at 448 and e5m2 overflows to infinity.
 
 namespace ls {

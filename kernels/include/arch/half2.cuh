@@ -1,3 +1,4 @@
+#pragma once
 // half2 arithmetic: on two 16-bit floats at once, from sm_80 on.
 
 namespace ls {

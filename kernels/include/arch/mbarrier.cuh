@@ -1,3 +1,4 @@
+#pragma once
 // Hopper's barriers in shared memory, and the fences and cluster instructions that go with them.
 
 namespace ls {

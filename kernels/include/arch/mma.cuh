@@ -1,3 +1,4 @@
+#pragma once
 // A warp's share of a tile on tensor cores: ldmatrix and mma.sync.
 
 namespace ls {

@@ -1,3 +1,4 @@
+#pragma once
 // A pipeline of stages in shared memory between a producer and its consumers, on sm_90a.
 //
 // The producer acquires a stage and starts its loads, which complete the stage's `full` barrier. Each consumer

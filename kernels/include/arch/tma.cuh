@@ -1,3 +1,4 @@
+#pragma once
 // TMA: one thread moves a whole box between global and shared memory.
 
 #include "arch/mbarrier.cuh"

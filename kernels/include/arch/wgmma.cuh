@@ -1,3 +1,4 @@
+#pragma once
 // A warpgroup's share of a tile on Hopper's tensor cores, which read both operands from shared memory.
 
 namespace ls {

@@ -1,3 +1,4 @@
+#pragma once
 // wgmma with its A operand in registers, and the steps of a product for kernels that keep several in flight.
 
 #include "arch/wgmma.cuh"

@@ -1,3 +1,4 @@
+#pragma once
 // Attention without its scores in memory. Warps divide the rows, and step through the keys together: V arrives while
 // they multiply by K, and the next K while they multiply by V. `Warp` is TensorCoreAttention or FmaAttention.
 //

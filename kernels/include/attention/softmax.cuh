@@ -1,3 +1,4 @@
+#pragma once
 // What every attention kernel shares: a block's work tile, the online softmax, and the way out for its results.
 //
 // A matrix of queries (its rows) meets one matrix of keys and one of values. Heads that share those are further rows.

@@ -1,3 +1,4 @@
+#pragma once
 // A warp's two products in attention/mma_sync.cuh: scores = Q K^T, and acc += weights V. It has MMA_TILES of 16 rows.
 
 #include "attention/softmax.cuh"

@@ -1,3 +1,4 @@
+#pragma once
 // Attention for sm_90a. One warp of warpgroup 2, the producer, has TMA fill a pipeline of K and one of V. Warpgroups 0
 // and 1, the consumers, have 64 rows each. A consumer starts this KV tile's Q K^T and the last one's weights V
 // together, and does the softmax while the second runs. The two start their products in ping-pong, so that one has the

@@ -1,3 +1,4 @@
+#pragma once
 // Scales, zero points and whatever else a group of weights shares. Each warp keeps a table of them for its own columns,
 // eight groups at a time, and has the next eight on their way in registers. So any layout or formula will do for them,
 // and the main loop only reads shared memory.

@@ -1,3 +1,4 @@
+#pragma once
 // A tiled matrix product with a multi-stage pipeline. `Warp` is TensorCoreWarp or FmaWarp.
 //
 // The Problem supplies

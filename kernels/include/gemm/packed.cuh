@@ -1,3 +1,4 @@
+#pragma once
 // A product whose weights stay packed until they are the tensor cores' A operand, so the result comes out transposed.
 // `Math` is PackedMmaSync or PackedWgmma. A block's warps form SLICED_K_GROUPS warp groups, each with a pipeline and a
 // share of K of its own, and the first adds up their accumulators in order.

@@ -1,3 +1,4 @@
+#pragma once
 // The Math of gemm/packed.cuh on mma.sync. Each 8 rows of the activations are a B operand.
 
 #include "arch/mma.cuh"

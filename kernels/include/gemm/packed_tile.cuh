@@ -1,3 +1,4 @@
+#pragma once
 // One k-tile of packed weights in shared memory, and how a warp takes them from there as the tensor cores' A operand.
 //
 // Lane 4 * g + c works on COLUMNS columns, whose place depends on g. Of each k-block of 32 along K it has four pairs

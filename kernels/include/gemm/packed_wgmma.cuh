@@ -1,3 +1,4 @@
+#pragma once
 // The Math of gemm/packed.cuh on wgmma, which takes the weights from registers and the activations from shared
 // memory. One k-block is multiplied while the next is unpacked.
 

@@ -1,3 +1,4 @@
+#pragma once
 // Sums that leave the tensor cores after every k-tile, to be scaled and added to float32 totals. fp8 needs that, since
 // tensor cores keep about 13 bits of its sums, and so do scales that change along K.
 //

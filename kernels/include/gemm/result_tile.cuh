@@ -1,3 +1,4 @@
+#pragma once
 // The way out for a warp's results: 16 rows at a time through shared memory, from which each
 // thread takes consecutive columns, so that the epilogue loads and stores whole vectors.
 //

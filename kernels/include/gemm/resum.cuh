@@ -1,3 +1,4 @@
+#pragma once
 // A rewritten product multiplies by zeros that the function does not have, and 0 * inf is NaN.
 
 namespace ls {

@@ -1,3 +1,4 @@
+#pragma once
 // One operand's tile in shared memory, and the two ways to fill it.
 //
 // An Operand states Element, K_MAJOR, ASYNC, RAGGED, WIDTH (elements in a copy) and Cursor. Its hooks in the Problem:

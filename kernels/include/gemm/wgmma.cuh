@@ -1,3 +1,4 @@
+#pragma once
 // A persistent matrix product for sm_90a. Warpgroup 2, the producer, fills a pipeline of stages. Warpgroups 0
 // and 1, the consumers, multiply: either half of every tile each, or, in PING_PONG, every other tile,
 // so that one runs its epilogue while the other has the tensor cores. No block waits for any outside its

@@ -1,3 +1,4 @@
+#pragma once
 // The two ways out for the accumulators of a wgmma kernel. Each warp passes its 16 rows through shared memory
 // of its own, so no warp waits for another, and the pipeline stays free for the next tile's loads.
 //

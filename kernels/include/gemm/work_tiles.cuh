@@ -1,3 +1,4 @@
+#pragma once
 // How a product's result is dealt out. A work tile is one tile of it, and all of K or a split-K slice.
 //
 // WAVE_SIZE work tiles run at once, so tiles come in waves of that many. Where the last wave would leave SMs idle, each

@@ -1,3 +1,4 @@
+#pragma once
 // Reduces rows: reductions, softmax, the norms and matrix-vector products.
 //
 // The threads of a row share ROWS rows and traverse them in steps. What a thread loads for one step is a

@@ -1,3 +1,4 @@
+#pragma once
 // Scans rows: each position gets the total of the elements up to it.
 //
 // LANES threads share a row, and take ITEMS consecutive elements each at a step. They are neighbours unless

@@ -1,3 +1,4 @@
+#pragma once
 // A stable sort of rows by unsigned keys, of which only the first kept() positions may be wanted.
 //
 // `sort_chunks` sorts chunks of each row in shared memory, and so makes runs. While a row has several runs,

@@ -30,6 +30,7 @@ from lightsched import ops, rules, te
 from lightsched.api import apply_default_schedule, build, compile_and_run, reference
 from lightsched.errors import Error
 from lightsched.frontend import load, parse
+from lightsched.headers import get_include
 from lightsched.ir.function import Module
 from lightsched.runtime.executable import Executable
 from lightsched.schedule.result import Schedule
@@ -44,6 +45,7 @@ __all__ = [
     "apply_default_schedule",
     "build",
     "compile_and_run",
+    "get_include",
     "load",
     "ops",
     "parse",

@@ -109,7 +109,7 @@ def _explain_saved(args: argparse.Namespace) -> int:
 
 def _emit(args: argparse.Namespace) -> int:
     schedule = _schedule(args, _module(args))
-    source = schedule.source()
+    source = schedule.source(args.headers)
     if args.output is None:
         print(source, end="")
         return 0
@@ -304,6 +304,7 @@ def _parser() -> argparse.ArgumentParser:
         "--device": dict(choices=DEVICES, default="auto", help="where kernels run (default: a GPU if there is one)"),
         "--blocks": dict(type=_blocks, metavar="N|all", help="blocks of each launch to simulate (default: by cost)"),
         "--format": dict(choices=("text", "dot", "json"), default="text", help="dot is for Graphviz"),
+        "--headers": dict(choices=("paste", "include"), default="paste", help="include: leave only #include lines"),
         "--json": dict(action="store_true", help="print a list with one object per launch"),
     }
     parser = argparse.ArgumentParser(prog="lightsched", description="Fused tensor functions to CUDA kernels, by rule.")
@@ -320,7 +321,7 @@ def _parser() -> argparse.ArgumentParser:
     scheduling = "file --target --function --tf32"
     running = f"{scheduling} --dim --inputs --seed"
     command(_explain, "show each kernel, its rule, and who declined and why", f"{scheduling} --dim --format")
-    emit = command(_emit, "print the CUDA source", scheduling)
+    emit = command(_emit, "print the CUDA source", f"{scheduling} --headers")
     emit.add_argument("-o", "--output", type=Path, metavar="DIR", help=f"write {SOURCE_FILE} and {DESCRIPTION_FILE}")
     run = command(_run, "run the kernels and summarise the outputs", f"{running} --device")
     run.add_argument("-o", "--output", type=Path, metavar="OUT.npz", help="save the outputs")

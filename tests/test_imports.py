@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[1]
 ORDER = [
     "errors",
     "forking",
+    "headers",
     "ir",
     "analysis",
     "target",

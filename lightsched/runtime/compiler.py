@@ -15,13 +15,14 @@ import attrs
 
 from lightsched import forking
 from lightsched.errors import Error
+from lightsched.headers import unpaste
 from lightsched.runtime import cache
 
 # The simulator and the GPU get the same options, and so the same PTX. Line numbers serve the
 # simulator's reports and Nsight alike. NVRTC 12.9 and 13.0 take some lambdas in device code for host
 # functions unless `-default-device` is set.
 OPTIONS = ("--std=c++17", "-default-device", "-lineinfo", "--ptxas-options=-v")
-_ENTRY_FORMAT = "1"
+_ENTRY_FORMAT = "2"
 
 
 class CompileError(Error):
@@ -108,7 +109,9 @@ def run_nvrtc(source: str, arch: str) -> Compiled:
     options = _options(arch)  # also turns a missing NVRTC into an Error
     from cuda.bindings import nvrtc
 
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    own, headers = unpaste(source)
+    names, texts = [*map(str.encode, headers)], [*map(str.encode, headers.values())]
+    _, program = nvrtc.nvrtcCreateProgram(own.encode(), b"kernel.cu", len(headers), texts, names)
 
     def fetch(size_of: Callable[..., Any], fill: Callable[..., Any]) -> bytes:
         content = bytearray(size_of(program)[1])

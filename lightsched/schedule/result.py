@@ -62,10 +62,12 @@ class Schedule:
             as_text(self.functions, self.target, dims) if format == "text" else as_dot(self.functions, dims)
         )
 
-    def source(self) -> str:
-        """One CUDA file with every kernel. It includes nothing."""
+    def source(self, headers: str = "paste") -> str:
+        """One CUDA file with every kernel. It is whole, unless `headers="include"` leaves them in `get_include()`."""
+        if headers not in ("paste", "include"):
+            raise Error(f"headers= takes 'paste' or 'include', not {headers!r}")
         kernels = {name: kernel for function in self.functions for name, kernel in function.kernels.items()}
-        return assemble(list(kernels.values()))
+        return assemble(list(kernels.values()), paste=headers == "paste")
 
     def __repr__(self) -> str:
         return str(self.explain())

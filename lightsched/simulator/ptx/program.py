@@ -9,6 +9,7 @@ from lightsched.simulator.ptx.kernel import Kernel
 from lightsched.simulator.ptx.linker import Declaration, Function, Linker, parse_declaration
 
 _COMMENT = re.compile(r"//[^\n]*")
+_FOLDER = re.compile(r"^.*/kernels/include/|^.*[/\\]")  # several headers differ only in their own folder
 _FILE = re.compile(r'\n\s*\.file\s+(\d+)\s+"([^"]*)"')
 _LINKAGE = r"\n(?:\.(?:visible|extern|weak|common)\s+)*"
 _FUNCTION = re.compile(
@@ -21,7 +22,7 @@ class Program:
     """A PTX module. It holds no state of a launch, so one serves any number of them."""
 
     def __init__(self, text: str) -> None:
-        self._files = {int(number): re.split(r"[/\\]", path)[-1] for number, path in _FILE.findall(text)}
+        self._files = {int(number): _FOLDER.sub("", path) for number, path in _FILE.findall(text)}
         text = "\n" + _COMMENT.sub("", text)
         self._functions: dict[str, Function] = {}
         for match in _FUNCTION.finditer(text):

@@ -34,7 +34,7 @@ def code_table(subjects: Sequence[Subject], target: str, dlight: DLight | None) 
     arch = as_target(target).arch
     header = ["Function", "Launches", "Blocks x threads", "Instructions", "Per mma", "Loads", "Stores", "Spills"]
     # One wgmma does the work of dozens of mma.sync, so there the count per instruction compares nothing.
-    with_peers = not as_target(target).has_wgmma
+    with_peers = not as_target(target).has("wgmma")
     dlight, with_triton = dlight if with_peers else None, with_peers and triton_peer.is_installed()
     header += ["DLight per mma", "DLight loads"] * bool(dlight) + ["Triton per mma"] * with_triton
 

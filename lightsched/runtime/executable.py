@@ -21,6 +21,7 @@ from lightsched.runtime.program import Program
 from lightsched.runtime.replay import ReplayingRunner
 from lightsched.runtime.signature import Parameter, Signature
 from lightsched.target import cuda_driver as driver
+from lightsched.target.arch import Arch
 
 if TYPE_CHECKING:
     from lightsched.runtime.sim import SimRunner
@@ -125,7 +126,7 @@ class Executable:
         """Choose the device and, if the GPU at hand is one that the schedule is meant for, compile for it."""
         gpu = driver.current_gpu() if self.device == "gpu" else None
         arch = self._program.arch
-        if gpu and (gpu.capability == 90 if arch == "sm_90a" else gpu.capability >= int(arch[3:])):
+        if gpu and Arch.named(arch).runs_on(gpu.capability):
             compile_kernels(self._program.kernels, loading.arch_for(gpu, arch))
 
     @functools.cached_property

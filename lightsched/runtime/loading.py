@@ -19,6 +19,7 @@ from lightsched.runtime import tensor_maps
 from lightsched.runtime.compiler import Compiled, CompileError, compile_kernels, nvrtc_version
 from lightsched.runtime.libraries import CuPyLibrary, Library, TorchLibrary
 from lightsched.target import cuda_driver as driver
+from lightsched.target.arch import OLDEST_CAPABILITY, Arch
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # CUfunction_attribute
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
@@ -29,8 +30,8 @@ def why_unusable() -> str | None:
     """Why kernels cannot run on a GPU here, or None if they can."""
     if reason := driver.why_no_gpu():
         return reason
-    if (gpu := driver.current_gpu()) and gpu.capability < 75:
-        return f"the {gpu.name} (sm_{gpu.capability}) is older than sm_75"
+    if (gpu := driver.current_gpu()) and gpu.capability < OLDEST_CAPABILITY:
+        return f"the {gpu.name} (sm_{gpu.capability}) is older than sm_{OLDEST_CAPABILITY}"
     if driver.version() // 1000 < nvrtc_version()[0]:
         return (
             f"the driver supports CUDA {driver.version() // 1000} but NVRTC is from CUDA {nvrtc_version()[0]}: "
@@ -47,7 +48,8 @@ def why_unusable() -> str | None:
 
 def arch_for(gpu: driver.Gpu, scheduled_for: str) -> str:
     """Source is compiled for the GPU at hand, whatever it was scheduled for."""
-    return "sm_90a" if (gpu.capability, scheduled_for) == (90, "sm_90a") else f"sm_{gpu.capability}"
+    arch = Arch.named(scheduled_for)
+    return arch.name if arch.is_specific and arch.runs_on(gpu.capability) else f"sm_{gpu.capability}"
 
 
 class Context:

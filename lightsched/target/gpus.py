@@ -11,7 +11,8 @@ import attrs
 
 from lightsched.errors import Error
 from lightsched.target import cuda_driver as driver
-from lightsched.target.target import Target, refuse_if_old
+from lightsched.target.arch import Arch, refuse_if_old
+from lightsched.target.target import Target
 
 KIB, MIB = 2**10, 2**20
 
@@ -107,7 +108,7 @@ def from_gpu(gpu: driver.Gpu) -> Target:
     scale = gpu.sms * clock_hz / (like.sms * like.clock_hz)
     return Target(
         name=gpu.name,
-        arch=_best_arch(gpu.capability),
+        arch=Arch.of(gpu.capability).name,
         sms=gpu.sms,
         shared_per_block=gpu.shared_per_block,
         shared_per_sm=gpu.shared_per_sm,
@@ -140,8 +141,8 @@ def _from_text(text: str) -> Target:
         capability = int(match[1])
         refuse_if_old(capability, text)
         if capability in _ARCHITECTURES and (not match[2] or capability >= 90):
-            arch = "sm_90a" if capability == 90 and match[2] == "a" else f"sm_{capability}"
-            return _named(_ARCHITECTURES[capability].typical, arch, arch)
+            arch = Arch.of(capability, match[2] == "a")
+            return _named(_ARCHITECTURES[capability].typical, arch.name, arch)
     product = re.sub(r"nvidia|geforce|tesla|[-_/ ]", "", text.lower())
     for name in _GPUS:
         if product == name.replace("-", ""):
@@ -149,7 +150,7 @@ def _from_text(text: str) -> Target:
     for pattern, capability in _FAMILIES.items():
         if re.fullmatch(pattern, product, re.ASCII):
             return _named(_ARCHITECTURES[capability].typical, product)
-    architectures = ", ".join(f"sm_{capability}" for capability in _ARCHITECTURES).replace("sm_90", "sm_90, sm_90a")
+    architectures = ", ".join({Arch.of(each, suffix).name: 0 for each in _ARCHITECTURES for suffix in (False, True)})
     raise Error(
         f"unknown target {text[:80]!r}; give 'cuda' for the GPU present, an architecture ({architectures}), "
         f"a GPU ({', '.join(_GPUS)}), or the TVM tag of a GPU with one of these architectures"
@@ -190,14 +191,14 @@ def _count(config: Mapping[str, Any], key: str) -> int:
     return int(value)
 
 
-def _named(gpu: str, name: str | None = None, arch: str | None = None) -> Target:
+def _named(gpu: str, name: str | None = None, arch: Arch | None = None) -> Target:
     """The GPU from the table, or one of its size with another architecture."""
     capability, sms, l2_mib, ghz, gb_per_second, tflops, gib = _GPUS[gpu]
-    arch = arch or _best_arch(capability)
-    limits = _ARCHITECTURES[int(arch[3:].rstrip("a"))]
+    arch = arch or Arch.of(capability)
+    limits = _ARCHITECTURES[arch.capability]
     return Target(
         name=name or gpu,
-        arch=arch,
+        arch=arch.name,
         sms=sms,
         shared_per_block=limits.shared_per_block,
         shared_per_sm=limits.shared_per_sm,
@@ -211,10 +212,6 @@ def _named(gpu: str, name: str | None = None, arch: str | None = None) -> Target
         fma_flops=2 * limits.fma_lanes * sms * ghz * 1e9,
         memory_bytes=gib * 2**30,
     )
-
-
-def _best_arch(capability: int) -> str:
-    return "sm_90a" if capability == 90 else f"sm_{capability}"
 
 
 def _l2_bandwidth(sms: int, clock_hz: float, memory_bandwidth: float) -> float:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import attrs
 
 from lightsched.errors import Error
+from lightsched.target.arch import Arch, Feature
 from lightsched.target.costs import CostParameters
 
-OLDEST_CAPABILITY = 75  # NVRTC 13 compiles for nothing older
 REGISTERS_PER_SM = 65536
 _TENSOR_RATES = {"float16": 1.0, "bfloat16": 1.0, "int8": 2.0, "fp8": 2.0, "tf32": 0.5}  # as multiples of float16's
 
@@ -23,9 +22,7 @@ def _positive(_: Any, field: attrs.Attribute[Any], value: Any) -> None:
 
 
 def _architecture(_: Any, field: attrs.Attribute[Any], value: Any) -> None:
-    if not isinstance(value, str) or not re.fullmatch(r"sm_([1-9][0-9]{1,2}|90a)", value):
-        raise Error(f"a target's arch must look like 'sm_80' or be 'sm_90a', not {value!r}")
-    refuse_if_old(int(value[3:].rstrip("a")), value)
+    Arch.named(value if isinstance(value, str) else repr(value))
 
 
 def _as_costs(costs: CostParameters | Mapping[str, float]) -> CostParameters:
@@ -73,23 +70,10 @@ class Target:
 
     @property
     def capability(self) -> int:
-        return int(self.arch[3:].rstrip("a"))
+        return Arch.named(self.arch).capability
 
-    @property
-    def has_cp_async(self) -> bool:
-        return self.capability >= 80
-
-    @property
-    def has_bfloat16(self) -> bool:
-        return self.capability >= 80
-
-    @property
-    def has_fp8(self) -> bool:
-        return self.capability >= 89
-
-    @property
-    def has_wgmma(self) -> bool:
-        return self.arch == "sm_90a"
+    def has(self, feature: Feature) -> bool:
+        return feature in Arch.named(self.arch).features
 
     def peak_flops(self, math: str) -> float:
         """The rate of the tensor cores for operands of this type, or for "fma" that of the float32 units."""
@@ -99,7 +83,7 @@ class Target:
         """How many blocks an SM holds at once, and what sets that, as in NVIDIA's occupancy calculator."""
         warps = -(-threads // 32)
         registers_per_warp = _round_up(32 * max(registers, 1), 256)
-        reserved, unit = (1024, 128) if self.capability >= 80 else (0, 256)
+        reserved, unit = (1024, 128) if self.has("reserved shared") else (0, 256)
         limits = {
             "threads": self.threads_per_sm // 32 // warps,
             "blocks": self.blocks_per_sm,
@@ -112,8 +96,3 @@ class Target:
 
 def _round_up(value: int, unit: int) -> int:
     return -(-value // unit) * unit
-
-
-def refuse_if_old(capability: int, what: str) -> None:
-    if capability < OLDEST_CAPABILITY:
-        raise Error(f"{what} is too old: the oldest architecture supported is sm_{OLDEST_CAPABILITY}")

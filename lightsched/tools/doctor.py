@@ -67,7 +67,7 @@ def examine(target: Any, device: str, say: Callable[[str], None]) -> bool:
     except Error as error:
         say(f"\nFAILED  {error}\nScheduling, explain and emit work without it.")
         return False
-    if target.has_wgmma and nvrtc < _SAFE_FOR_WGMMA:
+    if target.has("wgmma") and nvrtc < _SAFE_FOR_WGMMA:
         say(f"\n{_OLD_PTXAS}")
     if device != "sim" and (reason := loading.why_unusable()):
         say(f"\nNo GPU can be used: {reason}.")
@@ -117,12 +117,12 @@ def _trials(target: Target, device: str) -> Iterator[_Trial]:
         return _Trial(specimen.title, partial(check_specimen, specimen.title, target, device), advice)
 
     # 13.0 is what PyTorch pins, so it stays the advice wherever its fault cannot show.
-    install = _UPGRADE if target.has_wgmma else "pip install 'nvidia-cuda-nvrtc==13.0.*'"
+    install = _UPGRADE if target.has("wgmma") else "pip install 'nvidia-cuda-nvrtc==13.0.*'"
     reinstall = f"Check that CuPy, NVRTC and the driver are for one major version of CUDA. For CUDA 13, try: {install}"
     first, *others = specimens_for(target)
     yield _Trial("ptxas reports on every compile", partial(_compile_twice, target), reinstall)
     yield of(first, reinstall)
-    if target.has_wgmma:
+    if target.has("wgmma"):
         yield _Trial("tensor map of less than 128 KiB", partial(_tensor_map, 16, device), _WAY_BACK)
         yield _Trial("tensor map of more than 128 KiB", partial(_tensor_map, 2048, device), _WAY_BACK)
         yield _Trial("cluster launch", partial(_cluster, device), _WAY_BACK)
@@ -187,7 +187,7 @@ def _capture(target: Target) -> str:
     """Capture a call on a transposed view, and on Hopper a cluster launch too, and replay them."""
     cupy, module = loading.context().cupy, ELEMENTWISE.module()
     function = Executable(program_of(apply_default_schedule(module, target)), "gpu")
-    cluster = Executable(probes.cluster_ranks(), "gpu") if target.has_wgmma else None
+    cluster = Executable(probes.cluster_ranks(), "gpu") if target.has("wgmma") else None
     (x,) = random_inputs(module.function(), {}).values()
     expected, stream = function(x), cupy.cuda.Stream(non_blocking=True)
     with stream:

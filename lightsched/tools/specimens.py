@@ -43,7 +43,9 @@ class Specimen:
         return isinstance(self.tile, WgmmaTile | PackedWgmmaTile | WgmmaAttentionTile)
 
     def suits(self, target: Target) -> bool:
-        return target.has_wgmma if self.needs_wgmma else target.has_cp_async or not isinstance(self.tile, PackedTile)
+        return (
+            target.has("wgmma") if self.needs_wgmma else target.has("cp.async") or not isinstance(self.tile, PackedTile)
+        )
 
     def schedule(self, target: Target) -> Schedule:
         tile = self.tile

@@ -156,10 +156,10 @@ def _with_widest_stores(form: AttentionForm) -> AttentionForm:
 
 def _choose_math(q: Expr, k: Expr, v: Expr, allows_16_bit_weights: bool, target: Target) -> tuple[Math, Math]:
     """Tensor cores take both products or neither."""
-    halves = dtypes.HALVES if target.has_bfloat16 else ("float16",)
+    halves = dtypes.HALVES if target.has("bfloat16") else ("float16",)
     first = next((half for half in halves if narrow(q, half) and narrow(k, half)), None)
     second = next((half for half in halves if narrow(v, half)), None)
     if first and second and allows_16_bit_weights:
         return Math(first, first, first, "float32"), Math(second, second, second, "float32")
-    both = Math("tf32" if target.tf32 and target.capability >= 80 else "fma", "float32", "float32", "float32")
+    both = Math("tf32" if target.tf32 and target.has("tf32") else "fma", "float32", "float32", "float32")
     return both, both

@@ -82,7 +82,7 @@ class Attention:
 
     def _choose(self, problem: AttentionProblem, operands: Operands, rows: int) -> Candidate | None:
         passed_over = []
-        if problem.target.has_wgmma and not isinstance(self._tile, AttentionTile):
+        if problem.target.has("wgmma") and not isinstance(self._tile, AttentionTile):
             newer = wgmma_candidate(problem, operands, rows, self._tile)
             if isinstance(newer, Candidate):
                 return newer

@@ -50,7 +50,7 @@ def choose_load(matrix: Matrix, math: Math, target: Target) -> OperandLoad:
     along_k, along_outer = (_stride(main, axes) for axes in (matrix.k, matrix.outer))
     majors = [True] if not math.can_transpose else [True, False] if along_k <= along_outer else [False, True]
 
-    if target.has_cp_async and matrix.value.op == "fetch":
+    if target.has("cp.async") and matrix.value.op == "fetch":
         for width in (widest, widest // 2, widest // 4):
             for k_major in majors if width * size >= _SMALLEST_COPY else ():
                 stride = along_k if k_major else along_outer

@@ -50,9 +50,9 @@ class Math:
     def flops(self, target: Target) -> float:
         if self.name == "fma":
             return target.fma_flops / {"float32": 1, "int32": 2}.get(self.accumulator_type, 8)
-        is_emulated = self.name == "fp8" and 90 <= target.capability < 120  # ptxas widens it to float16
+        is_emulated = self.name == "fp8" and target.has("emulated fp8")
         return target.peak_flops("float16" if is_emulated else self.name) * (
-            target.costs.hopper_mma_sync_share if target.capability == 90 else 1
+            target.costs.hopper_mma_sync_share if target.has("slow mma.sync") else 1
         )
 
     def element(self, operand: Expr, dtype: str) -> Expr:
@@ -79,13 +79,13 @@ def choose_math(a: Expr, b: Expr, target: Target, is_coarse: bool = False) -> Ma
     """Unless the sum `is_coarse`, fp8 values are multiplied as the 16-bit ones that they equal."""
     dtype = dtypes.compute_type(a.dtype)
     if dtype == "float32":
-        for a_type, b_type in product(dtypes.FP8, dtypes.FP8) if is_coarse and target.has_fp8 else ():
+        for a_type, b_type in product(dtypes.FP8, dtypes.FP8) if is_coarse and target.has("fp8") else ():
             if narrow(a, a_type) and narrow(b, b_type):
                 return Math("fp8", a_type, b_type, dtype)
-        for half in dtypes.HALVES if target.has_bfloat16 else ("float16",):
+        for half in dtypes.HALVES if target.has("bfloat16") else ("float16",):
             if narrow(a, half) and narrow(b, half):
                 return Math(half, half, half, dtype)
-        return Math("tf32" if target.tf32 and target.capability >= 80 else "fma", dtype, dtype, dtype)
+        return Math("tf32" if target.tf32 and target.has("tf32") else "fma", dtype, dtype, dtype)
     if dtype in dtypes.INTEGERS and dtypes.size_of(dtype) <= 4:
         # Sums wrap, so the low bits of a 32-bit sum are the sum in any narrower type.
         for a_type, b_type in product(BYTE_TYPES, BYTE_TYPES):

@@ -127,7 +127,7 @@ class _Side:
 
     def _stays_quantised(self, direct: Operand) -> bool:
         """Expanding constant weights would cost a call nothing, but hold all the memory that quantising saved."""
-        is_for_packed_loop = self.dtype in HALVES and self.target.has_cp_async and len(self.product.k) == 1
+        is_for_packed_loop = self.dtype in HALVES and self.target.has("cp.async") and len(self.product.k) == 1
         return is_for_packed_loop and find_quantised(direct.load.loader.matrix) is not None
 
     def _operand(self, value: Expr, k: _KOrder, repack: Region | None = None) -> Operand:

@@ -88,7 +88,7 @@ class Packed:
     ties: int
 
     def runs_on(self, target: Target) -> bool:
-        return target.has_wgmma if self.tile_type is PackedWgmmaTile else target.has_cp_async
+        return target.has("wgmma") if self.tile_type is PackedWgmmaTile else target.has("cp.async")
 
     def candidates(self, problem: GemmProblem, tiles: Sequence[PackedTile]) -> list[Candidate] | str:
         if problem.math.name not in dtypes.HALVES or problem.block_scales:

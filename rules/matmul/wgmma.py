@@ -59,7 +59,7 @@ class Wgmma:
     ties = 1
 
     def runs_on(self, target: Target) -> bool:
-        return target.has_wgmma
+        return target.has("wgmma")
 
     def candidates(self, problem: GemmProblem, tiles: Sequence[WgmmaTile]) -> list[Candidate] | str:
         target, (m, n, k) = problem.target, problem.extents()

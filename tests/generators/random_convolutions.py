@@ -116,7 +116,7 @@ def check_groups(seed, device):
     dtype = str(random.choice(["float16", "float16", "float16", "float32", "int8"]))
     specials = () if dtype == "int8" else random.choice([np.inf, -np.inf, np.nan, 1], 2)
     target, tiles = free_launches(str(random.choice(ARCHS)), sms=2), None
-    if target.has_wgmma and dtype == "float16" and min(channels, filters) > 3 and random.random() < 0.5:
+    if target.has("wgmma") and dtype == "float16" and min(channels, filters) > 3 and random.random() < 0.5:
         tiles = TILES[:1]
     rules = [Matmul(_tiles=tiles), Fallback()]
     return check_layer(random, device, layer, target, random.random() < 0.7, rules, dtype, specials)

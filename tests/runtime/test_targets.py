@@ -11,6 +11,7 @@ from support import assert_matches_reference
 import lightsched as ls
 from lightsched.errors import Error
 from lightsched.target import cuda_driver as driver
+from lightsched.target.arch import Arch
 from lightsched.target.gpus import as_target
 
 
@@ -44,7 +45,8 @@ from lightsched.target.gpus import as_target
 def test_ways_to_name_a_target(given, arch, sms, shared_per_block):
     target = as_target(given)
     assert (target.arch, target.sms, target.shared_per_block) == (arch, sms, shared_per_block)
-    assert target.has_wgmma == (arch == "sm_90a") and target.has_cp_async == target.has_bfloat16 == (arch != "sm_75")
+    assert target.has("wgmma") == (arch == "sm_90a")
+    assert target.has("cp.async") == target.has("bfloat16") == (arch != "sm_75")
     assert as_target(target) is target
 
 
@@ -120,3 +122,8 @@ def test_a_name_given_to_the_target_class_is_refused():
 def test_a_target_that_the_first_release_pickled_opens():
     target = pickle.loads((Path(__file__).parent / "stored" / "version_1_target.pickle").read_bytes())
     assert target == attrs.evolve(as_target("a100"), memory_bytes=None) == pickle.loads(pickle.dumps(target))
+
+
+@pytest.mark.parametrize(("name", "capabilities"), [("sm_89", [89, 90, 100]), ("sm_90", [90, 100]), ("sm_90a", [90])])
+def test_only_code_without_a_suffix_runs_on_later_gpus(name, capabilities):
+    assert [each for each in (80, 89, 90, 100) if Arch.named(name).runs_on(each)] == capabilities

@@ -34,7 +34,7 @@ def test_every_form_that_real_sizes_choose_has_a_specimen(functions, gpu):
     chosen = {form for module in functions() for form in forms_in(ls.apply_default_schedule(module, target))}
     shown = {form for each in specimens_for(target) for form in forms_in(each.schedule(target), each.dims)}
     assert not chosen - shown, f"add an entry to SPECIMENS for each of {sorted(chosen - shown)}"
-    assert not target.has_wgmma or "matmul in gemm/wgmma.cuh: cooperative clusters of 2 x 1" in chosen
+    assert not target.has("wgmma") or "matmul in gemm/wgmma.cuh: cooperative clusters of 2 x 1" in chosen
 
 
 def test_a_title_names_one_specimen():

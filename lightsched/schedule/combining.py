@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from functools import reduce
+from itertools import groupby
 
 import attrs
 
@@ -10,11 +12,12 @@ from lightsched.analysis.fusion.grouped import numbering_of
 from lightsched.analysis.fusion.horizontal import family_of, joined_term, plain_product
 from lightsched.analysis.group import Group
 from lightsched.analysis.index.addresses import volume
-from lightsched.analysis.index.estimates import dims_for, estimate
+from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.index.facts import NO_FACTS
+from lightsched.analysis.index.ranges import SizeRange
 from lightsched.analysis.index.simplify import conjuncts, simplify
 from lightsched.analysis.ordering import gives, needs
-from lightsched.ir.expr import FALSE, TRUE, Buffer, Expr, all_of, at_most, binary, less, symbols_of, unary
+from lightsched.ir.expr import FALSE, TRUE, Buffer, Expr, all_of, binary, unary
 from lightsched.ir.function import Stage
 from lightsched.ir.traverse import loads_in
 from lightsched.plan import Plan
@@ -22,8 +25,7 @@ from lightsched.schedule.scheduled import modelled_seconds
 from lightsched.target import Target
 
 _MOST_FUSED_PRODUCTS = 4  # each one more costs every load a comparison
-_ROW_LIMITS = (1, 16, 64, 128, 512, 2048)  # of the ranges of a symbolic row count that are judged apart
-_MANY_ROWS = 8192
+_ROW_BANDS = (*((rows, (rows,)) for rows in (1, 16, 64, 128, 512, 2048)), (None, (8192,)))  # that are judged apart
 
 
 @attrs.define(eq=False)
@@ -128,22 +130,9 @@ def sizes_to_combine(
         each_call = (each for each in launches if not {*each.buffers} <= {*constants, *each.writes})
         return sum(modelled_seconds(each, target, dims) for each in each_call if estimate(each.blocks, dims))
 
-    rows = volume(product.axes[:-1])
-    names = sorted(symbol.value for symbol in symbols_of(rows))
-    if not names:
-        return (TRUE, FALSE) if seconds(combined, {}) <= seconds(apart, {}) else (FALSE, TRUE)
-    smallest = max(estimate(rows, dict.fromkeys(names, 1)), 1)
-    ranges: list[tuple[bool, int | None]] = []  # the verdict up to each limit
-    for limit in (*(limit for limit in _ROW_LIMITS if limit >= smallest), None):
-        dims = dims_for(limit or _MANY_ROWS, smallest, names)
-        verdict = seconds(combined, dims) <= seconds(apart, dims)
-        if ranges and ranges[-1][0] == verdict:
-            ranges.pop()
-        ranges.append((verdict, limit))
-    sizes, above = {True: FALSE, False: FALSE}, TRUE
-    for verdict, limit in ranges:
-        within = above if limit is None else all_of([above, at_most(rows, limit)])
-        sizes[verdict], above = binary("or", sizes[verdict], within), less(limit or 0, rows)
+    sizes, ranges = {True: FALSE, False: FALSE}, SizeRange().divided(volume(product.axes[:-1]), _ROW_BANDS)
+    for verdict, alike in groupby(ranges, lambda rows: seconds(combined, rows.typical) <= seconds(apart, rows.typical)):
+        sizes[verdict] = binary("or", sizes[verdict], reduce(SizeRange.joined, alike).when)
     return simplify(sizes[True]), simplify(sizes[False])
 
 

@@ -9,13 +9,13 @@ import attrs
 
 from lightsched.analysis.index.addresses import volume
 from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.ranges import SizeRange
 from lightsched.analysis.index.simplify import simplify
 from lightsched.ir.expr import Expr, JoinedBuffer, binary
 from lightsched.ir.traverse import loads_in
 from lightsched.kernels.gemm.work_tiles import WorkTiles, emit_finish
 from lightsched.plan import Launch
 from lightsched.rules.common.delegation import preparing
-from lightsched.rules.common.ranges import SizeRange
 from lightsched.rules.matmul.choices import Gemm, Transfers
 from lightsched.rules.matmul.cost import ceil_div
 from lightsched.rules.matmul.epilogue import fused_epilogue, residuals_of

@@ -11,12 +11,12 @@ from lightsched.analysis.fusion.epilogue import Epilogue, Obstacle, find_epilogu
 from lightsched.analysis.group import Group
 from lightsched.analysis.index.addresses import volume
 from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.ranges import SizeRange, dims_of
 from lightsched.analysis.match.contraction import Contraction
 from lightsched.errors import Error
 from lightsched.ir.expr import ZERO, all_of
 from lightsched.plan import Decline, Launch, Plan
 from lightsched.rules.common.delegation import delegate
-from lightsched.rules.common.ranges import SizeRange, size_ranges
 from lightsched.rules.gemv import plan_gemv
 from lightsched.rules.matmul.combined import find_combined
 from lightsched.rules.matmul.cost import untiled_seconds
@@ -24,6 +24,7 @@ from lightsched.rules.matmul.launches import plan_candidate
 from lightsched.rules.matmul.mma_sync import MmaSync
 from lightsched.rules.matmul.packed import PACKED_MMA_SYNC, PACKED_WGMMA
 from lightsched.rules.matmul.problem import GemmProblem, prepare_problem
+from lightsched.rules.matmul.ranges import size_ranges
 from lightsched.rules.matmul.rewrites.conditions import match_conditioned, with_initial_values
 from lightsched.rules.matmul.rewrites.groups import merge_groups
 from lightsched.rules.matmul.rewrites.rewrite import Rewrite
@@ -108,6 +109,7 @@ class Matmul:
         group, target, anchor = problem.group, problem.target, problem.product.stage
         variants: list[tuple[SizeRange, Plan | Candidate]] = []
         product = attrs.evolve(problem.product, batch=()) if problem.row_groups else problem.product
+        free = {*dims_of(volume(product.batch + product.rows + product.columns))}  # ranges of K are never joined
         for served in size_ranges(product, target):
             sizes, is_single_row = served.typical, served.when.op == "eq" and not problem.row_groups
             if is_single_row and (gemv := delegate("Matmul", "GEMV", plan_gemv(group, target, sizes, epilogue))):
@@ -116,7 +118,7 @@ class Matmul:
             sized = attrs.evolve(problem, sizes=sizes, can_split=self.split_k)
             if (chosen := choose(sized, MAIN_LOOPS, self.choice, self._tiles or (), served.samples)) is None:
                 return Decline(f"no tile for '{anchor.name}' fits the registers and shared memory of {target.name}")
-            if variants and variants[-1][1] == chosen and variants[-1][0].can_join(served):
+            if variants and variants[-1][1] == chosen and sizes.keys() == variants[-1][0].typical.keys() <= free:
                 served = variants.pop()[0].joined(served)
             variants.append((served, chosen))
         for served, variant in variants:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from lightsched.ir.dtypes import BOOL, INDEX
 from lightsched.ir.expr import Expr
@@ -21,11 +21,6 @@ def estimate(size: Expr, dims: Mapping[str, int] | None = None) -> int:
     if "estimate" not in size.memo:
         size.memo["estimate"] = evaluate_size(size, defaultdict(lambda: NOMINAL_SIZE))
     return size.memo["estimate"]
-
-
-def dims_for(size: int, smallest: int, names: Sequence[str]) -> dict[str, int]:
-    """Equal dims that make about `size` of a product that is `smallest` when each is 1."""
-    return dict.fromkeys(names, max(round((size / smallest) ** (1 / len(names))), 1))
 
 
 def can_estimate(index: Expr) -> bool:

@@ -118,13 +118,8 @@ def start_attention(
     _add_common(problem, form, place, block_m)
     is_bounded, is_ragged = mask.is_bounded(form.key), linear(keys).alignment % block_n != 0
     problem.constants(BLOCK_M=block_m, BLOCK_N=block_n, BATCH_GROUP=form.batch_group)
-    _add_flags(
-        problem,
-        IS_BOUNDED=is_bounded,
-        HAS_EDGES=form.has_edges(block_n),
-        STORES_PARTIALS=partials is not None,
-        STORES_RESULTS=stores_results,
-    )
+    problem.constants(IS_BOUNDED=is_bounded, HAS_EDGES=form.has_edges(block_n))
+    problem.constants(STORES_PARTIALS=partials is not None, STORES_RESULTS=stores_results)
     row_tiles, splits = simplify(ceil_div(place.row.extent, block_m)), partials.count if partials else ONE
     problem.sizes(row_tiles=row_tiles, splits=splits, k_tiles=simplify(ceil_div(keys, block_n)))
     if is_bounded:
@@ -173,10 +168,6 @@ def emit_merge(form: AttentionForm, split: Split) -> Launch:
     )
 
 
-def _add_flags(problem: Problem, **flags: bool) -> None:
-    problem.members(*(f"static constexpr bool {name} = {str(flag).lower()};" for name, flag in flags.items()))
-
-
 def _add_common(problem: Problem, form: AttentionForm, place: Place, block_m: int) -> None:
     scale = form.scores.scale
     scales = (1.0, 0.0) if scale is None else (scale, 2.0 ** math.floor(math.log2(scale)))
@@ -186,7 +177,7 @@ def _add_common(problem: Problem, form: AttentionForm, place: Place, block_m: in
         f"static constexpr float SCALE = {first}, ROUND_SCALE = {second};",
     )
     problem.constants(STORE_WIDTH=form.store_width)
-    _add_flags(problem, ZERO_IF_EMPTY=form.scores.is_zero_if_empty, MENDS=form.serial is not None)
+    problem.constants(ZERO_IF_EMPTY=form.scores.is_zero_if_empty, MENDS=form.serial is not None)
     problem.sizes(batches=place.batch.extent, rows=place.row.extent, columns=volume(form.columns), keys=form.key.extent)
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import attrs
 
 from lightsched.analysis.index.addresses import Store
 from lightsched.analysis.index.vectors import varies_with_any
+from lightsched.headers import get_include
 from lightsched.ir.expr import Buffer, Expr, JoinedBuffer, axis
 from lightsched.ir.traverse import loads_in, substitute
 from lightsched.kernels.codegen.body import Body
@@ -17,6 +19,7 @@ from lightsched.kernels.codegen.syntax import STORED_TYPES, index_type, value_ty
 from lightsched.plan import Argument, Launch, SymbolicTensorMap, argument_type
 
 _FP8_TYPE = re.compile(r"\be(4m3|5m2)\b")
+_DEFAULTS = dict(re.findall(r"([A-Z_]+) = (\w+)", Path(get_include(), "problem.cuh").read_text(encoding="utf-8")))
 _ENTRY = 'extern "C" __global__ void'
 _FIRST_STATEMENT = "  const ${kernel}_problem problem{"
 
@@ -40,6 +43,7 @@ class Problem:
         self._arguments: dict[Argument, str] = {}
         self._joined: dict[JoinedBuffer, list[str]] = {}  # with the names of their parts
         self._sections: list[list[str]] = []
+        self._has_defaults = False
 
     def argument(self, argument: Argument) -> str:
         """The name of a kernel argument. A tensor map's member is a pointer to it."""
@@ -57,7 +61,10 @@ class Problem:
         self._sections.append(list(lines))
 
     def constants(self, **values: int) -> None:
-        self.members(*(f"static constexpr int {name} = {int(value)};" for name, value in values.items()))
+        """Flags and integers. Those that have the value which problem.cuh gives them are left out."""
+        self._has_defaults |= not _DEFAULTS.keys().isdisjoint(values)
+        typed = [(n, "bool", str(v).lower()) if isinstance(v, bool) else (n, "int", str(v)) for n, v in values.items()]
+        self.members(*(f"static constexpr {ctype} {n} = {v};" for n, ctype, v in typed if _DEFAULTS.get(n) != v))
 
     def sizes(self, **sizes: Expr) -> None:
         """One accessor per size, so that a skeleton treats constant and symbolic sizes alike."""
@@ -89,7 +96,9 @@ class Problem:
         headers: Sequence[str] = (),
     ) -> Launch:
         """Finish the kernel: `statements` use `problem`, and `resident` blocks must fit the registers of an SM."""
-        members, parameters, values = [], [], []
+        if shared_bytes:  # for the skeleton to hold its layout against
+            self.constants(SHARED_BYTES=shared_bytes)
+        members, parameters, values = [], [], ["{}"] * self._has_defaults
         for argument, name in self._arguments.items():
             member, parameter = _declarations(argument, self.writes)
             members.append(f"{member} {name};")
@@ -104,7 +113,7 @@ class Problem:
         if cluster > 1:
             attributes += f" __cluster_dims__({cluster}, 1, 1)"
         lines = [
-            "struct ${kernel}_problem {",
+            "struct ${kernel}_problem : Defaults {" if self._has_defaults else "struct ${kernel}_problem {",
             "\n\n".join(sections),
             "};",
             "",
@@ -123,7 +132,7 @@ class Problem:
             threads=threads,
             shared_bytes=shared_bytes,
             cluster=cluster,
-            headers=(*_type_headers(code), *headers, *self._headers),
+            headers=(*["problem.cuh"] * self._has_defaults, *_type_headers(code), *headers, *self._headers),
             accesses=self._accesses,
         )
 

@@ -22,7 +22,7 @@ namespace ls {
 template <class Problem>
 struct WgmmaAttention {
   using Element = typename Problem::Q::Element;
-  using Softmax = OnlineSoftmax<Problem, Problem::IS_CRAMPED != 0>;
+  using Softmax = OnlineSoftmax<Problem, Problem::IS_CRAMPED>;
   using WorkTile = AttentionWorkTile<Problem>;
   static constexpr u32 BLOCK_N = Problem::BLOCK_N, COLUMNS = Problem::COLUMNS, STAGES = Problem::STAGES;
   static constexpr u32 BOX_BYTES = 64 * 128, BOXES = BLOCK_N / 64, HEAD_DIM_PANELS = (Problem::HEAD_DIM + 63) / 64;
@@ -98,7 +98,7 @@ struct WgmmaAttention {
           turn(1 - consumer).arrive(threadIdx.x % 32 == 0);
           wait_wgmmas<1>(), pin(scores);
           keys().release(k_cursor.stage), k_cursor.next();
-          if constexpr (Problem::IS_CRAMPED != 0) end_pv(acc, weights, v_cursor);
+          if constexpr (Problem::IS_CRAMPED) end_pv(acc, weights, v_cursor);
           softmax.weigh(problem, work, first_row, kv_tile, scores);
           if constexpr (!Problem::IS_CRAMPED) {
             // ptxas would move the next wait ahead of the softmax. It cannot cross this loop, which ends at once.

@@ -26,7 +26,7 @@ if _is_the_command() and _signal.getsignal(_signal.SIGINT) is _signal.default_in
 if not os.path.isdir(os.path.join(__path__[0], "rules")):
     __path__.append(os.path.dirname(__path__[0]))
 
-from lightsched import ops, rules, te
+from lightsched import migrations, ops, rules, te  # noqa: F401  # the first gives stored pickles their modules
 from lightsched.api import apply_default_schedule, build, compile_and_run, reference
 from lightsched.errors import Error
 from lightsched.frontend import load, parse

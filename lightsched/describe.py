@@ -26,13 +26,9 @@ from lightsched.schedule.scheduled import ScheduledFunction, ScheduledLaunch
 
 def program_of(schedule: Schedule) -> Program:
     """The description from which the runtime works."""
-    kernels = {name: kernel for function in schedule.functions for name, kernel in function.kernels.items()}
-    sources = {name: assemble([kernel]) for name, kernel in kernels.items()}
+    sources = {name: assemble([kernel]) for each in schedule.functions for name, kernel in each.kernels.items()}
     functions = tuple(map(_describe_function, schedule.functions))
-    target = schedule.target
-    return Program(
-        target=target.name, arch=target.arch, functions=functions, kernels=sources, refused={**schedule.refused}
-    )
+    return Program(schedule.target.name, schedule.target.arch, functions, sources, {**schedule.refused})
 
 
 def buffers_of(scheduled: ScheduledFunction) -> list[Buffer]:
@@ -62,14 +58,7 @@ def _describe_function(scheduled: ScheduledFunction) -> Routine:
             return PointerArgument(index[value])
         if isinstance(value, plan.SymbolicTensorMap):
             extents, strides = (tuple(map(sizes.from_expr, part)) for part in (value.sizes, value.strides))
-            tiled = (
-                index[value.buffer],
-                sizes.from_expr(value.offset),
-                extents,
-                strides,
-                tuple(value.box),
-                value.swizzle,
-            )
+            tiled = index[value.buffer], sizes.from_expr(value.offset), extents, strides, (*value.box,), value.swizzle
             if walk := value.im2col:
                 return Im2colMapArgument(*tiled, walk.lower, walk.upper, walk.steps)
             return TensorMapArgument(*tiled)

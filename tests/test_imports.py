@@ -15,6 +15,7 @@ ORDER = [
     "ir",
     "analysis",
     "target",
+    "migrations",
     "plan",
     "workspace",
     "frontend",

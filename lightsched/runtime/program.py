@@ -2,13 +2,13 @@
 
 The runtime works from this alone, `lightsched emit -o` writes it as JSON, and a pickle holds that
 JSON. People store both, so every version ever written must keep loading: a change of meaning takes
-a new VERSION and a conversion in `Program.from_json`. docs/running.md is the format's reference.
+a new VERSION and a step in `lightsched/migrations.py`. docs/running.md is the format's reference.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 
@@ -18,8 +18,9 @@ from lightsched.runtime.signature import Parameter, Signature
 from lightsched.runtime.sizes import Size
 
 FORMAT = "lightsched"
-VERSION = 2  # a description that uses nothing new is still written as version 1, which earlier releases open
+VERSION = 2
 _OPTIONAL = ("in_place", "unless_in_place", "setup", "returns", "requires", "refused", "origin")  # left out when empty
+_Record = TypeVar("_Record", bound=attrs.AttrsInstance)
 
 
 @attrs.frozen
@@ -137,7 +138,7 @@ class Routine:
         return Signature(self.name, self.parameters, self.dims, constants, self.requires)
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen
 class Program:
     target: str
     arch: str
@@ -159,7 +160,7 @@ class Program:
         return attrs.evolve(self, functions=(routine,), kernels=kernels, refused={})
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, "version": max(map(_version_for, self.functions), default=1), **_to_json(self)}
+        return {"format": FORMAT, "version": VERSION, **_to_json(self)}
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> Program:
@@ -169,16 +170,7 @@ class Program:
             raise Error(
                 f"this function was stored in format {data['version']} by a newer lightsched; upgrade to use it"
             )
-        functions = tuple(map(_routine_from_json, data["functions"]))
-        kernels, refused = dict(data["kernels"]), dict(data.get("refused", {}))
-        return Program(target=data["target"], arch=data["arch"], functions=functions, kernels=kernels, refused=refused)
-
-
-def _version_for(routine: Routine) -> int:
-    """The oldest format that can hold a function."""
-    has_im2col = any(isinstance(each, Im2colMapArgument) for launch in routine.launches for each in launch.arguments)
-    has_constants = any(parameter.role == "constant" for parameter in routine.parameters)
-    return 2 if has_im2col or has_constants or routine.returns or routine.requires else 1
+        return _record(Program, data, functions=tuple(map(_routine_from_json, data["functions"])))
 
 
 def _to_json(value: Any) -> Any:
@@ -191,26 +183,19 @@ def _to_json(value: Any) -> Any:
     return [_to_json(item) for item in value] if isinstance(value, tuple) else value
 
 
-def _record(cls: Any, data: dict[str, Any], **converted: Any) -> Any:
+def _record(cls: type[_Record], data: dict[str, Any], **converted: Any) -> _Record:
     """Keys that `cls` lacks are skipped, so that a later release may add some within a version."""
     given = (name for name in attrs.fields_dict(cls) if name in data and name not in converted)
     return cls(**{name: sizes.from_json(data[name]) for name in given}, **converted)
 
 
-def _launch_from_json(data: dict[str, Any]) -> Any:
+def _launch_from_json(data: dict[str, Any]) -> LaunchRecord:
     arguments = tuple(_record(_KINDS[a["kind"]], a) for a in data["arguments"])
     return _record(LaunchRecord, data, arguments=arguments, origin=_record(Origin, data.get("origin", {})))
 
 
 def _routine_from_json(data: dict[str, Any]) -> Routine:
-    return Routine(
-        name=data["name"],
-        dims=tuple(data["dims"]),
-        parameters=tuple(_record(Parameter, parameter) for parameter in data["parameters"]),
-        buffers=tuple(_record(Array, buffer) for buffer in data["buffers"]),
-        launches=tuple(map(_launch_from_json, data["launches"])),
-        setup=tuple(map(_launch_from_json, data.get("setup", ()))),
-        returns=tuple(data.get("returns", ())),
-        requires=tuple(map(sizes.from_json, data.get("requires", ()))),
-        in_place=tuple(data.get("in_place", ())),
-    )
+    parameters = tuple(_record(Parameter, parameter) for parameter in data["parameters"])
+    buffers = tuple(_record(Array, buffer) for buffer in data["buffers"])
+    launches, setup = (tuple(map(_launch_from_json, each)) for each in (data["launches"], data.get("setup", ())))
+    return _record(Routine, data, parameters=parameters, buffers=buffers, launches=launches, setup=setup)

@@ -1,7 +1,6 @@
 """Inputs whose values are given once."""
 
 import gc
-import json
 import pickle
 
 import numpy as np
@@ -62,8 +61,6 @@ def test_values_are_copied_and_survive_a_pickle(device):
     inputs["w"][:], inputs["b"][:] = 7, 7
     assert_array_equal(exe(x), expected)
     assert_array_equal(pickle.loads(pickle.dumps(exe))(x=x), expected)
-    assert json.loads(exe.__reduce__()[1][0])["version"] == 2
-    assert json.loads(ls.build(centred(), device=device).__reduce__()[1][0])["version"] == 1
 
 
 def test_kernels_for_other_sizes_share_the_setup(device):

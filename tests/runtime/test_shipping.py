@@ -77,9 +77,9 @@ def test_a_version_1_pickle_still_runs():
     assert_array_equal(exe["last_rows"](x), x[-8:])
 
 
-def test_a_version_1_description_is_read_and_written_unchanged():
+def test_a_version_1_description_is_read_whole_and_written_as_version_2():
     text = (STORED / "version_1.json").read_text()
-    assert restore(text, "sim")._program.to_json() == json.loads(text)
+    assert restore(text, "sim")._program.to_json() == json.loads(text) | {"version": 2}
 
 
 def test_a_description_from_the_future_is_refused_but_new_keys_are_not():

@@ -77,7 +77,9 @@ def test_a_clone_without_links_uses_its_own_rules_and_kernels(tmp_path):
     code = f"""
 import sys
 import lightsched as ls
-assert "mma.sync" in ls.apply_default_schedule(ls.parse({scripts.matmul(64, 64, 64)!r}), "sm_80").source()
+schedule = ls.apply_default_schedule(ls.parse({scripts.matmul(64, 64, 64)!r}), "sm_80")
+assert "on float16 tensor cores" in schedule.explain() and "// ==== gemm/mma_sync.cuh" in schedule.source()
+print(ls.get_include())  # in `kernels` too
 for name, module in list(sys.modules.items()):
     if name.startswith(("lightsched.rules.", "lightsched.kernels.")):
         print(module.__file__)

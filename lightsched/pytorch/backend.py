@@ -20,7 +20,7 @@ from lightsched.pytorch.dynamo.splitting import Split
 from lightsched.pytorch.inspection import VISITS, Visit, describe_lacking
 from lightsched.pytorch.lowering import attention as lower_attention
 from lightsched.pytorch.lowering import checks
-from lightsched.pytorch.lowering.node import decompositions
+from lightsched.pytorch.lowering.graph import decompositions
 from lightsched.pytorch.names import input_names
 from lightsched.pytorch.options import Options
 from lightsched.pytorch.passes import resizing

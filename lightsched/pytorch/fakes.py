@@ -17,6 +17,9 @@ _UNKNOWN_SIZE = 64  # stands in for a size that depends on data
 class Unsupported(Exception):
     """A node cannot be lowered. The message, if any, says what is special about it."""
 
+    def about(self, node: Node) -> str:
+        return f"{node.target} ({self})" if str(self) else str(node.target)
+
 
 def fake_of(argument: Any) -> Any:
     """What tracing saw in place of a node. Any other argument stands for itself."""

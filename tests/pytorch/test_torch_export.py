@@ -6,6 +6,7 @@ import math
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from torch.nn import functional
 
 import lightsched as ls
 from lightsched.pytorch.backend import compile_graph
-from lightsched.pytorch.dynamo import compiled
+from lightsched.pytorch.dynamo import compiled, program_cache
 
 
 class Model(nn.Module):
@@ -259,6 +260,14 @@ def test_a_function_is_scheduled_once_for_all_that_could_change_its_schedule(har
         result = harness.compile(lambda x: x.copysign(torch.full_like(x, sign)), target=target)(torch.ones(4))  # noqa: B023
         assert len(scheduled) == is_new
         assert result.tolist() == [math.copysign(1, sign)] * 4
+
+
+def test_cached_schedules_depend_on_every_source_file(monkeypatch):
+    root, read = Path(__file__).resolve().parents[2], set()
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.add(path) or b"")
+    program_cache._digest_of_our_source.__wrapped__()
+    files = (path for folder in ("lightsched", "rules", "kernels") for path in (root / folder).rglob("*.*"))
+    assert {path.resolve() for path in files if path.suffix not in (".pyc", ".typed")} == read
 
 
 def test_nans_of_both_signs_in_one_program(device):

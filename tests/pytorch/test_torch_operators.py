@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from lightsched.pytorch.dynamo.splitting import Split
-from lightsched.pytorch.lowering import node as lowering
+from lightsched.pytorch.lowering import graph as lowering
 from lightsched.pytorch.lowering.table import LOWERINGS
 from lightsched.pytorch.options import Options
 
@@ -51,6 +51,17 @@ def test_activations(harness, dtype):
         ]
 
     harness.check(function, 3 * torch.randn(5, 6, dtype=dtype), torch.rand(6, dtype=dtype))
+
+
+def test_norms_give_the_statistics_that_gradients_need(harness):
+    def function(x, last, weight):
+        return (
+            aten.native_layer_norm(x, [3, 5], None, None, 1e-3),
+            aten._fused_rms_norm(last, [5], weight[:5], 1e-3),
+            aten.native_group_norm(last, weight, None, 2, 6, 15, 3, 1e-3),
+        )
+
+    harness.check(function, torch.randn(2, 6, 3, 5) + 3, torch.randn(2, 6, 3, 5), torch.randn(6))
 
 
 def test_arithmetic_and_promotion(harness):

@@ -104,15 +104,11 @@ def mean(x: Tensor, axis: Any = None, keepdims: bool = False, name: str = "mean"
     return rows.per_row(lambda row: convert(total[row] / rows.length, float_type(x.dtype)), name, keepdims)
 
 
-def moments(rows: Rows, element: Callable[[Index], Value], name: str) -> tuple[Callable[[Index], Value], Tensor]:
-    """An element's distance from its row's mean, and each row's sum of their squares: two passes, for accuracy."""
-    total = rows.reduce(reducers.sum, lambda i: widened(element(i)), f"{name}_sum")
+def moments(rows: Rows, x: Tensor, name: str) -> tuple[Tensor, Tensor]:
+    """Each row's mean, and its sum of squared deviations: two passes, for accuracy."""
+    total = rows.reduce(reducers.sum, lambda i: widened(x[i]), f"{name}_sum")
     centre = rows.per_row(lambda row: total[row] / rows.length, f"{name}_mean")
-
-    def deviation(index: Index) -> Value:
-        return widened(element(index)) - centre[rows.row_of(index)]
-
-    return deviation, rows.reduce(reducers.sum, lambda i: deviation(i) ** 2, f"{name}_squares")
+    return centre, rows.reduce(reducers.sum, lambda i: (widened(x[i]) - centre[rows.row_of(i)]) ** 2, f"{name}_squares")
 
 
 def variance(
@@ -122,5 +118,5 @@ def variance(
     if not isinstance(correction, Real | Value):
         raise Error(f"correction must be a number, not {describe(correction)}")
     rows = Rows(x, axis)
-    squares, count = moments(rows, x.__getitem__, name)[1], maths.maximum(rows.length - correction, 0)
+    squares, count = moments(rows, x, name)[1], maths.maximum(rows.length - correction, 0)
     return rows.per_row(lambda row: convert(squares[row] / count, float_type(x.dtype)), name, keepdims)

@@ -88,8 +88,7 @@ class Split:
                     return self._views.update(lowered)
                 return self._region.members.update(dict.fromkeys(lowered))
             except Unsupported as reason:
-                described = f"{node.target} ({reason})" if str(reason) else str(node.target)
-                self.lacking.setdefault(described, []).append(node)
+                self.lacking.setdefault(reason.about(node), []).append(node)
         ends_region = node.op == "output" or is_mutation(node)
         if ends_region or not self._region.members.keys().isdisjoint(self._needs(node.all_input_nodes)):
             self._steps.append(self._region)
@@ -147,10 +146,9 @@ class Split:
 
     def _lower(self, node: Node) -> list[Node]:
         """Return the node, and those that pick its results."""
-        self._region.lower(node)
         parts = [user for user in node.users if user.target is operator.getitem]
-        for part in parts:
-            self._region.lower(part)
+        for each in (node, *parts):
+            self._region.values[each] = self._region.lowered(each)
         self._lowered.update(parts)
         return [node, *parts]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import operator
 import warnings
@@ -16,22 +17,19 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from lightsched import te
-from lightsched.analysis.verify import verify
 from lightsched.errors import Error
-from lightsched.frontend.builder.assembly import assemble
-from lightsched.frontend.builder.tensor import Tensor
 from lightsched.frontend.names import Names
 from lightsched.frontend.value import as_value, cast
 from lightsched.ir.dtypes import FLOATS
-from lightsched.ir.function import Function, Parameter
+from lightsched.ir.function import Function
 from lightsched.pytorch.export.sizes import compute_number, name_sizes, ranges_of_symbols_only, requirements
 from lightsched.pytorch.fakes import SYMBOLIC, Unsupported, dtype_name, fake_of, memory_order
 from lightsched.pytorch.inspection import describe_lacking
 from lightsched.pytorch.lowering import attention as lower_attention
-from lightsched.pytorch.lowering.arrays import Array, copied, same_shape
+from lightsched.pytorch.lowering.arrays import Array, copied
 from lightsched.pytorch.lowering.bit_casts import move_packed_halves_as_integers
-from lightsched.pytorch.lowering.checks import Checked, is_assert
-from lightsched.pytorch.lowering.node import decompositions, lower
+from lightsched.pytorch.lowering.checks import is_assert
+from lightsched.pytorch.lowering.graph import GraphLowering, decompositions
 from lightsched.pytorch.lowering.table import arguments_of, aten
 from lightsched.pytorch.passes import resizing
 from lightsched.pytorch.passes.complex_pairs import split_complex_numbers
@@ -43,8 +41,7 @@ def function_of(exported: ExportedProgram) -> Function:
     program = _decomposed(exported)
     symbols = Symbols(program.graph)
     name_sizes(exported, program, symbols)
-    lowering = _Lowering(program, symbols)
-    return attrs.evolve(lowering.function(), requires=requirements(exported, program, symbols))
+    return attrs.evolve(_WholeProgram(program, symbols).lower(), requires=requirements(exported, program, symbols))
 
 
 def _decomposed(exported: ExportedProgram) -> ExportedProgram:
@@ -104,16 +101,14 @@ def _for_floats(rule: Any) -> Any:
     return lambda x, *arguments: rule(x, *arguments) if x.is_floating_point() else NotImplemented
 
 
-class _Lowering:
+class _WholeProgram(GraphLowering):
     def __init__(self, program: ExportedProgram, symbols: Symbols) -> None:
-        self._program, self._symbols = program, symbols
-        self._values: dict[Node, Any] = {}
-        self._names = Names()
-        self._inputs: dict[str, Any] = {}  # placeholders and sizes, by parameter name
+        super().__init__(symbols, Names())
+        self._program = program
         self._bound: dict[str, host.HostArray] = {}
         self._name_of_target: dict[str, str] = {}  # for each input that the program changes
 
-    def function(self) -> Function:
+    def lower(self) -> Function:
         signature, graph = self._program.graph_signature, self._program.graph
         changed = {spec.target for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT}
         inputs = zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
@@ -126,10 +121,10 @@ class _Lowering:
         for_results = set(_needed(graph, [graph.output_node()]))
         for node in _needed(graph, [graph.output_node(), *filter(is_assert, graph.nodes)]):
             try:
-                self._values[node] = self._lower(node) if node in for_results else self._lower_for_check(node)
+                self.values[node] = self._lower(node) if node in for_results else self._lower_for_check(node)
             except Unsupported as reason:
-                lacking.setdefault(f"{node.target} ({reason})" if str(reason) else str(node.target), []).append(node)
-                self._values[node] = self._stand_in(fake_of(node))
+                lacking.setdefault(reason.about(node), []).append(node)
+                self.values[node] = self._stand_in(fake_of(node))
             except _NoStandIn:
                 pass
         if lacking:
@@ -142,33 +137,30 @@ class _Lowering:
     def _take(self, node: Node, spec: Any, changed: set[str | None]) -> None:
         fake, target = fake_of(node), spec.target or node.name
         if isinstance(fake, torch.SymInt):
-            self._values[node] = self._inputs[self._names.claim(target)] = self._symbols.size(fake)
+            self.values[node] = self.parameters[self.names.claim(target)] = self.symbols.size(fake)
             return
         if not isinstance(fake, torch.Tensor):
             if spec.kind != InputKind.USER_INPUT or isinstance(fake, SYMBOLIC):
                 raise Unsupported(f"it is a {spec.kind.name.lower()} of type {type(fake).__name__}")
-            self._values[node] = fake  # export has fixed its value
+            self.values[node] = fake  # export has fixed its value
             return
         if spec.kind != InputKind.USER_INPUT and not node.users and target not in changed:
             return
         if fake.layout != torch.strided or type(fake) not in (torch.Tensor, torch._subclasses.FakeTensor):
             raise Unsupported("it is not a plain dense tensor")
-        name, shape, order = self._names.claim(target), self._symbols.shape(fake.shape), memory_order(fake)
+        name, order = self.names.claim(target), memory_order(fake)
         dtype, weight = dtype_name(fake.dtype), None if target in changed else self._weight(spec)
         if weight is None:
-            self._inputs[name] = placeholder = te.placeholder(shape, dtype, name)
             self._name_of_target[target] = name
-            array = Array.row_major(placeholder)
-            # Operators that depend on strides see those that were traced.
-            self._values[node] = (
-                array if order == array.order else copied(array, shape, dtype, order, f"{name}_laid_out")
-            )
-        elif not shape:
-            self._values[node] = Array.row_major(te.compute((), lambda: te.const(weight.item(), dtype), name))
+            array = self.placeholder(name, fake, tuple(range(fake.ndim)))
+            if order != array.order:  # operators that depend on strides see those that were traced
+                array = copied(array, array.shape, dtype, order, f"{name}_laid_out")
+        elif fake.ndim == 0:
+            array = Array.row_major(te.compute((), lambda: te.const(weight.item(), dtype), name))
         else:
-            self._inputs[name] = te.placeholder([shape[d] for d in order], dtype, name)
             self._bound[name] = host.as_numpy(name, weight.detach().cpu()).transpose(order)
-            self._values[node] = Array(self._inputs[name], order)
+            array = self.placeholder(name, fake, order)
+        self.values[node] = array
 
     def _weight(self, spec: Any) -> torch.Tensor | None:
         """None for one of the user's inputs, and for a weight of a model that was exported without values."""
@@ -177,8 +169,8 @@ class _Lowering:
         weight = self._program.state_dict.get(spec.target, self._program.constants.get(spec.target))
         return None if weight.is_meta or isinstance(weight, torch._subclasses.FakeTensor) else weight
 
-    def _value_of(self, node: Node) -> Any:
-        if (value := self._values.get(node, _NoStandIn)) is _NoStandIn:
+    def value_of(self, node: Node) -> Any:
+        if (value := self.values.get(node, _NoStandIn)) is _NoStandIn:
             raise _NoStandIn
         return value
 
@@ -186,82 +178,53 @@ class _Lowering:
         fake = fake_of(node)
         if node.op == "get_attr":
             return None  # a branch or a loop's body, whose user is refused
-        if node.target is operator.getitem:
-            return self._value_of(node.all_input_nodes[0])[node.args[1]]
-        if isinstance(fake, int | float):
-            return fake
-        if isinstance(fake, torch.SymInt) and (size := self._symbols.size_or(fake, None)) is not None:
-            return size
-        if isinstance(fake, SYMBOLIC):
-            return compute_number(node, self._value_of)
-        return lower(node, self._symbols, self._value_of)
+        if node.target is not operator.getitem and isinstance(fake, (int, float, *SYMBOLIC)):
+            return compute_number(node, self.value_of) if (number := self.known_number(fake)) is None else number
+        return self.lowered(node)
 
     def _lower_for_check(self, node: Node) -> Any:
         """A check runs on the device, so the numbers that it takes from tensors need not reach the host."""
         if node.target in (aten._local_scalar_dense.default, aten.item.default):
-            array = self._value_of(node.all_input_nodes[0])
+            array = self.value_of(node.all_input_nodes[0])
             wide = "float64" if array.dtype in FLOATS else "bool" if array.dtype == "bool" else "int64"
             return cast(array[(0,) * array.ndim], wide)
         if node.target in (operator.and_, operator.or_):
-            return node.target(*map(as_value, map_arg(node.args, self._value_of)))  # type: ignore[operator]
+            return node.target(*map(as_value, map_arg(node.args, self.value_of)))  # type: ignore[operator]
         if node.target is torch.sym_not:
-            return ~as_value(self._value_of(node.all_input_nodes[0]))
+            return ~as_value(self.value_of(node.all_input_nodes[0]))
         return self._lower(node)
 
     def _stand_in(self, fake: Any) -> Any:
         """Something in place of a result that we lack, so that one error can name every such operator."""
         if isinstance(fake, tuple | list):
-            parts = [self._stand_in(part) for part in fake]
-            return _NoStandIn if any(part is _NoStandIn for part in parts) else parts
-        if not isinstance(fake, torch.Tensor):
-            return _NoStandIn
-        try:
-            shape, order = self._symbols.shape(fake.shape), memory_order(fake)
-            return Array(te.placeholder([shape[d] for d in order], dtype_name(fake.dtype), "lacking"), order)
-        except Unsupported:
-            return _NoStandIn
+            return [*map(self._stand_in, fake)]
+        with contextlib.suppress(Unsupported):
+            if isinstance(fake, torch.Tensor):
+                return self.placeholder("lacking", fake, memory_order(fake))
+        return _NoStandIn
 
     def _assemble(self, results: Any) -> Function:
         specs = self._program.graph_signature.output_specs
         own_names = _leaf_names(self._program.call_spec.out_spec, "")
-        outputs: dict[str, Tensor] = {}
-        updates: dict[str, str] = {}  # the output that is each input's new value
+        returned: list[str] = []
+        updated: list[str] = []
         for spec, result in zip(specs, results, strict=True):
-            is_update = spec.kind != OutputKind.USER_OUTPUT
-            wanted = f"{spec.target}_new" if is_update else next(own_names)
-            if result is not None:
-                name = self._names.claim(wanted)
-                old = self._inputs[self._name_of_target[spec.target]] if is_update else None
-                outputs[name] = self._stored(self._values[result] if isinstance(result, Node) else result, old, outputs)
-                updates |= {self._name_of_target[spec.target]: name} if is_update else {}
-        checks = [value for value in self._values.values() if isinstance(value, Checked)]
-        function = assemble(self._inputs | outputs, "forward", checks)
-        by_name = {p.name: p for p in function.parameters}
-        parameters: list[Parameter] = [
-            attrs.evolve(p, output=by_name[updates[p.name]].output) if p.name in updates else p
-            for p in function.parameters
-            if p.name not in updates.values()
-        ]
-        returns = (*(name for name in outputs if name not in updates.values()), *updates)
-        function = attrs.evolve(function, parameters=tuple(parameters), bound=self._bound, returns=returns)
-        # The sizes that export allows may be too few for our search for overruns to find them.
-        verify(function, checks_bounds=not function.dims)
-        return function
+            wanted = next(own_names) if spec.kind == OutputKind.USER_OUTPUT else None
+            if result is None:
+                continue
+            value = _as_array(self.values[result] if isinstance(result, Node) else result)
+            name = self._name_of_target[spec.target] if wanted is None else self.names.claim(wanted)
+            like = self.parameters.get(name, value)
+            tensor = self.stored(value, like, range(like.ndim), f"{value.tensor.name}_output")
+            self.parameters[name] = (like, tensor) if wanted is None else tensor
+            (updated if wanted is None else returned).append(name)
+        return attrs.evolve(self.function("forward"), bound=self._bound, returns=(*returned, *updated))
 
-    def _stored(self, value: Any, old: Tensor | None, taken: dict[str, Tensor]) -> Tensor:
-        """A stage of its own, in row-major order. The new value of an input has the shape and the type of the `old`."""
-        if not isinstance(value, Array):
-            number = (
-                te.const(value, "float64" if isinstance(value, float) else "int64")
-                if type(value) in (int, float)
-                else value
-            )
-            return te.compute((), lambda: as_value(number), "number")
-        like: Any = value if old is None else old
-        is_free = not value.is_input and not any(value.tensor is other for other in taken.values())
-        if is_free and value.is_row_major and value.dtype == like.dtype and same_shape(value.shape, like.shape):
-            return value.tensor
-        return copied(value, like.shape, like.dtype, range(like.ndim), f"{value.tensor.name}_output").tensor
+
+def _as_array(value: Any) -> Array:
+    if type(value) in (int, float):
+        value = te.const(value, "float64" if isinstance(value, float) else "int64")
+    return value if isinstance(value, Array) else Array.row_major(te.compute((), lambda: as_value(value), "number"))
 
 
 class _NoStandIn(Exception):

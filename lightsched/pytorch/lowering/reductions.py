@@ -11,12 +11,13 @@ import torch
 
 from lightsched import ops, te
 from lightsched.frontend.builder.tensor import Tensor
+from lightsched.frontend.ops.norms import group_norm_and_statistics, row_norm
 from lightsched.frontend.ops.reductions import Rows
 from lightsched.frontend.ops.scans import running
 from lightsched.frontend.value import Value, convert
 from lightsched.ir.dtypes import compute_type
-from lightsched.pytorch.fakes import Unsupported
-from lightsched.pytorch.lowering.arrays import Array, resized
+from lightsched.pytorch.fakes import Unsupported, tensors_of
+from lightsched.pytorch.lowering.arrays import Array, is_empty, reshaped, resized
 from lightsched.pytorch.lowering.table import Call, aten, lowers
 
 
@@ -130,20 +131,26 @@ def _sized_for(x: Array, axes: Sequence[int], parameter: Array | None) -> Array:
     return x if parameter is None else resized(x, dict(zip(axes, parameter.shape, strict=True)))
 
 
+def _with_statistics(call: Call, result: Array | Tensor, *statistics: Tensor) -> Any:
+    """Eager's statistics of an empty tensor differ from one device to another."""
+    shapes = (call.symbols.shape(fake.shape) for fake in tensors_of(call.node)[1:])
+    saved = (reshaped(Array.row_major(each), next(shapes), f"{each.name}_saved") for each in statistics)
+    return result, *([None] * len(statistics) if is_empty(call.shape) else saved)
+
+
 @lowers(aten.native_layer_norm.default)
 def _layer_norm(call: Call, x: Array, shape: list[Any], weight: Array | None, bias: Array | None, eps: Any) -> Any:
     axes = range(x.ndim - len(shape), x.ndim)
     x = _sized_for(x, axes, weight or bias)
-    return ops.layer_norm(x.logical, _optional(weight), _optional(bias), axes, eps, call.name), None, None
+    return _with_statistics(call, *row_norm(x.logical, _optional(weight), _optional(bias), axes, eps, call.name, True))
 
 
 @lowers(aten._fused_rms_norm.default)
 def _rms_norm(call: Call, x: Array, shape: list[Any], weight: Array | None, eps: Any) -> Any:
     axes = range(x.ndim - len(shape), x.ndim)
     eps = torch.finfo(getattr(torch, compute_type(call.dtype))).eps if eps is None else eps
-    return ops.rms_norm(
-        _sized_for(x, axes, weight).logical, _optional(weight), axis=axes, eps=eps, name=call.name
-    ), None
+    x = _sized_for(x, axes, weight)
+    return _with_statistics(call, *row_norm(x.logical, _optional(weight), None, axes, eps, call.name, False))
 
 
 @lowers(aten.native_group_norm.default)
@@ -152,10 +159,10 @@ def _group_norm(call: Call, x: Array, weight: Array | None, bias: Array | None, 
     x = _sized_for(x, [1], weight or bias)
     # On the tensor as it is stored, because the operator's last stage is only a view.
     stored = x if x.position(0) == 0 else Array.row_major(x.logical)
-    result = ops.group_norm(
+    result, *statistics = group_norm_and_statistics(
         stored.tensor, groups, _optional(weight), _optional(bias), stored.position(1), eps, call.name
     )
-    return Array(result, stored.order), None, None
+    return _with_statistics(call, Array(result, stored.order), *statistics)
 
 
 @lowers(aten._native_batch_norm_legit_no_training.default)

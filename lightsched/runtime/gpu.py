@@ -24,6 +24,8 @@ from lightsched.runtime.program import Program
 from lightsched.runtime.signature import Parameter
 
 MAX_REMEMBERED_CALLS = 4096
+# A kernel's function, its grid and block, where its arguments lie among a call's values, and its shared bytes.
+ReadyLaunch = tuple[Any, tuple[int], tuple[int], Sequence[int], int]
 
 
 @attrs.frozen(kw_only=True)
@@ -33,14 +35,19 @@ class Prepared:
     plan: CallPlan
     ordinal: int
     library: Library
-    layouts: list[Layout | None]  # None for an output that we allocate
+    layouts: Sequence[Layout | None]  # None for an output that we allocate
     allocations: Sequence[tuple[int, tuple[int, ...], str]]  # position, shape and type of those outputs
     strided: frozenset[int]
     close_calls: list[tuple[int, int, int, int]]  # two arrays may overlap if their addresses differ by low to high
-    launches: list[tuple[Any, tuple[int], tuple[int], tuple[int, ...], int]]  # function, grid, block, slots, shared
+    launches: list[ReadyLaunch]
     first_copies: list[tuple[int, ...]]  # launch, input and output: it is skipped if the two are one memory
     overlap_verdicts: dict[tuple[Any, ...], frozenset[int]] = attrs.Factory(dict)  # by addresses
     copies: dict[tuple[int, int], tuple[Any, ...]] = attrs.Factory(dict)  # by position and address modulo 16
+
+
+def _launch_kernels(launches: Sequence[ReadyLaunch], values: Sequence[Any], stream: Any) -> None:
+    for function, grid, block, slots, shared_bytes in launches:
+        function(grid, block, tuple([values[slot] for slot in slots]), shared_mem=shared_bytes, stream=stream)
 
 
 def common_place(names: Sequence[str], arrays: Sequence[Any]) -> int | None:
@@ -111,7 +118,7 @@ class GpuRunner:
             current = library.current_stream(ordinal)
             if current.ptr > 1 and current.is_capturing():
                 raise Error("a call on host arrays waits for its results, so it cannot be captured in a graph")
-            prepared = self._prepare_launches(plan, ordinal, library, [None] * len(self._parameters))
+            prepared = self._prepare_launches(plan, ordinal, library)
             uploaded = [cupy.asarray(host.as_bytes(array)) for array in inputs]
             outputs = range(self._first_output, len(self._parameters))
             allocations = [(position, (plan.nbytes[position],), "uint8") for position in outputs]
@@ -175,8 +182,7 @@ class GpuRunner:
         if prepared.first_copies:
             skipped = {launch for launch, old, new in prepared.first_copies if addresses[old] == addresses[new]}
             launches = [launch for position, launch in enumerate(launches) if position not in skipped]
-        for function, grid, block, slots, shared_bytes in launches:
-            function(grid, block, tuple([values[slot] for slot in slots]), shared_mem=shared_bytes, stream=stream)
+        _launch_kernels(launches, values, stream)
 
     def set_up_again(self) -> None:
         """Prepare changed constants in the memory that they have, since captured graphs hold its addresses."""
@@ -197,7 +203,7 @@ class GpuRunner:
     def _prepare_constants(self, lasting: dict[int, Any], ordinal: int, stream: Any) -> list[int]:
         """Fill the buffers that calls read, and add them to `lasting`. It waits, since calls may use any stream."""
         cupy, library, plan = self.context.cupy, self.context.cupy_library, CallPlan.of_setup(self.routine)
-        launches = self._prepare_launches(plan, ordinal, library, [None] * len(self._parameters)).launches
+        prepared = self._prepare_launches(plan, ordinal, library)
         held = set(self.routine.held)
 
         def memory(i: int) -> Any:
@@ -219,9 +225,7 @@ class GpuRunner:
                 workspace, base = library.empty((plan.workspace_bytes,), "uint8", ordinal)
         first_temporary = len(self.routine.buffers) - len(plan.offsets)
         addresses = [arrays[i].data.ptr if i in arrays else 0 for i in range(first_temporary)]
-        values = plan.values(addresses + [base + at for at in plan.offsets], (), self.context.encode_tensor_map)
-        for function, grid, block, slots, shared_bytes in launches:
-            function(grid, block, tuple([values[slot] for slot in slots]), shared_mem=shared_bytes, stream=stream)
+        self._enqueue(prepared, list(addresses), base, (), stream)
         stream.synchronize()
         del workspace, arrays
         pool.free_all_blocks()
@@ -237,10 +241,12 @@ class GpuRunner:
             to_strides, from_strides = sides if is_input else sides[::-1]
             copy = strided.plan_copy(layout.shape, to_strides, from_strides, layout.itemsize, view % 16)
             kernels = self.context.load(prepared.ordinal, self.program.arch, {strided.KERNEL: copy.source})
-            prepared.copies[key] = kernels[strided.KERNEL].function, (copy.blocks,), copy.arguments
-        function, grid, arguments = prepared.copies[key]
+            slots = range(2 + len(copy.arguments))
+            launch = kernels[strided.KERNEL].function, (copy.blocks,), (strided.THREADS,), slots, 0
+            prepared.copies[key] = [launch], copy.arguments
+        launches, arguments = prepared.copies[key]
         to, source = (dense, view) if is_input else (view, dense)
-        function(grid, (strided.THREADS,), (np.uint64(to), np.uint64(source), *arguments), shared_mem=0, stream=stream)
+        _launch_kernels(launches, (np.uint64(to), np.uint64(source), *arguments), stream)
 
     def _snapshots(self, prepared: Prepared, addresses: tuple[Any, ...]) -> frozenset[int]:
         """Refuse real overlaps. Return the inputs that are their own outputs, which kernels must read from a copy."""
@@ -325,7 +331,7 @@ class GpuRunner:
             return self._prepare_launches(plan, ordinal, self._library_for(arrays), layouts)
 
     def _prepare_launches(
-        self, plan: CallPlan, ordinal: int, library: Library, layouts: list[Layout | None]
+        self, plan: CallPlan, ordinal: int, library: Library, layouts: Sequence[Layout | None] = ()
     ) -> Prepared:
         # Every variant is loaded at once, so that no later size stalls a serving loop or a capture.
         kernels = self.context.load(ordinal, self.program.arch, self.program.kernels)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from lightsched.target.atoms import peak_flops
 from lightsched.target.target import Target
 
 
@@ -33,5 +34,5 @@ def launch_seconds(
         target.l2_bandwidth, sms * costs.sm_bytes_per_cycle * target.clock_hz
     )
     moving = max(memory_seconds(target, byte_count), through_l2)
-    computing = operations / (target.peak_flops(math) * sms / target.sms)
+    computing = operations / (peak_flops(target, math) * sms / target.sms)
     return costs.launch_seconds + costs.memory_latency / target.clock_hz + costs.overlapped(moving, computing)

@@ -12,7 +12,6 @@ from lightsched.target.arch import Arch, Feature
 from lightsched.target.costs import CostParameters
 
 REGISTERS_PER_SM = 65536
-_TENSOR_RATES = {"float16": 1.0, "bfloat16": 1.0, "int8": 2.0, "fp8": 2.0, "tf32": 0.5}  # as multiples of float16's
 
 
 def _positive(_: Any, field: attrs.Attribute[Any], value: Any) -> None:
@@ -74,10 +73,6 @@ class Target:
 
     def has(self, feature: Feature) -> bool:
         return feature in Arch.named(self.arch).features
-
-    def peak_flops(self, math: str) -> float:
-        """The rate of the tensor cores for operands of this type, or for "fma" that of the float32 units."""
-        return self.tensor_flops * _TENSOR_RATES[math] if math in _TENSOR_RATES else self.fma_flops
 
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> tuple[int, str]:
         """How many blocks an SM holds at once, and what sets that, as in NVIDIA's occupancy calculator."""

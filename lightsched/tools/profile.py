@@ -22,6 +22,7 @@ from lightsched.runtime.sim import SimulatedCall
 from lightsched.schedule.result import Schedule
 from lightsched.simulator import Counters, Figures
 from lightsched.target import Target
+from lightsched.target.atoms import peak_flops
 from lightsched.tools import sampling
 
 _SAMPLE_WORK = 6e7  # see `sampling` for the unit
@@ -99,7 +100,7 @@ def _record(call: SimulatedCall, step: Step, counters: Counters, target: Target)
     written = sum(plan.nbytes[b] for b in step.launch.buffers if b in step.launch.writes)
     readable = sum(plan.nbytes[b] for b in step.launch.buffers) - written
     moved = written + min(readable, round(total.load_sectors * SECTOR_BYTES * scale))
-    times = {"memory": moved / target.memory_bandwidth, "compute": operations / target.peak_flops(launch.origin.math)}
+    times = {"memory": moved / target.memory_bandwidth, "compute": operations / peak_flops(target, launch.origin.math)}
     bound = max(times, key=times.__getitem__)
     return {
         "function": plan.routine.name,

@@ -11,8 +11,8 @@ from lightsched.ir.expr import ONE, Expr
 from lightsched.kernels.attention.hooks import Split
 from lightsched.kernels.gemm.loaders import Loader
 from lightsched.plan import Launch
-from lightsched.rules.common.math import Math
 from lightsched.rules.matmul.choices import PassedOver
+from lightsched.target.atoms import MmaAtom
 
 
 @attrs.frozen
@@ -41,7 +41,7 @@ class AttentionChoices:
     rows: Expr  # queries, times the heads that share their keys
     keys: Expr
     head: tuple[int, int]  # of queries and keys, and of values
-    math: Math
+    math: MmaAtom
     candidate: Candidate
     skips_keys: bool
     splits: Expr

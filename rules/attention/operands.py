@@ -15,7 +15,8 @@ from lightsched.ir.expr import MAX_DIM, Buffer, Expr, axis, less
 from lightsched.kernels.attention.mma_sync import pitch_of
 from lightsched.rules.attention.problem import AttentionProblem
 from lightsched.rules.common.loads import OperandLoad, choose_load
-from lightsched.rules.common.math import Math
+from lightsched.rules.common.math import as_element
+from lightsched.target.atoms import TF32, MmaAtom
 
 
 @attrs.frozen
@@ -57,13 +58,13 @@ def load_queries(problem: AttentionProblem, pitch: int) -> OperandLoad:
     return choose_load(Matrix(query, form.batch, form.rows, (padded,)), _reading(problem.qk_math), problem.target)
 
 
-def _element(operand: Expr, math: Math) -> Expr:
-    return as_copy(lower(math.element(operand, math.b_type)))
+def _element(operand: Expr, math: MmaAtom) -> Expr:
+    return as_copy(lower(as_element(operand, math.b_type)))
 
 
-def _reading(math: Math) -> Math:
+def _reading(math: MmaAtom) -> MmaAtom:
     """Lines of float32 must run along K, whichever units multiply them."""
-    return attrs.evolve(math, name="tf32") if math.name == "fma" else math
+    return math if math.uses_tensor_cores else TF32
 
 
 def _padded(value: Expr, head: Sequence[Expr], length: int) -> tuple[Expr, Expr]:
@@ -73,7 +74,7 @@ def _padded(value: Expr, head: Sequence[Expr], length: int) -> tuple[Expr, Expr]
 
 
 def _operand(
-    problem: AttentionProblem, name: str, value: Expr, head: tuple[Expr, ...], math: Math, is_reread: bool
+    problem: AttentionProblem, name: str, value: Expr, head: tuple[Expr, ...], math: MmaAtom, is_reread: bool
 ) -> Operand:
     direct = Operand(_load(problem, value, head, math), value, head)
     if not is_reread or direct.load.is_ideal:
@@ -94,7 +95,7 @@ def _instructions(load: OperandLoad) -> float:
     return load.instructions / load.loader.width
 
 
-def _load(problem: AttentionProblem, value: Expr, head: Sequence[Expr], math: Math) -> OperandLoad:
+def _load(problem: AttentionProblem, value: Expr, head: Sequence[Expr], math: MmaAtom) -> OperandLoad:
     """To its loader this is an operand whose sum runs over the keys, as each KV tile brings new ones."""
     form = problem.form
     padded, value = _padded(value, head, pitch_of(volume(head).value))

@@ -15,7 +15,7 @@ from lightsched.analysis.index.invert import split_digits
 from lightsched.analysis.index.simplify import simplify
 from lightsched.analysis.index.vectors import VECTOR_BYTES, contiguous_start, varies, varies_with_any, widths_dividing
 from lightsched.analysis.match.attention import Attended
-from lightsched.analysis.match.contraction import factors_of, narrow
+from lightsched.analysis.match.contraction import factors_of
 from lightsched.analysis.match.masks import key_range, literals
 from lightsched.ir import dtypes
 from lightsched.ir.expr import TRUE, ZERO, Expr, axis, cast, const, slot
@@ -24,8 +24,9 @@ from lightsched.kernels.attention.hooks import MOST_KEYS, AttentionForm, Place, 
 from lightsched.kernels.attention.mma_sync import Head
 from lightsched.plan import Decline
 from lightsched.rules.attention.scores import plan_scores
-from lightsched.rules.common.math import Math
+from lightsched.rules.common.math import narrow_atom, wide_atom
 from lightsched.target import Target
+from lightsched.target.atoms import MmaAtom
 
 LONGEST_HEAD = 256
 _MOST_FACTORS = 6
@@ -43,8 +44,8 @@ class AttentionProblem:
     key: Expr
     value: Expr
     head: Head
-    qk_math: Math  # of the first product
-    pv_math: Math  # of the second, whose A operand is the weights
+    qk_math: MmaAtom  # of the first product
+    pv_math: MmaAtom  # of the second, whose A operand is the weights
     has_wide_weights: bool
     borders: tuple[Region, ...]
     target: Target
@@ -94,7 +95,7 @@ def prepare_problem(group: Group, found: Attended, target: Target) -> AttentionP
     form = _with_widest_stores(AttentionForm(*boxes, found.head_dim, key, scores, serial, total, stores, side_by_side))
 
     is_coarse = all(dtypes.size_of(store.buffer.dtype) < 4 for store in stores) or result.outputs[0].dtype != "float32"
-    qk_math, pv_math = _choose_math(q, k, v, found.weight_type != "float32" or is_coarse, target)
+    qk_math, pv_math = _choose_atoms(q, k, v, found.weight_type != "float32" or is_coarse, target)
     has_wide_weights = pv_math.element_bytes == 2 and found.weight_type not in (pv_math.b_type, "bfloat16")
     head = Head(*(-(-volume(box).value // 16) * 16 for box in (form.head_dim, form.columns)))
     name = result.outputs[0].name
@@ -154,12 +155,10 @@ def _with_widest_stores(form: AttentionForm) -> AttentionForm:
     return form
 
 
-def _choose_math(q: Expr, k: Expr, v: Expr, allows_16_bit_weights: bool, target: Target) -> tuple[Math, Math]:
+def _choose_atoms(q: Expr, k: Expr, v: Expr, allows_16_bit_weights: bool, target: Target) -> tuple[MmaAtom, MmaAtom]:
     """Tensor cores take both products or neither."""
-    halves = dtypes.HALVES if target.has("bfloat16") else ("float16",)
-    first = next((half for half in halves if narrow(q, half) and narrow(k, half)), None)
-    second = next((half for half in halves if narrow(v, half)), None)
+    first, second = narrow_atom(q, k, "float32", target), narrow_atom(v, v, "float32", target)
     if first and second and allows_16_bit_weights:
-        return Math(first, first, first, "float32"), Math(second, second, second, "float32")
-    both = Math("tf32" if target.tf32 and target.has("tf32") else "fma", "float32", "float32", "float32")
+        return first, second
+    both = wide_atom("float32", target)
     return both, both

@@ -13,8 +13,8 @@ from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr, JoinedBuffer
 from lightsched.ir.traverse import loads_in, postorder
 from lightsched.kernels.gemm.loaders import Loader, is_look_up
-from lightsched.rules.common.math import Math
 from lightsched.target import Target
+from lightsched.target.atoms import MmaAtom
 
 _PROBE_K_BYTES = 64  # any k-tile would do: vector proofs rest on the piece's width alone
 _SMALLEST_COPY = 4  # bytes that cp.async can move
@@ -42,7 +42,7 @@ class OperandLoad:
         return loader.is_async and is_whole and (self.instructions < 12 or is_joined)
 
 
-def choose_load(matrix: Matrix, math: Math, target: Target) -> OperandLoad:
+def choose_load(matrix: Matrix, math: MmaAtom, target: Target) -> OperandLoad:
     size = math.element_bytes
     widest, k = VECTOR_BYTES // size, _PROBE_K_BYTES // size
     fetches = loads_in([matrix.value])

@@ -10,8 +10,8 @@ import attrs
 from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, Expr
 from lightsched.kernels.gemm.loaders import Loader
-from lightsched.rules.common.math import Math
 from lightsched.target import Target
+from lightsched.target.atoms import MmaAtom
 
 
 @attrs.frozen(kw_only=True)
@@ -77,7 +77,8 @@ class Gemm:
 
     batch: Expr
     shape: tuple[Expr, ...]  # M, N and K
-    math: Math
+    math: MmaAtom
+    has_block_scales: bool
     planned_for: Mapping[str, int]
     loop: str
     config: Config

@@ -12,10 +12,10 @@ from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr
 from lightsched.ir.traverse import loads_in
 from lightsched.rules.common.loads import OperandLoad
-from lightsched.rules.common.math import Math
 from lightsched.rules.matmul.operands import Layout
 from lightsched.rules.matmul.problem import GemmProblem
 from lightsched.target import Target
+from lightsched.target.atoms import MmaAtom
 from lightsched.target.roofline import launch_seconds, memory_seconds
 
 
@@ -27,7 +27,7 @@ class GemmShape:
     m: int
     n: int
     k: int
-    math: Math
+    math: MmaAtom
     a: OperandLoad
     b: OperandLoad
     input_bytes: int  # distinct bytes of both operands
@@ -35,6 +35,11 @@ class GemmShape:
     can_split: bool
     k_is_known: bool
     row_groups: int = 0  # each with its own B
+    promotes: bool = False
+    scale_span: int | None = None
+
+    def scale_registers(self, warp_m: int, warp_n: int) -> int:
+        return 0 if self.scale_span is None else warp_m // 8 + (warp_n // 4 if self.scale_span == 1 else 3)
 
     @staticmethod
     def of(problem: GemmProblem, layout: Layout) -> GemmShape:
@@ -51,7 +56,22 @@ class GemmShape:
         )
         outputs += _bytes_read([store.value for store in problem.stores], sizes, batch * m * n) // (batch * m * n)
         is_known = extents[3].op == "const"
-        return GemmShape(batch, m, n, k, problem.math, a, b, inputs, outputs, problem.can_split, is_known, row_groups)
+        return GemmShape(
+            batch,
+            m,
+            n,
+            k,
+            problem.math,
+            a,
+            b,
+            inputs,
+            outputs,
+            problem.can_split,
+            is_known,
+            row_groups,
+            problem.promotes,
+            problem.scale_span,
+        )
 
     @property
     def results(self) -> int:

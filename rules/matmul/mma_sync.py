@@ -118,7 +118,7 @@ class MmaSync:
 def _configs(shape: GemmShape, target: Target, tiles: Sequence[MmaTile]) -> Iterator[Config]:
     """Every legal choice."""
     accumulator_bytes = dtypes.size_of(shape.math.accumulator_type)
-    own_tiles = PROMOTING_TILES if shape.math.promotes else TENSOR_CORE_TILES
+    own_tiles = PROMOTING_TILES if shape.promotes else TENSOR_CORE_TILES
     for tile in tiles or (own_tiles if shape.math.uses_tensor_cores else FMA_TILES):
         registers = _registers(shape, tile)
         if registers > _MOST_REGISTERS or tile.threads > target.threads_per_block:
@@ -126,7 +126,7 @@ def _configs(shape: GemmShape, target: Target, tiles: Sequence[MmaTile]) -> Iter
         if not tiles and (tile.block_m >= 4 * max(shape.m, 32) or tile.block_n >= 4 * max(shape.n, 32)):
             continue
         block_k = tile.k_bytes // shape.math.element_bytes
-        if shape.math.promotes and block_k > SCALE_BLOCK:
+        if shape.promotes and block_k > SCALE_BLOCK:
             continue
         for stages in _stage_counts(shape, tile, max(ceil_div(shape.k, block_k), 1), target):
             shared = tile.shared_bytes(stages, accumulator_bytes)
@@ -149,7 +149,7 @@ def _copies(load: OperandLoad, outer: int, tile: MmaTile, element_bytes: int) ->
 
 def _registers(shape: GemmShape, tile: MmaTile) -> float:
     accumulators = tile.warp_m * tile.warp_n * dtypes.size_of(shape.math.accumulator_type) // 128
-    accumulators += shape.math.promotes * accumulators + shape.math.scale_registers(tile.warp_m, tile.warp_n)
+    accumulators += shape.promotes * accumulators + shape.scale_registers(tile.warp_m, tile.warp_n)
     fragments = (tile.warp_m + tile.warp_n) // 2 if shape.math.uses_tensor_cores else 2 * tile.warp_m + tile.warp_n
     sides = ((shape.a, tile.block_m), (shape.b, tile.block_n))
     cursors = sum(
@@ -190,7 +190,7 @@ class _KTileCost:
         else:
             loads = tile.warps * (tile.warp_m / 4 + tile.warp_n / 8) * tile.k_bytes / 16
             instructions, shared = multiplies / 32 + loads, 2 * loads
-        instructions += 20 * tile.warps + shape.math.promotes * tile.block_m * tile.block_n / 32
+        instructions += 20 * tile.warps + shape.promotes * tile.block_m * tile.block_n / 32
         global_bytes = exposed = 0.0
         filled = shape.k / (ceil_div(shape.k, k) * k)
         for load, outer, extent in ((shape.a, tile.block_m, shape.m), (shape.b, tile.block_n, shape.n)):

@@ -23,8 +23,9 @@ from lightsched.ir.dtypes import HALVES
 from lightsched.ir.expr import ONE, ZERO, Buffer, Expr, axis, ceil_div, const, if_then_else, less, load, slot
 from lightsched.ir.traverse import loads_in, postorder, replace
 from lightsched.rules.common.loads import OperandLoad, choose_load
-from lightsched.rules.common.math import Math
+from lightsched.rules.common.math import as_element
 from lightsched.target import Target
+from lightsched.target.atoms import MmaAtom
 
 
 @attrs.frozen
@@ -50,7 +51,7 @@ class _KOrder:
     channel: Expr | None  # the contraction's axis that comes last, if its lines are whole vectors
 
 
-def find_layouts(group: Group, product: Contraction, math: Math, target: Target) -> list[Layout]:
+def find_layouts(group: Group, product: Contraction, math: MmaAtom, target: Target) -> list[Layout]:
     """Pairs of operands that agree on the order of the sum. The first needs no repack."""
     sides = [
         _Side(group, product, math, target, "a", product.a, product.rows, math.a_type),
@@ -99,7 +100,7 @@ def _below(index: Expr, limit: Expr) -> Expr:
 class _Side:
     group: Group
     product: Contraction
-    math: Math
+    math: MmaAtom
     target: Target
     name: str
     value: Expr
@@ -110,7 +111,7 @@ class _Side:
     repacks: int = attrs.field(init=False, default=0)
 
     def __attrs_post_init__(self) -> None:
-        self.element = self.math.element(self.value, self.dtype)
+        self.element = as_element(self.value, self.dtype)
         self.lowered = as_copy(lower(self.element))
 
     def operands(self, k: _KOrder) -> list[Operand]:
@@ -174,7 +175,7 @@ class _Side:
         ):
             return None
         source = load(window.value, [*others[:place], group_axis * channel.extent + padded, *others[place:]])
-        value = self.math.element(self.group.inline(replace(transform, {_hole(window): source})), self.dtype)
+        value = as_element(self.group.inline(replace(transform, {_hole(window): source})), self.dtype)
         buffer = self._scratch([axis.extent for axis in axes])
         store = Store(
             buffer, flatten(axes, buffer.shape), masked(as_copy(lower(value)), _below(padded, channel.extent))

@@ -91,7 +91,7 @@ class Packed:
         return target.has("wgmma") if self.tile_type is PackedWgmmaTile else target.has("cp.async")
 
     def candidates(self, problem: GemmProblem, tiles: Sequence[PackedTile]) -> list[Candidate] | str:
-        if problem.math.name not in dtypes.HALVES or problem.block_scales:
+        if problem.math.element_bytes != 2 or problem.block_scales:
             return []
         found: list[Candidate] = []
         reason = ""

@@ -19,7 +19,7 @@ from lightsched.kernels.gemm.epilogue import Resum, total_slot
 from lightsched.kernels.gemm.promotion import Promotion
 from lightsched.plan import Launch
 from lightsched.rules.common.delegation import delegate, preparing
-from lightsched.rules.common.math import Math, choose_math, may_be_coarse
+from lightsched.rules.common.math import choose_atom, may_be_coarse
 from lightsched.rules.fallback import Fallback
 from lightsched.rules.matmul.operands import Layout, find_layouts
 from lightsched.rules.matmul.rewrites.block_scales import promotion_for, scale_span, split_block_scales
@@ -29,6 +29,7 @@ from lightsched.rules.matmul.rewrites.zero_points import remove_zero_points
 from lightsched.rules.pointwise.serial import serial_reduction
 from lightsched.rules.reduction import Reduction
 from lightsched.target import Target
+from lightsched.target.atoms import MmaAtom
 
 
 @attrs.frozen
@@ -37,7 +38,7 @@ class GemmProblem:
 
     group: Group
     product: Contraction
-    math: Math
+    math: MmaAtom
     total: Expr  # the slot through which the stores read the sum
     stores: tuple[Store, ...]
     borders: tuple[Region, ...]
@@ -60,8 +61,16 @@ class GemmProblem:
         """How many matrices of results there are."""
         return ONE if self.row_groups else volume(self.product.batch)
 
+    @property
+    def promotes(self) -> bool:
+        return bool(self.block_scales or self.math.longest_sum)
+
+    @property
+    def scale_span(self) -> int | None:
+        return scale_span(self.product, self.block_scales) if self.block_scales else None
+
     def promotion(self, warp_n: int) -> Promotion | None:
-        return promotion_for(self.product, self.block_scales, warp_n) if self.math.promotes else None
+        return promotion_for(self.product, self.block_scales, warp_n) if self.promotes else None
 
 
 def prepare_problem(
@@ -81,7 +90,7 @@ def prepare_problem(
 
     product, scales = _without_scales(product, target)
     product, block_scales = _without_block_scales(product, target)
-    total = total_slot(choose_math(product.a, product.b, target).accumulator_type)
+    total = total_slot(choose_atom(product.a, product.b, target).accumulator_type)
     # The sum joins the initial value before it is rounded.
     result = cast(total, dtypes.compute_type(dtype))
     for scale in scales:
@@ -103,9 +112,7 @@ def prepare_problem(
         stores = tuple(Store(store.buffer, *map(row_groups.known, store.expressions)) for store in stores)
     if not (gate_axis or row_groups or _columns_are_contiguous(product, stores)):
         product = product.transposed()
-    chosen = choose_math(product.a, product.b, target, may_be_coarse(anchor.reduction, epilogue, target))
-    if block_scales:
-        chosen = attrs.evolve(chosen, scale_span=scale_span(product, block_scales))
+    chosen = choose_atom(product.a, product.b, target, may_be_coarse(anchor.reduction, epilogue, target))
     layouts = find_layouts(group, product, chosen, target)
     problem = GemmProblem(group, product, chosen, total, stores, epilogue.borders, layouts, target, resum)
     return attrs.evolve(problem, block_scales=block_scales, partner=partner, row_groups=row_groups), launches
@@ -131,17 +138,17 @@ def _plan_sums(sums: Group, note: str, target: Target) -> list[Launch]:
 
 def _without_block_scales(product: Contraction, target: Target) -> tuple[Contraction, tuple[Expr, ...]]:
     """The same for scales that change along K, which each k-tile's sums then take."""
-    math = choose_math(product.a, product.b, target)
+    math = choose_atom(product.a, product.b, target)
     found = split_block_scales(product) if math.a_type == "float32" else None
-    if found and choose_math(found[0].a, found[0].b, target).element_bytes < 4:
+    if found and choose_atom(found[0].a, found[0].b, target).element_bytes < 4:
         return found[0], tuple(found[1])
     return product, ()
 
 
 def _without_scales(product: Contraction, target: Target) -> tuple[Contraction, list[Expr]]:
     """Move factors such as BLAS's alpha from the operands to the sum, if they alone rule out tensor cores."""
-    if not choose_math(product.a, product.b, target).uses_tensor_cores:
+    if not choose_atom(product.a, product.b, target).uses_tensor_cores:
         (a, a_scales), (b, b_scales) = split_scale(product.a, product.k), split_scale(product.b, product.k)
-        if choose_math(a, b, target).uses_tensor_cores:
+        if choose_atom(a, b, target).uses_tensor_cores:
             return attrs.evolve(product, a=a, b=b), a_scales + b_scales
     return product, []

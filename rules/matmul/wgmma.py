@@ -63,7 +63,7 @@ class Wgmma:
 
     def candidates(self, problem: GemmProblem, tiles: Sequence[WgmmaTile]) -> list[Candidate] | str:
         target, (m, n, k) = problem.target, problem.extents()
-        if problem.math.name in ("tf32", "fma"):
+        if problem.math.by(self.name, target) is None:
             return f"it takes operands of 8 and 16 bits, and this product is in {problem.math.a_type}"
         if target.threads_per_block < THREADS:
             return f"it needs {THREADS} threads in a block, and the target allows {target.threads_per_block}"
@@ -128,7 +128,7 @@ class Wgmma:
             config.streams_output,
             has_heavy_epilogue=count_operations(epilogue.stores) > _LIGHT_OPERATIONS,
             promotion=problem.promotion(tile.block_n),
-            last_k_blocks=4 if problem.math.promotes else _last_k_blocks(work_tiles),
+            last_k_blocks=4 if problem.promotes else _last_k_blocks(work_tiles),
         )
         loads = _transfer(a, tile.cluster_n), _transfer(b, tile.cluster_m)
         return emit_wgmma(plan), Transfers(*loads, None if output else epilogue.width)

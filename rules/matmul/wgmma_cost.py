@@ -77,15 +77,15 @@ def wgmma_config(
     cursors = sum(load.registers * count for load, count in copies)
     registers = max(ceil_div(int(cursors) + _LOOP_REGISTERS, 16) * 16 + 8 if copies else 0, _LEAST_PRODUCER_REGISTERS)
     memory, held = _divide_memory(shape, tile, target), tile.accumulator_registers + _EPILOGUE_REGISTERS
-    if shape.math.promotes:  # one wgmma's sums and the scales, which are gone by the epilogue
-        promoting = tile.block_n // 2 + shape.math.scale_registers(tile.block_m // 8, tile.block_n) + _LOOP_REGISTERS
+    if shape.promotes:  # one wgmma's sums and the scales, which are gone by the epilogue
+        promoting = tile.block_n // 2 + shape.scale_registers(tile.block_m // 8, tile.block_n) + _LOOP_REGISTERS
         held = max(held, tile.accumulator_registers + promoting)
     if (
         memory is None
         or target.sms < tile.cluster
         or registers >= 168
         or consumer_registers(registers) < held
-        or (shape.math.promotes and tile.ping_pong)
+        or (shape.promotes and tile.ping_pong)
     ):
         return None
     return WgmmaConfig(
@@ -126,8 +126,10 @@ def wgmma_timer(shape: GemmShape, config: WgmmaConfig, target: Target) -> Timer:
 
     # One k-tile of one block, in cycles. Each wgmma reads its 64 rows of A and the whole of B.
     operations = 2 * tile.block_m * tile.block_n * config.block_k
-    math = operations * target.sms * target.clock_hz / target.peak_flops(shape.math.name)
-    promoting = shape.math.promotes * tile.block_m * tile.block_n / 128 * (2 if shape.math.scale_span == 1 else 1)
+    atom = shape.math.by("wgmma", target)
+    assert atom is not None
+    math = operations * target.sms * target.clock_hz / atom.flops(target)
+    promoting = shape.promotes * tile.block_m * tile.block_n / 128 * (2 if shape.scale_span == 1 else 1)
     lines = tile.block_m // 64 * (64 + tile.block_n) + costs.fill_share * (tile.block_m + tile.block_n)
     shared = lines * LINE_BYTES / costs.shared_bytes_per_cycle
     # Requests merge only where other tiles want the same boxes, so an operand that none shares counts in full.

@@ -19,8 +19,8 @@ from lightsched.analysis.normalise import normalise_stage
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Buffer, Expr, cast, const, if_then_else, load, unary
 from lightsched.ir.function import Combiner, Reduction, Stage
-from lightsched.rules.common.math import BYTE_TYPES
 from lightsched.rules.matmul.rewrites.rewrite import Rewrite
+from lightsched.target.atoms import BYTE_TYPES
 
 
 def remove_zero_points(product: Contraction) -> Rewrite | None:

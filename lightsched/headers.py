@@ -13,7 +13,7 @@ from lightsched.errors import Error
 
 _GUARD = "#pragma once\n"
 _INCLUDE = re.compile(r'^#include "([\w./]+)"$', re.MULTILINE)
-_NEEDS = re.compile(r"^// needs (\S+)$", re.MULTILINE)
+_NEEDS = re.compile(r'^// needs "(\S+)"$', re.MULTILINE)
 _PASTED = re.compile(r"^// ==== ((?:\w+/)?\w+\.cuh) ====\n(.*?)^// ==== end of \1 ====\n\n", re.MULTILINE | re.DOTALL)
 
 
@@ -45,7 +45,7 @@ def paste(includes: str) -> str:
             if name not in pasted:
                 content = without_includes(str(_installed(name)).removeprefix(_GUARD))
                 pasted[name] = f"// ==== {name} ====\n{content}// ==== end of {name} ====\n\n"
-        return _INCLUDE.sub(r"// needs \1", text)
+        return _INCLUDE.sub(r'// needs "\1"', text)
 
     comments = without_includes(includes)
     return "".join(pasted.values()) + comments

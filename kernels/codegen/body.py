@@ -17,6 +17,7 @@ from lightsched.ir import dtypes
 from lightsched.ir.dtypes import BOOL, INDEX, NARROW_FLOATS
 from lightsched.ir.expr import TRUE, ZERO, Buffer, Expr, JoinedBuffer, const, node, symbols_of
 from lightsched.ir.traverse import postorder
+from lightsched.kernels.codegen.names import form_of
 from lightsched.kernels.codegen.syntax import OR, STORED_TYPES, SUM, Text, literal, operation, to_floating, value_type
 
 _LONGEST_UNNAMED = 8  # operations on one line
@@ -62,6 +63,12 @@ class Body:
     def fresh(self, stem: str) -> str:
         self._taken[stem] += 1
         return f"{stem}{self._taken[stem] - 1}"
+
+    def fresh_for(self, value: Expr) -> str:
+        """A name that will be that of the stage which computes `value`."""
+        if value.dtype in (INDEX, BOOL):
+            return self.fresh("index" if value.dtype == INDEX else "ok")
+        return "${" + self.fresh(f"value__{form_of(value, {})}__") + "}"
 
     @contextmanager
     def scope(self, opening: str) -> Iterator[None]:
@@ -133,8 +140,7 @@ class Body:
             if guard is not TRUE:
                 code = f"{self.text(guard).within(OR)} ? {code} : {ctype}{{}}"
         else:
-            ctype, code = value_type(expr), self.text(expr).code
-            name = self.fresh({INDEX: "index", BOOL: "ok"}.get(expr.dtype, "t"))
+            ctype, code, name = value_type(expr), self.text(expr).code, self.fresh_for(expr)
         self.line(f"const {ctype} {name} = {code};")
         self.names[expr] = name
 

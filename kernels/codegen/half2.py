@@ -31,13 +31,13 @@ class Half2:
         if value not in self._done:
             if instruction := as_half2(value):
                 op, operands = instruction
-                self._done[value] = self._name(f"{op}_half2({', '.join(map(self.stored, operands))})")
+                self._done[value] = self._name(value, f"{op}_half2({', '.join(map(self.stored, operands))})")
             else:
                 self._done[value] = self._by_lane(value)
         return self._done[value]
 
-    def _name(self, code: str) -> str:
-        name = self.body.fresh("pair")
+    def _name(self, value: Expr, code: str) -> str:
+        name = self.body.fresh_for(value)
         self.body.line(f"const auto {name} = {code};")
         return name
 
@@ -48,9 +48,9 @@ class Half2:
         for part in postorder([value], lambda part: not is_pair(part)):
             if is_pair(part) and part not in self._variables:
                 pair = self.stored(part)
-                name = self._name(f"to_floats({pair})" if part.dtype in HALVES else pair)
+                name = self._name(part, f"to_floats({pair})" if part.dtype in HALVES else pair)
                 self._variables[part] = variable(name, part.dtype, self.lane)
-        value, name = replace(value, self._variables), self.body.fresh("pair")
+        value, name = replace(value, self._variables), self.body.fresh_for(value)
         self.body.line(f"Vec<{STORED_TYPES[value.dtype]}, 2> {name};")
         with self.body.lanes(self.lane, [value]):
             self.body.line(f"{name}[lane] = {self.body.stored(value)};")

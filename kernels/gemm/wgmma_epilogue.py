@@ -17,7 +17,7 @@ from lightsched.kernels.gemm.loaders import Loader
 def add_result(problem: Problem, epilogue: GemmEpilogue, a: Loader, b: Loader, column_inputs: Sequence[Expr]) -> None:
     """Add `result` and `column_inputs`."""
     (batch, row, column), lane, (store,) = epilogue.at_vector(a, b, 2)
-    held = {fetch: f"input{i}" for i, fetch in enumerate(column_inputs)}
+    held = {fetch: f"{problem.argument(fetch.value)}_v{i}" for i, fetch in enumerate(column_inputs)}
     fields = "".join(f"Vec<{STORED_TYPES[fetch.dtype]}, 2> {field}; " for fetch, field in held.items())
     problem.members(f"using Output = {STORED_TYPES[store.buffer.dtype]};", f"struct ColumnInputs {{ {fields}}};")
     names, place = {batch: "batch", row: "row", column: "column"}, parameter(column, "column")

@@ -15,10 +15,10 @@ from lightsched.analysis.index.vectors import VECTOR_BYTES, VectorAccess, varies
 from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, TRUE, ZERO, Buffer, Expr, axis, binary
 from lightsched.kernels.codegen.body import Body, variable
+from lightsched.kernels.codegen.names import Names, total_stem, value_stem
 from lightsched.kernels.codegen.problem import Problem, parameter
 from lightsched.kernels.codegen.syntax import STORED_TYPES, index_type, value_type
 from lightsched.kernels.pointwise.elementwise import Part, add_parts
-from lightsched.kernels.reduce.names import Names, total_stem, value_stem
 from lightsched.plan import Launch
 
 

@@ -1,26 +1,31 @@
-"""Symbols for kernels and their arguments.
+"""Symbols for kernels, their arguments and their values, and the comment that opens each kernel.
 
 A user's name reaches CUDA only as ASCII letters, digits and single underscores behind a prefix of
-ours, so it can be no keyword, macro or code.
+ours, so it can be no keyword, macro or code. In the comment it has no character that could end or continue a line.
 """
 
 from __future__ import annotations
 
 import re
+import textwrap
 import threading
 import unicodedata
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from string import Template
 
+from lightsched.frontend.names import Names
 from lightsched.ir.expr import Buffer
-from lightsched.ir.function import Function
+from lightsched.ir.function import Function, Stage
+from lightsched.ir.traverse import postorder
+from lightsched.kernels.codegen.names import VALUE_PLACEHOLDER, form_of, operation_of, stem_of
 from lightsched.kernels.source import Kernel
 from lightsched.plan import Argument, Launch, SymbolicTensorMap
 
 _LONGEST_WORD = 32
+_NOT_PROSE = re.compile(r"[^A-Za-z0-9 _,.:;()\[\]<>+*/%='-]|(?<===)=")  # a row of = marks a pasted header
 
 
 def _word(name: str) -> str:
@@ -54,27 +59,45 @@ class KernelTable:
             if key not in self._kernels:
                 symbol = f"{_word(function.name)}_{_word(launch.label)}_{len(self._kernels)}"
                 symbol = symbol if symbol[0].isalpha() else f"f{symbol}"
-                names = {f"arg{i}": name for i, name in enumerate(_argument_names(launch))}
-                heading = _wrap([_word(stage) for stage in stages])
+                own = {*stages}
+                names = _argument_names(launch) | _value_names(launch, [s for s in function.stages if s.name in own])
                 code = Template(launch.code).safe_substitute(names, kernel=symbol)
-                self._kernels[key] = Kernel(symbol, heading + code, launch.headers)
+                self._kernels[key] = Kernel(symbol, _heading(launch, stages) + code, launch.headers)
             return self._kernels[key]
 
 
 SHARED_KERNELS: ContextVar[KernelTable | None] = ContextVar("shared kernels", default=None)
 
 
-def _wrap(stages: list[str], per_line: int = 4) -> str:
-    return "".join(f"// {', '.join(stages[i : i + per_line])}\n" for i in range(0, len(stages), per_line))
+def _heading(launch: Launch, stages: Sequence[str]) -> str:
+    shapes = (", ".join(str(n.value) if n.op in ("const", "dim") else "*" for n in b.shape) for b in launch.writes)
+    written = ", ".join(f"{_word(b.name)}: {b.dtype}[{shape}]" for b, shape in zip(launch.writes, shapes, strict=True))
+    facts = [f"{', '.join(map(_word, stages))} -> {written}".strip(" ->"), *launch.all_notes()]
+    lines = (line for fact in facts for line in textwrap.wrap(_NOT_PROSE.sub("_", fact), 117, max_lines=4))
+    return "".join(f"// {line}\n" for line in lines)
 
 
-def _argument_names(launch: Launch) -> list[str]:
+def _value_names(launch: Launch, stages: Sequence[Stage]) -> dict[str, str]:
+    """A value is named after the one stage that has a part of its form, or else after its operation."""
+    inlined: dict[Buffer, str] = {}
+    owners: dict[str, set[str]] = defaultdict(set)
+    for stage in stages:
+        for part in postorder(stage.values, lambda part: part.op != "load"):
+            if part.op not in ("load", "cast"):
+                owners[form_of(part, inlined)].add(stage.name)
+        if stage.reduction:
+            owners["slot"].add(stage.name)
+        inlined |= dict.fromkeys(stage.outputs, "slot" if stage.reduction else operation_of(stage.values[0], inlined))
+    forms, names = dict(VALUE_PLACEHOLDER.findall(launch.code)), Names()
+    words = {form: min(owners[form]) if len(owners[form]) == 1 else stem_of(form) for form in forms.values()}
+    return {placeholder: names.claim(f"val_{_word(words[form])}") for placeholder, form in forms.items()}
+
+
+def _argument_names(launch: Launch) -> dict[str, str]:
     # Emitters name temporaries ARGUMENT_v0, ARGUMENT_v1..., so no argument may end that way.
-    parts = (_prefix_and_name(argument, launch) for argument in launch.arguments)
-    names = [(prefix, re.sub(r"(?<=\w)_(?=v\d+$)", "", _word(name))) for prefix, name in parts]
-    counts = Counter(names)
-    # The position goes into the prefix, where no other name can have it.
-    return [f"{prefix}{i if counts[prefix, word] > 1 else ''}_{word}" for i, (prefix, word) in enumerate(names)]
+    parts, names = (_prefix_and_name(argument, launch) for argument in launch.arguments), Names()
+    wanted = (prefix + "_" + re.sub(r"_(?=v\d+$)", "", _word(name)) for prefix, name in parts)
+    return {f"arg{i}": name for i, name in enumerate(map(names.claim, wanted))}
 
 
 def _prefix_and_name(argument: Argument, launch: Launch) -> tuple[str, str]:

@@ -1,17 +1,19 @@
-"""Names for the members of a reduction's struct, from what they hold.
+"""Names for values, from their arithmetic and never from the user's names, so that equal layers have equal code.
 
-They come from the arithmetic and never from the user's names, so that equal layers still share a kernel.
+A local value's is a placeholder, in which `schedule/naming.py` puts the name of its stage.
 """
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 
 from lightsched.analysis.match.monoid import Monoid
 from lightsched.ir.dtypes import BOOL, INDEX
-from lightsched.ir.expr import MATH, Expr
+from lightsched.ir.expr import MATH, Buffer, Expr
 
+VALUE_PLACEHOLDER = re.compile(r"\$\{(value__(\w+)__\d+)\}")  # its name, and its value's form
 _TOTALS = {"add": "sum", "mul": "product", "max": "max", "min": "min", "and": "all", "or": "any", "xor": "parity"}
 _VALUES = {"div": "quotient", "divisor_scale": "scale", "reciprocal": "reciprocal", "fetch": "input"}
 
@@ -37,8 +39,7 @@ def total_stem(monoid: Monoid, part: int, term: Expr) -> str:
 
 def value_stem(value: Expr, totals: Mapping[Expr, str]) -> str:
     """`totals` has the stem of each total."""
-    while value.op == "cast":
-        value = value.args[0]
+    value = _uncast(value)
     if value.op in MATH:
         return value.op
     if value.op in _TOTALS and value.args[1] in totals:
@@ -48,3 +49,26 @@ def value_stem(value: Expr, totals: Mapping[Expr, str]) -> str:
     if value.op == "mul" and value.args[1].op == "divisor_scale":
         return "divisor"
     return _VALUES.get(value.op, "condition" if value.dtype == BOOL else "value")
+
+
+def _uncast(value: Expr) -> Expr:
+    while value.op == "cast":
+        value = value.args[0]
+    return value
+
+
+def operation_of(value: Expr, inlined: Mapping[Buffer, str]) -> str:
+    """`inlined` has the last operation of each stage that a load stands for."""
+    value = _uncast(value)
+    return inlined.get(value.value, "fetch") if value.op == "load" else value.op
+
+
+def form_of(value: Expr, inlined: Mapping[Buffer, str]) -> str:
+    """A value's operation and those of its operands, which stay as they are while it is inlined and lowered."""
+    operands = () if _uncast(value).op in ("fetch", "slot") else _uncast(value).args
+    return "__".join([operation_of(value, inlined), *sorted(operation_of(each, inlined) for each in operands)])
+
+
+def stem_of(form: str) -> str:
+    op = form.partition("__")[0]
+    return (_TOTALS | _VALUES | {"slot": "total"}).get(op, op)

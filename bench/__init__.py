@@ -1,1 +1,1 @@
-"""lightsched's benchmark. Run `python -m bench --help` from a checkout; docs/performance.md has the method."""
+"""lightsched's benchmark. Run `python -m bench --help` from a checkout; docs/benchmark.md has the method."""

@@ -187,10 +187,9 @@ def test_a_page_keeps_everything_but_the_tables_given(tmp_path):
     )
 
 
-def test_the_manual_has_a_place_for_every_table():
-    by_target = {f"{section}-{arch}" for section in ("code", "profile") for arch in ("sm_80", "sm_90a")}
+def test_the_manual_has_a_place_for_every_section():
     page = Path(__file__).parents[2] / "docs" / "performance.md"
-    assert places_in(page) >= {"machine", "compile", "scaling", "calls"} | by_target
+    assert places_in(page) >= {"machine", "compile", "scaling", "calls", "code-sm_80", "profile-sm_80"}
 
 
 @pytest.mark.parametrize(

@@ -249,10 +249,8 @@ def test_aot_compile_is_refused_with_the_way_to_ship_a_model():
 
 def test_a_function_is_scheduled_once_for_all_that_could_change_its_schedule(harness, monkeypatch, tmp_path):
     monkeypatch.setenv("LIGHTSCHED_CACHE_DIR", str(tmp_path))
-    scheduled = []
-    monkeypatch.setattr(
-        compiled, "apply_default_schedule", lambda *a, **k: scheduled.append(1) or ls.apply_default_schedule(*a, **k)
-    )
+    scheduled, schedule = [], compiled.schedule_module
+    monkeypatch.setattr(compiled, "schedule_module", lambda *a, **k: scheduled.append(1) or schedule(*a, **k))
     zeros = (0.0, "sm_80", 1), (0.0, "sm_80", 0), (-0.0, "sm_80", 1), (0.0, "sm_86", 1)
     for sign, target, is_new in (*zeros, (math.nan, "sm_80", 1), (-math.nan, "sm_80", 1)):
         torch._dynamo.reset()

@@ -12,12 +12,12 @@ from lightsched.kernels.attention.hooks import SUBTILE_BYTES, AttentionForm, Spl
 from lightsched.kernels.attention.mma_sync import Head, pitch_of
 from lightsched.kernels.codegen.problem import Problem
 from lightsched.kernels.gemm.loaders import Loader, add_loader
-from lightsched.kernels.gemm.wgmma import THREADS, add_coordinates, tiled_map
+from lightsched.kernels.gemm.warp_specialised import CONSUMER_WARPS, SHARED_OVERHEAD, THREADS, add_roles
+from lightsched.kernels.gemm.wgmma import add_coordinates, tiled_map
 from lightsched.plan import Launch, SymbolicTensorMap
 
 BLOCK_M = 128
 BOX = 64  # keys, and elements of the head, that one TMA load brings
-_ALIGNMENT, _BARRIER_BYTES, _CONSUMER_WARPS = 1024, 256, 8
 
 
 @attrs.frozen
@@ -30,7 +30,7 @@ class WgmmaAttentionTile:
     def shared_bytes(self, head: Head) -> int:
         stage = self.block_n * (_in_boxes(head.head_dim) + _in_boxes(head.columns))
         operands = 2 * (BLOCK_M * query_pitch(head) + self.stages * stage)
-        return _ALIGNMENT + operands + _CONSUMER_WARPS * SUBTILE_BYTES + _BARRIER_BYTES
+        return SHARED_OVERHEAD + operands + CONSUMER_WARPS * SUBTILE_BYTES
 
 
 def query_pitch(head: Head) -> int:
@@ -64,17 +64,14 @@ def emit_wgmma_attention(plan: WgmmaAttention) -> Launch:
     add_loader(problem, "Q", plan.q, pitch, is_ragged=linear(volume(form.rows)).alignment % BLOCK_M != 0)
     keys = _add_boxes(problem, "key_coordinates", plan.k, form, tile.block_n, head.head_dim)
     values = _add_boxes(problem, "value_coordinates", plan.v, form, tile.block_n, head.columns)
-    with problem.method("void prefetch_maps()", {}) as body:
-        if form.key.extent.op != "const":
-            body.line("if (keys() == 0) return;  // an empty tensor has no map")
-        body.line(*(f"prefetch_map({problem.argument(each)});" for each in dict.fromkeys([keys, values])))
+    add_roles(problem, [keys, values], "" if form.key.extent.op == "const" else "keys() == 0")
     blocks = work_tiles
     if plan.most_blocks is not None:  # too many work tiles are still too many, and refused
         blocks = simplify(
             if_then_else(at_most(work_tiles, MAX_DIM), binary("min", work_tiles, plan.most_blocks), work_tiles)
         )
     return problem.launch(
-        ["wgmma_attention(problem);"],
+        ["warp_specialised<WgmmaAttention>(problem);"],
         threads=THREADS,
         resident=1,
         blocks=blocks,

@@ -20,18 +20,16 @@ from lightsched.kernels.gemm.epilogue import GemmEpilogue, add_epilogue, add_res
 from lightsched.kernels.gemm.im2col import add_windows, im2col_map
 from lightsched.kernels.gemm.loaders import Loader, add_loader
 from lightsched.kernels.gemm.promotion import Promotion, add_promotion
+from lightsched.kernels.gemm.warp_specialised import CONSUMER_WARPS, SHARED_OVERHEAD, THREADS, add_roles
+from lightsched.kernels.gemm.warp_specialised import consumer_registers as consumer_registers
 from lightsched.kernels.gemm.wgmma_epilogue import add_result
 from lightsched.kernels.gemm.work_tiles import WorkTiles, start_product
 from lightsched.kernels.pointwise.elementwise import add_parts
 from lightsched.plan import Launch, SymbolicTensorMap
 
-THREADS = 384  # two consumer warpgroups and the producer
 LINE_BYTES = 128  # of every tile in shared memory, and the width of its swizzle
 PANEL = 64  # rows or columns in a line of an operand that is not K-major
 OUTPUT_BOX_ROWS = 16
-_CONSUMER_WARPS = 8
-_REGISTERS = 3 * 168  # what one thread of each warpgroup has between them
-_ALIGNMENT, _BARRIER_BYTES = 1024, 256
 
 
 @attrs.frozen
@@ -53,8 +51,7 @@ class WgmmaTile:
         return self.block_m * self.block_n // (128 if self.ping_pong else 256)
 
     def shared_bytes(self, stages: int, epilogue_bytes: int) -> int:
-        pipeline = stages * (self.block_m + self.block_n) * LINE_BYTES
-        return _ALIGNMENT + pipeline + _CONSUMER_WARPS * epilogue_bytes + _BARRIER_BYTES
+        return SHARED_OVERHEAD + stages * (self.block_m + self.block_n) * LINE_BYTES + CONSUMER_WARPS * epilogue_bytes
 
 
 @attrs.frozen
@@ -85,10 +82,6 @@ class WgmmaMatmul:
     last_k_blocks: int  # of the last k-tile's four, those that are multiplied
 
 
-def consumer_registers(producer_registers: int) -> int:
-    return (_REGISTERS - producer_registers) // 16 * 8
-
-
 def emit_wgmma(plan: WgmmaMatmul) -> Launch:
     tile, epilogue, work_tiles = plan.tile, plan.epilogue, plan.work_tiles
     problem = start_product(work_tiles, epilogue)
@@ -101,8 +94,6 @@ def emit_wgmma(plan: WgmmaMatmul) -> Launch:
         STAGES=plan.stages,
         A_BOX=plan.a.box,
         B_BOX=plan.b.box,
-        PRODUCER_REGISTERS=plan.producer_registers,
-        CONSUMER_REGISTERS=consumer_registers(plan.producer_registers),
         EPILOGUE_BYTES=plan.epilogue_bytes,
         STORES_BY_TMA=plan.output is not None,
         MAY_HAVE_NO_K_TILES=bounds(work_tiles.k_tiles)[0] < 1 or work_tiles.row_groups is not None,
@@ -124,18 +115,16 @@ def emit_wgmma(plan: WgmmaMatmul) -> Launch:
         maps.append(_add_output_coordinates(problem, plan.output, work_tiles.a, work_tiles.b))
     elif work_tiles.has_whole_tiles:
         add_epilogue(problem, epilogue, plan.a.loader, plan.b.loader)
-    with problem.method("void prefetch_maps()", {}) as body:
-        if work_tiles.tiles.op != "const" or work_tiles.k_tiles.op != "const":
-            body.line("if (tiles() == 0 || k_tiles() == 0) return;  // an empty tensor has no map")
-        body.line(*(f"prefetch_map({problem.argument(tensor_map)});" for tensor_map in dict.fromkeys(maps)))
+    is_static = work_tiles.tiles.op == work_tiles.k_tiles.op == "const"
+    add_roles(problem, maps, "" if is_static else "tiles() == 0 || k_tiles() == 0", plan.producer_registers)
 
     clusters = work_tiles.count
     if epilogue.borders:
-        border_blocks = add_parts(problem, epilogue.borders, 32 * _CONSUMER_WARPS, "border")
+        border_blocks = add_parts(problem, epilogue.borders, 32 * CONSUMER_WARPS, "border")
         problem.sizes(border_blocks=border_blocks)
         clusters = binary("max", clusters, ceil_div(border_blocks, tile.cluster))
     return problem.launch(
-        ["wgmma_matmul(problem);"],
+        ["warp_specialised<WgmmaMatmul>(problem);"],
         threads=THREADS,
         resident=1,
         blocks=binary("min", clusters, plan.most_clusters) * tile.cluster,

@@ -12,7 +12,7 @@ from lightsched.kernels.attention.wgmma import (
     emit_wgmma_attention,
     query_pitch,
 )
-from lightsched.kernels.gemm.wgmma import THREADS
+from lightsched.kernels.gemm.warp_specialised import THREADS, consumer_registers
 from lightsched.plan import Launch
 from lightsched.rules.attention.choices import Candidate, transfer_by
 from lightsched.rules.attention.operands import Operand, Operands, load_queries
@@ -21,7 +21,7 @@ from lightsched.rules.attention.scores import is_heavy
 
 TILES = (WgmmaAttentionTile(128, 2), WgmmaAttentionTile(64, 3), WgmmaAttentionTile(64, 2))
 
-_SPARE_REGISTERS, _CONSUMER_REGISTERS = 40, 232
+_SPARE_REGISTERS = 40
 
 
 def wgmma_candidate(
@@ -42,7 +42,7 @@ def wgmma_candidate(
     def has_registers(tile: WgmmaAttentionTile) -> bool:
         # A KV tile's scores, the last one's weights, and whatever a mask's loads or a long function hold meanwhile.
         scores = tile.block_n // 2 * (1.5 + is_heavy(form.scores, form.key))
-        return -(-head.columns // BOX) * BOX // 2 + scores + _SPARE_REGISTERS <= _CONSUMER_REGISTERS
+        return -(-head.columns // BOX) * BOX // 2 + scores + _SPARE_REGISTERS <= consumer_registers()
 
     def fits(tile: WgmmaAttentionTile) -> bool:
         has_room = tile.shared_bytes(head) <= target.shared_per_block and (has_registers(tile) or tile.block_n == BOX)

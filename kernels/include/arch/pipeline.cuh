@@ -72,11 +72,4 @@ LS_DEVICE u8* aligned_for_swizzle(u8* memory) { return memory + (0 - opaque(shar
 // The shuffle tells ptxas that this is the same in all lanes, so descriptors stay in uniform registers.
 LS_DEVICE u32 uniform_warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
-// A whole warpgroup calls one of these, to have REGISTERS for each thread. Taking waits until others have given up.
-template <int REGISTERS>
-LS_DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
-
-template <int REGISTERS>
-LS_DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
-
 }  // namespace ls

@@ -9,13 +9,11 @@
 //   constants  HEAD_DIM, HEAD_DIM_PITCH (a power of two), COLUMNS (a multiple of 64), STAGES, IS_PERSISTENT, IS_CRAMPED
 //   operands   Q, K-major, with the hooks that gemm/shared_tile.cuh states
 //              key_coordinates(batch, box, panel) and value_coordinates(), of a box of 64 keys by 64 of the head
-//   prefetch_maps()
 
 #include "attention/softmax.cuh"
-#include "arch/pipeline.cuh"
-#include "gemm/shared_tile.cuh"
 #include "arch/tma.cuh"
 #include "arch/wgmma_registers.cuh"
+#include "warp_specialised.cuh"
 
 namespace ls {
 
@@ -33,9 +31,9 @@ struct WgmmaAttention {
   };
   using PanelK = SwizzledTile<Element, BLOCK_N, true>;
   using TileV = SwizzledTile<Element, COLUMNS, false>;
-  static constexpr u32 K_BYTES = HEAD_DIM_PANELS * PanelK::BYTES, V_BYTES = BOXES * TileV::BYTES, CONSUMER_WARPS = 8;
+  static constexpr u32 K_BYTES = HEAD_DIM_PANELS * PanelK::BYTES, V_BYTES = BOXES * TileV::BYTES;
   static constexpr u32 KEYS = 2 * TileQ::BYTES, VALUES = KEYS + STAGES * K_BYTES, SUBTILES = VALUES + STAGES * V_BYTES;
-  static constexpr u32 BARRIERS = SUBTILES + CONSUMER_WARPS * Softmax::Subtile::BYTES;
+  static constexpr u32 BARRIERS = SUBTILES + Problem::CONSUMER_WARPS * Softmax::Subtile::BYTES, CLUSTER = 1;
 
   const Problem& problem;
   u8* memory;  // Q, the stages of K, those of V, each consumer warp's results, then the barriers
@@ -48,13 +46,13 @@ struct WgmmaAttention {
   LS_DEVICE Mbarrier last_values() const { return turn(2); }
 
   LS_DEVICE void init_barriers() const {
-    keys().init(1, CONSUMER_WARPS), values().init(1, CONSUMER_WARPS);
+    keys().init(1, Problem::CONSUMER_WARPS), values().init(1, Problem::CONSUMER_WARPS);
     turn(0).init(4), turn(1).init(4), last_values().init(1);
-    publish_mbarriers();
   }
 
   // K stays a KV tile ahead of V, as the consumers need them.
-  LS_DEVICE void produce() const {
+  LS_DEVICE void produce(u32 warp) const {
+    if (warp != 0) return;
     Cursor k_cursor, v_cursor;
     u32 cleared = 0;
 #pragma unroll 1
@@ -213,25 +211,5 @@ struct WgmmaAttention {
     for (int i = 0; i < BLOCK_N / 4; ++i) weights[i / 4][i % 4] = half2_bits<Element>(exact[2 * i], exact[2 * i + 1]);
   }
 };
-
-template <class Problem>
-LS_DEVICE void wgmma_attention(const Problem& problem) {
-  using Kernel = WgmmaAttention<Problem>;
-  const Kernel kernel{problem, aligned_for_swizzle(shared_memory)};
-  const u32 warp = uniform_warp_index();
-  if (warp == 0 && elect_one()) kernel.init_barriers();
-  if (warp == Kernel::CONSUMER_WARPS && elect_one()) problem.prefetch_maps();
-  __syncwarp();
-  __syncthreads();
-
-  // Each of the 384 threads starts with 168 registers; the consumers take what the producer gives up.
-  if (warp >= Kernel::CONSUMER_WARPS) {
-    give_up_registers<40>();
-    if (warp == Kernel::CONSUMER_WARPS) kernel.produce();
-  } else {
-    take_registers<232>();
-    kernel.consume(warp);
-  }
-}
 
 }  // namespace ls

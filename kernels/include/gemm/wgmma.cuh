@@ -6,20 +6,18 @@
 //
 // The Problem supplies
 //   constants  BLOCK_M, BLOCK_N, PING_PONG, CLUSTER_M, CLUSTER_N, STAGES, EPILOGUE_BYTES for each warp,
-//              PRODUCER_REGISTERS, CONSUMER_REGISTERS, MAY_HAVE_NO_K_TILES
+//              MAY_HAVE_NO_K_TILES
 //              LAST_K_BLOCKS, the k-blocks of each work tile's last k-tile that are more than padding
 //   work tiles what gemm/work_tiles.cuh states. Clusters take them in turn
 //   operands   A and B. With an A_BOX or B_BOX of 0, the hooks of gemm/shared_tile.cuh; otherwise Element, K_MAJOR, RAGGED
 //              and coordinates(Operand, batch, box, k_tile), where a box of that many rows or columns comes from
 //   promotion  PROMOTES, and then the hooks that gemm/promotion.cuh states
 //   epilogue   the hooks of gemm/wgmma_epilogue.cuh; with HAS_BORDER, border(block) for each of border_blocks()
-//   prefetch_maps()
 
-#include "arch/pipeline.cuh"
 #include "gemm/promotion.cuh"
-#include "gemm/shared_tile.cuh"
 #include "gemm/wgmma_epilogue.cuh"
 #include "arch/wgmma.cuh"
+#include "warp_specialised.cuh"
 
 namespace ls {
 
@@ -89,7 +87,7 @@ struct WgmmaMatmul {
   static constexpr u32 STAGES = Problem::STAGES, STAGE_BYTES = TileA::BYTES + TileB::BYTES;
   static constexpr u32 TMA_BYTES = LoadA::TMA_BYTES + LoadB::TMA_BYTES;
   static constexpr bool COPIES = TMA_BYTES < STAGE_BYTES, PING_PONG = Problem::PING_PONG;
-  static constexpr u32 CONSUMER_WARPS = 8, EPILOGUES = STAGES * STAGE_BYTES;
+  static constexpr u32 CONSUMER_WARPS = Problem::CONSUMER_WARPS, EPILOGUES = STAGES * STAGE_BYTES;
   static constexpr u32 BARRIERS = EPILOGUES + CONSUMER_WARPS * Problem::EPILOGUE_BYTES;
   static_assert(CLUSTER <= 2, "a block's rank is its place along one side of the cluster");
 
@@ -113,11 +111,10 @@ struct WgmmaMatmul {
   LS_DEVICE void init_barriers() const {
     pipeline().init((TMA_BYTES > 0) + 128 * COPIES, PING_PONG ? 4 : CONSUMER_WARPS);
     if (PING_PONG) turn(0).init(4), turn(1).init(4);
-    publish_mbarriers();
   }
 
-  // With COPIES the whole warpgroup runs this, and else one thread.
-  LS_DEVICE void produce(bool is_first_warp) const {
+  LS_DEVICE void produce(u32 warp) const {
+    if (!COPIES && (warp != 0 || !elect_one())) return;
     Cursor cursor;
     LoadA a;
     LoadB b;
@@ -130,7 +127,7 @@ struct WgmmaMatmul {
       for (int k_tile = work.first_k_tile; k_tile < work.end_k_tile; ++k_tile, cursor.next()) {
         u8* const stage = memory + cursor.stage * STAGE_BYTES;
         const Mbarrier full = pipeline().acquire(cursor);
-        if (TMA_BYTES > 0 && (!COPIES || (is_first_warp && elect_one()))) {
+        if (TMA_BYTES > 0 && (!COPIES || (warp == 0 && elect_one()))) {
           full.arrive_expecting(TMA_BYTES);
           a.request(problem, stage, k_tile, full);
           b.request(problem, stage + TileA::BYTES, k_tile, full);
@@ -203,6 +200,10 @@ struct WgmmaMatmul {
   }
 
   LS_DEVICE void consume(u32 warp) const {
+    if constexpr (Problem::HAS_BORDER) {  // while the first loads are on their way
+      for (u32 block = blockIdx.x; block < problem.border_blocks(); block += gridDim.x) problem.border(block);
+      __syncwarp();
+    }
     constexpr int ROWS = PING_PONG ? TileA::OUTER : TileA::OUTER / 2;
     const u32 consumer = warp / 4, own_row = PING_PONG ? 0 : consumer * ROWS;
     const u32 a = TileA::describe(shared_address(memory) + own_row * 128);
@@ -233,32 +234,5 @@ struct WgmmaMatmul {
     epilogue.close();
   }
 };
-
-template <class Problem>
-LS_DEVICE void wgmma_matmul(const Problem& problem) {
-  using Kernel = WgmmaMatmul<Problem>;
-  const Kernel kernel{problem, aligned_for_swizzle(shared_memory)};
-  const u32 warp = uniform_warp_index();
-  if (warp == 0 && elect_one()) kernel.init_barriers();
-  if (warp == Kernel::CONSUMER_WARPS && elect_one()) problem.prefetch_maps();
-  __syncwarp();
-  if constexpr (Kernel::CLUSTER > 1) sync_cluster();
-  else __syncthreads();
-
-  // Each of the 384 threads starts with 168 registers; the consumers take what the producer gives up.
-  static_assert(Problem::PRODUCER_REGISTERS + 2 * Problem::CONSUMER_REGISTERS <= 3 * 168, "setmaxnreg would hang");
-  if (warp >= Kernel::CONSUMER_WARPS) {
-    give_up_registers<Problem::PRODUCER_REGISTERS>();
-    const bool is_first_warp = warp == Kernel::CONSUMER_WARPS;
-    if (Kernel::COPIES || (is_first_warp && elect_one())) kernel.produce(is_first_warp);
-  } else {
-    take_registers<Problem::CONSUMER_REGISTERS>();
-    if constexpr (Problem::HAS_BORDER) {  // while the first loads are on their way
-      for (u32 block = blockIdx.x; block < problem.border_blocks(); block += gridDim.x) problem.border(block);
-      __syncwarp();
-    }
-    kernel.consume(warp);
-  }
-}
 
 }  // namespace ls

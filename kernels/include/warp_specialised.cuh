@@ -1,0 +1,35 @@
+#pragma once
+// The entry of every kernel whose warps have roles: CONSUMER_WARPS consumers, and then a warpgroup of producers.
+//
+// The Kernel is made of the Problem and its shared memory, where its data ends at BARRIERS and BARRIER_COUNT barriers
+// follow. It has CLUSTER, init_barriers(), produce(warp) and consume(warp); each role counts its warps from 0.
+
+#include "arch/pipeline.cuh"
+#include "gemm/shared_tile.cuh"
+
+namespace ls {
+
+template <template <class> class KernelOf, class Problem>
+LS_DEVICE void warp_specialised(const Problem& problem) {
+  using Kernel = KernelOf<Problem>;
+  constexpr u32 CONSUMER_WARPS = Problem::CONSUMER_WARPS, WARPS = CONSUMER_WARPS + 4;
+  static_assert(4 * Problem::PRODUCER_REGISTERS + CONSUMER_WARPS * Problem::CONSUMER_REGISTERS <=
+                WARPS * (65536 / 32 / WARPS / 8 * 8), "the block starts with fewer registers: setmaxnreg would hang");
+  const Kernel kernel{problem, aligned_for_swizzle(shared_memory)};
+  const u32 warp = uniform_warp_index();
+  if (warp == 0 && elect_one()) kernel.init_barriers(), publish_mbarriers();
+  if (warp == CONSUMER_WARPS && elect_one()) problem.prefetch_maps();
+  __syncwarp();
+  if constexpr (Kernel::CLUSTER > 1) sync_cluster();
+  else __syncthreads();
+
+  if (warp >= CONSUMER_WARPS) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Problem::PRODUCER_REGISTERS));
+    kernel.produce(warp - CONSUMER_WARPS);
+  } else {  // which waits until the producers have given theirs up
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Problem::CONSUMER_REGISTERS));
+    kernel.consume(warp);
+  }
+}
+
+}  // namespace ls

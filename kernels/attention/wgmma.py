@@ -12,8 +12,8 @@ from lightsched.kernels.attention.hooks import SUBTILE_BYTES, AttentionForm, Spl
 from lightsched.kernels.attention.mma_sync import Head, pitch_of
 from lightsched.kernels.codegen.problem import Problem
 from lightsched.kernels.gemm.loaders import Loader, add_loader
+from lightsched.kernels.gemm.tma import add_coordinates, tiled_map
 from lightsched.kernels.gemm.warp_specialised import CONSUMER_WARPS, SHARED_OVERHEAD, THREADS, add_roles
-from lightsched.kernels.gemm.wgmma import add_coordinates, tiled_map
 from lightsched.plan import Launch, SymbolicTensorMap
 
 BLOCK_M = 128
@@ -86,7 +86,6 @@ def _add_boxes(
     batch, panel = axis("batch", volume(form.batch)), axis("panel", _in_boxes(length) // BOX)
     box = axis("box", simplify(ceil_div(form.key.extent, block_n) * (block_n // BOX)))
     coordinates = boxes.coordinates(panel * BOX, box * BOX, unflatten(batch, form.batch))
-    tensor_map = tiled_map(boxes, BOX)
     names = {batch: "batch", box: "box", panel: "panel"}
-    add_coordinates(problem, f"{name}(int batch, int box, int panel)", names, tensor_map, coordinates)
-    return tensor_map
+    signature = f"{name}(int batch, int box, int panel)"
+    return add_coordinates(problem, signature, names, tiled_map(boxes, BOX), coordinates)

@@ -2,34 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-
 import attrs
 
-from lightsched.analysis.index.addresses import unflatten, volume
 from lightsched.analysis.index.linear import bounds
-from lightsched.analysis.index.simplify import simplify
-from lightsched.analysis.match.operands import Matrix
 from lightsched.analysis.tma.boxes import Boxes
 from lightsched.analysis.tma.im2col import Windows
-from lightsched.ir import dtypes
-from lightsched.ir.expr import Expr, axis, binary, ceil_div, const
-from lightsched.kernels.codegen.problem import Problem
-from lightsched.kernels.codegen.syntax import STORED_TYPES, value_type
+from lightsched.ir.expr import Expr, binary, ceil_div
 from lightsched.kernels.gemm.epilogue import GemmEpilogue, add_epilogue, add_residuals
-from lightsched.kernels.gemm.im2col import add_windows, im2col_map
 from lightsched.kernels.gemm.loaders import Loader, add_loader
 from lightsched.kernels.gemm.promotion import Promotion, add_promotion
+from lightsched.kernels.gemm.tma import LINE_BYTES, add_mapped_operand, add_output_coordinates
+from lightsched.kernels.gemm.tma import OUTPUT_BOX_ROWS as OUTPUT_BOX_ROWS
+from lightsched.kernels.gemm.tma import PANEL as PANEL
 from lightsched.kernels.gemm.warp_specialised import CONSUMER_WARPS, SHARED_OVERHEAD, THREADS, add_roles
 from lightsched.kernels.gemm.warp_specialised import consumer_registers as consumer_registers
 from lightsched.kernels.gemm.wgmma_epilogue import add_result
 from lightsched.kernels.gemm.work_tiles import WorkTiles, start_product
 from lightsched.kernels.pointwise.elementwise import add_parts
-from lightsched.plan import Launch, SymbolicTensorMap
-
-LINE_BYTES = 128  # of every tile in shared memory, and the width of its swizzle
-PANEL = 64  # rows or columns in a line of an operand that is not K-major
-OUTPUT_BOX_ROWS = 16
+from lightsched.plan import Launch
 
 
 @attrs.frozen
@@ -106,13 +96,13 @@ def emit_wgmma(plan: WgmmaMatmul) -> Launch:
         if load.boxes is None:
             add_loader(problem, name, load.loader, work_tiles.work_shape[2], is_ragged)
         else:
-            maps.append(_add_mapped_operand(problem, name, load.loader, load.boxes, load.box, is_ragged))
+            maps.append(add_mapped_operand(problem, name, load.loader, load.boxes, load.box, is_ragged))
     add_promotion(problem, plan.promotion, work_tiles.work_shape[2])
     add_residuals(problem, epilogue, plan.a.loader, plan.b.loader)
     if plan.output is not None:
         problem.constants(STREAMS_OUTPUT=plan.streams_output, HEAVY_EPILOGUE=plan.has_heavy_epilogue)
         add_result(problem, epilogue, plan.a.loader, plan.b.loader, plan.column_inputs)
-        maps.append(_add_output_coordinates(problem, plan.output, work_tiles.a, work_tiles.b))
+        maps.append(add_output_coordinates(problem, plan.output, work_tiles.a, work_tiles.b))
     elif work_tiles.has_whole_tiles:
         add_epilogue(problem, epilogue, plan.a.loader, plan.b.loader)
     is_static = work_tiles.tiles.op == work_tiles.k_tiles.op == "const"
@@ -132,64 +122,3 @@ def emit_wgmma(plan: WgmmaMatmul) -> Launch:
         shared_bytes=tile.shared_bytes(plan.stages, plan.epilogue_bytes),
         headers=("gemm/wgmma.cuh",),
     )
-
-
-def tiled_map(boxes: Boxes, lines: int) -> SymbolicTensorMap:
-    size = dtypes.size_of(boxes.buffer.dtype)
-    strides = tuple(simplify(stride * size) for stride in boxes.strides)
-    box = (LINE_BYTES // size, lines, 1)[: len(boxes.sizes)]
-    return SymbolicTensorMap(boxes.buffer, const(boxes.start * size), boxes.sizes, strides, box, LINE_BYTES)
-
-
-def add_coordinates(
-    problem: Problem,
-    signature: str,
-    names: Mapping[Expr, str],
-    tensor_map: SymbolicTensorMap,
-    coordinates: Sequence[Expr],
-) -> None:
-    with problem.method(f"TmaCoordinates<{len(coordinates)}> {signature}", names) as body:
-        body.declare(coordinates)
-        texts = [body.value(each) if value_type(each) == "int" else f"int({body.value(each)})" for each in coordinates]
-        body.line(f"return {{{problem.argument(tensor_map)}, {{{', '.join(texts)}}}}};")
-
-
-def _box_axis(name: str, axes: Sequence[Expr], extent: int) -> Expr:
-    return axis(name, simplify(ceil_div(volume(axes), extent)))
-
-
-def _add_mapped_operand(
-    problem: Problem, name: str, loader: Loader, boxes: Boxes | Windows, extent: int, is_ragged: bool
-) -> SymbolicTensorMap:
-    """Add the struct `name` and its `coordinates` hook."""
-    matrix, block_k = loader.matrix, LINE_BYTES // dtypes.size_of(loader.matrix.value.dtype)
-    problem.members(
-        f"struct {name} {{",
-        f"  using Element = {STORED_TYPES[matrix.value.dtype]};",
-        f"  static constexpr bool K_MAJOR = {str(loader.k_major).lower()}, RAGGED = {str(is_ragged).lower()};",
-        "};",
-    )
-    batch = axis("batch", volume(matrix.batch))
-    box, k_tile = _box_axis("box", matrix.outer, extent), _box_axis("step", matrix.k, block_k)
-    outer, k, point = box * extent, k_tile * block_k, unflatten(batch, matrix.batch)
-    names = {batch: "batch", box: "box", k_tile: "k_tile"}
-    signature = f"coordinates({name}, int batch, int box, int k_tile)"
-    if isinstance(boxes, Windows):
-        tensor_map = im2col_map(boxes, LINE_BYTES, extent)
-        add_windows(problem, signature, names, tensor_map, *boxes.coordinates(k, outer, point))
-        return tensor_map
-    coordinates = boxes.coordinates(k, outer, point) if loader.k_major else boxes.coordinates(outer, k, point)
-    tensor_map = tiled_map(boxes, extent if loader.k_major else block_k)
-    add_coordinates(problem, signature, names, tensor_map, coordinates)
-    return tensor_map
-
-
-def _add_output_coordinates(problem: Problem, boxes: Boxes, a: Matrix, b: Matrix) -> SymbolicTensorMap:
-    box_columns = LINE_BYTES // dtypes.size_of(boxes.buffer.dtype)
-    batch = axis("batch", volume(a.batch))
-    down, across = _box_axis("down", a.outer, OUTPUT_BOX_ROWS), _box_axis("across", b.outer, box_columns)
-    coordinates = boxes.coordinates(across * box_columns, down * OUTPUT_BOX_ROWS, unflatten(batch, a.batch))
-    tensor_map = tiled_map(boxes, OUTPUT_BOX_ROWS)
-    names = {batch: "batch", down: "down", across: "across"}
-    add_coordinates(problem, "output_coordinates(int batch, int down, int across)", names, tensor_map, coordinates)
-    return tensor_map

@@ -1,38 +1,7 @@
 #pragma once
-// A warpgroup's share of a tile on Hopper's tensor cores, which read both operands from shared memory.
+// Hopper's tensor cores, which read B from shared memory, and A from there or from registers.
 
 namespace ls {
-
-// OUTER rows or columns of the result by 128 bytes of K, as TMA writes it and wgmma reads it: lines of
-// 128 bytes, in which the 16-byte chunk number is XORed with the line number. Longer lines are cut into
-// panels. The interface is SharedTile's, so that an OperandLoad can fill it.
-template <class T, int OUTER_, bool K_MAJOR_>
-struct SwizzledTile {
-  using Element = T;
-  static constexpr int OUTER = OUTER_, BLOCK_K = 128 / sizeof(T);
-  static constexpr bool K_MAJOR = K_MAJOR_;
-  static constexpr int LINES = K_MAJOR ? OUTER : BLOCK_K, LINE_LENGTH = K_MAJOR ? BLOCK_K : OUTER;
-  static constexpr int BYTES = OUTER * 128;
-  static_assert(K_MAJOR || sizeof(T) == 2, "wgmma transposes 16-bit elements only");
-
-  LS_DEVICE static constexpr u32 offset(u32 line, u32 position) {
-    return (position / BLOCK_K * LINES + line) * 128 + (position % BLOCK_K * u32(sizeof(T)) ^ line % 8 * 16);
-  }
-
-  LS_DEVICE static u32 moved(u32 base, u32 line, u32 position) {
-    const u32 delta = offset(line, position);
-    return (base ^ (delta & 0x70)) + (delta & ~0x70u);
-  }
-
-  // A descriptor counts in 16 bytes. Its low word holds the address and the distance between panels.
-  LS_DEVICE static u32 describe(u32 address) { return (address & 0x3ffff) >> 4 | (K_MAJOR ? 1 : 64 * 128 / 16) << 16; }
-
-  // The descriptor of 32 bytes of K, from a multiple of 64 along OUTER. Its high word says that the
-  // swizzle is 128 bytes wide and that groups of eight lines lie 1024 bytes apart.
-  LS_DEVICE static u64 descriptor(u32 low_word, int outer, int k_block) {
-    return u64(0x40000040) << 32 | (low_word + (outer * 128 + k_block * (K_MAJOR ? 32 : 16 * 128)) / 16);
-  }
-};
 
 #define LS_ACCUMULATORS_8 "%0, %1, %2, %3"
 #define LS_ACCUMULATORS_16 LS_ACCUMULATORS_8 ", %4, %5, %6, %7"
@@ -94,8 +63,45 @@ LS_FP8_WGMMA(e4m3, e4m3) LS_FP8_WGMMA(e4m3, e5m2) LS_FP8_WGMMA(e5m2, e4m3) LS_FP
 LS_INT8_WGMMA(i8, i8, "s8.s8") LS_INT8_WGMMA(i8, u8, "s8.u8")
 LS_INT8_WGMMA(u8, i8, "u8.s8") LS_INT8_WGMMA(u8, u8, "u8.u8")
 
-LS_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
-LS_DEVICE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+// Starts d += a * b for 64 rows by N columns over 16 of K. Each warp holds its 16 rows of `a` as mma.sync would,
+// and must leave them alone until a wait covers this product.
+#define LS_WGMMA_FROM_REGISTERS(T, N, OPERANDS, TRANSPOSE)                                                    \
+  template <bool TRANSPOSE_B>                                                                                 \
+  LS_DEVICE void wgmma(T, float (&d)[N / 2], const u32 (&a)[4], u64 b) {                                      \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T " {" LS_ACCUMULATORS_##N "}, "   \
+                 OPERANDS ", 1, 1, 1, " TRANSPOSE ";"                                                         \
+                 : LS_BIND_##N("+f")                                                                          \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(TRANSPOSE_B)));                \
+  }
+#define LS_WGMMA_FROM_REGISTERS_WIDTHS(T)                                     \
+  LS_WGMMA_FROM_REGISTERS(T, 8, "{%4, %5, %6, %7}, %8", "%9")                 \
+  LS_WGMMA_FROM_REGISTERS(T, 16, "{%8, %9, %10, %11}, %12", "%13")            \
+  LS_WGMMA_FROM_REGISTERS(T, 32, "{%16, %17, %18, %19}, %20", "%21")          \
+  LS_WGMMA_FROM_REGISTERS(T, 64, "{%32, %33, %34, %35}, %36", "%37")          \
+  LS_WGMMA_FROM_REGISTERS(T, 128, "{%64, %65, %66, %67}, %68", "%69")         \
+  LS_WGMMA_FROM_REGISTERS(T, 192, "{%96, %97, %98, %99}, %100", "%101")       \
+  LS_WGMMA_FROM_REGISTERS(T, 256, "{%128, %129, %130, %131}, %132", "%133")
+LS_WGMMA_FROM_REGISTERS_WIDTHS(f16)
+LS_WGMMA_FROM_REGISTERS_WIDTHS(bf16)
+
+// Between other code's writes of a product's registers and the product.
+LS_DEVICE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+LS_DEVICE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Returns once at most the newest PENDING groups are unfinished.
+template <int PENDING>
+LS_DEVICE void wait_wgmmas() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// Keeps the compiler from moving a read or a write of these registers across this point.
+LS_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+LS_DEVICE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+LS_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <class T, int COUNT>
+LS_DEVICE void pin(T (&registers)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) pin(registers[i]);
+}
 
 // Of each wgmma's 64 rows a warp has 16, laid out in its registers as mma.sync would leave them.
 template <class Accumulator, class TileA, class TileB, int ROWS>
@@ -113,7 +119,7 @@ struct TensorCoreWarpgroup {
   // Starts one k-tile, as one group. `a` and `b` are the low words of the tiles' descriptors.
   template <int K_BLOCKS = 4>
   LS_DEVICE void multiply(u32 a, u32 b, bool adds) {
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    begin_wgmmas();
 #pragma unroll
     for (int k_block = 0; k_block < K_BLOCKS; ++k_block) {
 #pragma unroll
@@ -123,16 +129,7 @@ struct TensorCoreWarpgroup {
         else wgmma<!TileA::K_MAJOR, !TileB::K_MAJOR>(A{}, acc[i], left, right, adds || k_block > 0);
       }
     }
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-  }
-
-  LS_DEVICE void wait_for_all_but_last() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
-
-  // The pins keep the compiler from reading an accumulator before the wait.
-  LS_DEVICE void wait_for_all() {
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-#pragma unroll
-    for (int i = 0; i < WGMMAS * COLUMNS / 2; ++i) pin(acc[i / (COLUMNS / 2)][i % (COLUMNS / 2)]);
+    commit_wgmmas();
   }
 };
 

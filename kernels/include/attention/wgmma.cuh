@@ -12,7 +12,7 @@
 
 #include "attention/softmax.cuh"
 #include "arch/tma.cuh"
-#include "arch/wgmma_registers.cuh"
+#include "arch/wgmma.cuh"
 #include "warp_specialised.cuh"
 
 namespace ls {

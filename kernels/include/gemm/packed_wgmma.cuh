@@ -4,7 +4,7 @@
 
 #include "gemm/packed_tile.cuh"
 #include "arch/pipeline.cuh"
-#include "arch/wgmma_registers.cuh"
+#include "arch/wgmma.cuh"
 
 namespace ls {
 
@@ -36,11 +36,7 @@ struct PackedWgmma {
     wait_wgmmas<1>();
   }
 
-  LS_DEVICE void finish() {
-    wait_wgmmas<0>();
-#pragma unroll
-    for (int i = 0; i < Reader::COLUMNS / 2; ++i) pin(acc[i]);
-  }
+  LS_DEVICE void finish() { wait_wgmmas<0>(), pin(acc); }
 };
 
 }  // namespace ls

@@ -38,6 +38,34 @@ struct SharedTile {
   LS_DEVICE static u32 moved(u32 base, u32 line, u32 position) { return moved_by(base, offset(line, position)); }
 };
 
+// OUTER rows or columns of the result by 128 bytes of K, as TMA writes it and tensor cores read it: lines of
+// 128 bytes, in which the 16-byte chunk number is XORed with the line number. Longer lines are cut into
+// panels. The interface is SharedTile's, so that an OperandLoad can fill it.
+template <class T, int OUTER_, bool K_MAJOR_>
+struct SwizzledTile {
+  using Element = T;
+  static constexpr int OUTER = OUTER_, BLOCK_K = 128 / sizeof(T);
+  static constexpr bool K_MAJOR = K_MAJOR_;
+  static constexpr int LINES = K_MAJOR ? OUTER : BLOCK_K, LINE_LENGTH = K_MAJOR ? BLOCK_K : OUTER;
+  static constexpr int BYTES = OUTER * 128;
+  static_assert(K_MAJOR || sizeof(T) == 2, "wgmma transposes 16-bit elements only");
+
+  LS_DEVICE static constexpr u32 offset(u32 line, u32 position) {
+    return (position / BLOCK_K * LINES + line) * 128 + (position % BLOCK_K * u32(sizeof(T)) ^ line % 8 * 16);
+  }
+
+  LS_DEVICE static u32 moved(u32 base, u32 line, u32 position) { return moved_by(base, offset(line, position)); }
+
+  // A descriptor counts in 16 bytes. Its low word holds the address and the distance between panels.
+  LS_DEVICE static u32 describe(u32 address) { return (address & 0x3ffff) >> 4 | (K_MAJOR ? 1 : 64 * 128 / 16) << 16; }
+
+  // The descriptor of 32 bytes of K, from a multiple of 64 along OUTER. Its high word says that the
+  // swizzle is 128 bytes wide and that groups of eight lines lie 1024 bytes apart.
+  LS_DEVICE static u64 descriptor(u32 low_word, int outer, int k_block) {
+    return u64(0x40000040) << 32 | (low_word + (outer * 128 + k_block * (K_MAJOR ? 32 : 16 * 128)) / 16);
+  }
+};
+
 // Where a thread's share of a tile comes from. It makes COPIES copies of Operand::WIDTH elements for each k-tile.
 template <class Operand, class Tile, int THREADS>
 struct Cursors {

@@ -1,6 +1,6 @@
 #pragma once
-// The two ways out for the accumulators of a wgmma kernel. Each warp passes its 16 rows through shared memory
-// of its own, so no warp waits for another, and the pipeline stays free for the next tile's loads.
+// The two ways out for 16 rows of accumulators, laid out in a warp's registers as tensor cores leave them. They pass
+// through the warp's own shared memory, so no warp waits for another, and the pipeline stays free for the next tile.
 //
 // Without STORES_BY_TMA the Problem has the hook of gemm/result_tile.cuh. With it, Output, ColumnInputs, STREAMS_OUTPUT,
 // HEAVY_EPILOGUE and
@@ -170,9 +170,9 @@ struct TmaEpilogue {
 };
 
 template <class Problem, bool BY_TMA = Problem::STORES_BY_TMA>
-struct WgmmaEpilogue : SubtileEpilogue<Problem> { using SubtileEpilogue<Problem>::SubtileEpilogue; };
+struct WarpEpilogue : SubtileEpilogue<Problem> { using SubtileEpilogue<Problem>::SubtileEpilogue; };
 
 template <class Problem>
-struct WgmmaEpilogue<Problem, true> : TmaEpilogue<Problem> { using TmaEpilogue<Problem>::TmaEpilogue; };
+struct WarpEpilogue<Problem, true> : TmaEpilogue<Problem> { using TmaEpilogue<Problem>::TmaEpilogue; };
 
 }  // namespace ls

@@ -1,0 +1,127 @@
+#pragma once
+// A persistent matrix product, whatever multiplies: its shared memory, its loop over work tiles, and the producer,
+// which fills a pipeline of stages. A main loop derives from it and adds the consumers. No block waits for any outside
+// its cluster, so the grid need not be resident at once.
+//
+// The Problem supplies
+//   constants  BLOCK_M, BLOCK_N, CLUSTER_M, CLUSTER_N, STAGES, EPILOGUE_BYTES for each consumer warp
+//   work tiles what gemm/work_tiles.cuh states. Clusters take them in turn
+//   operands   A and B. With an A_BOX or B_BOX of 0, the hooks of gemm/shared_tile.cuh; otherwise Element, K_MAJOR, RAGGED
+//              and coordinates(Operand, batch, box, k_tile), where a box of that many rows or columns comes from
+//   with HAS_BORDER, border(block) for each of border_blocks()
+
+#include "arch/tma.cuh"
+#include "gemm/work_tiles.cuh"
+#include "warp_specialised.cuh"
+
+namespace ls {
+
+// An operand that TMA loads, in boxes of BOX rows or columns. The SHARERS blocks that need the same
+// tile each load a part of it for all.
+template <class Problem, class Operand, class Tile, int BOX, int SHARERS>
+struct ProducerLoad {
+  using Index = typename Problem::Index;
+  static constexpr int BOXES = Tile::OUTER / BOX / SHARERS;
+  u32 first_offset;
+  int batch, boxes[BOXES];
+
+  // A box that lies wholly past the edge repeats the last one. Those results are never stored.
+  LS_DEVICE void start(const Problem&, u32, int batch_, Index first, Index size) {
+    const int own = blockIdx.x % SHARERS * BOXES;
+    batch = batch_, first_offset = own * BOX * 128;
+#pragma unroll
+    for (int i = 0; i < BOXES; ++i) {
+      const Index box = first / BOX + own + i;
+      boxes[i] = Operand::RAGGED ? min_of<Index>(box, (size - 1) / BOX) : box;
+    }
+  }
+
+  LS_DEVICE void request(const Problem& problem, u8* tile, int k_tile, Mbarrier full) const {
+#pragma unroll
+    for (int i = 0; i < BOXES; ++i) {
+      load_box<SHARERS>(shared_address(tile) + first_offset + i * BOX * 128,
+                        problem.coordinates(Operand{}, batch, boxes[i], k_tile), full);
+    }
+  }
+};
+
+// An operand that no tensor map describes: all the producer's threads copy it with cp.async.
+template <class Problem, class Operand, class Tile, int SHARERS>
+struct ProducerLoad<Problem, Operand, Tile, 0, SHARERS> : OperandLoad<Operand, Tile, 128> {};
+
+template <class Problem>
+struct MatmulProducer {
+  using A = typename Problem::A;
+  using B = typename Problem::B;
+  using Index = typename Problem::Index;
+  using TileA = SwizzledTile<typename A::Element, Problem::BLOCK_M, A::K_MAJOR>;
+  using TileB = SwizzledTile<typename B::Element, Problem::BLOCK_N, B::K_MAJOR>;
+  static constexpr u32 CLUSTER = Problem::CLUSTER_M * Problem::CLUSTER_N, STAGE_BYTES = TileA::BYTES + TileB::BYTES;
+  static constexpr u32 TMA_BYTES = (Problem::A_BOX ? TileA::BYTES : 0) + (Problem::B_BOX ? TileB::BYTES : 0);
+  static constexpr bool COPIES = TMA_BYTES < STAGE_BYTES;
+  static constexpr u32 ARRIVALS = (TMA_BYTES > 0) + 128 * COPIES, EPILOGUES = Problem::STAGES * STAGE_BYTES;
+  static constexpr u32 BARRIERS = EPILOGUES + Problem::CONSUMER_WARPS * Problem::EPILOGUE_BYTES;
+  static_assert(CLUSTER <= 2, "a block's rank is its place along one side of the cluster");
+
+  const Problem& problem;
+  u8* memory;  // the stages, each consumer warp's results, then the barriers
+
+  using Cursor = typename Pipeline<Problem::STAGES, CLUSTER>::Cursor;
+  LS_DEVICE Pipeline<Problem::STAGES, CLUSTER> pipeline() const { return {shared_address(memory) + BARRIERS}; }
+
+  // Calls take(work, row, column), with where this block's part starts. A cluster shares a work tile: both its blocks
+  // go through the same k-tiles, even if one lies past the edge.
+  template <class Take>
+  LS_DEVICE void for_each_work_tile(Take take) const {
+#pragma unroll 1
+    for (u32 index = blockIdx.x / CLUSTER; index < WorkTile<Problem>::count(problem); index += gridDim.x / CLUSTER) {
+      const auto work = WorkTile<Problem>::of(problem, index);
+      take(work, work.row + int(blockIdx.x % Problem::CLUSTER_M * TileA::OUTER),
+           work.column + int(blockIdx.x % Problem::CLUSTER_N * TileB::OUTER));
+    }
+  }
+
+  // With COPIES the whole warpgroup takes part, and else one thread.
+  LS_DEVICE void produce(u32 warp) const {
+    if (!COPIES && (warp != 0 || !elect_one())) return;
+    Cursor cursor;
+    ProducerLoad<Problem, A, TileA, Problem::A_BOX, Problem::CLUSTER_N> a;
+    ProducerLoad<Problem, B, TileB, Problem::B_BOX, Problem::CLUSTER_M> b;
+    for_each_work_tile([&](const WorkTile<Problem>& work, Index row, Index column) {
+      a.start(problem, threadIdx.x % 128, work.batch, row, Index(problem.rows()));
+      b.start(problem, threadIdx.x % 128, work.batch, column, Index(problem.columns()));
+#pragma unroll 1
+      for (int k_tile = work.first_k_tile; k_tile < work.end_k_tile; ++k_tile, cursor.next()) {
+        u8* const stage = memory + cursor.stage * STAGE_BYTES;
+        const Mbarrier full = pipeline().acquire(cursor);
+        if (TMA_BYTES > 0 && (!COPIES || (warp == 0 && elect_one()))) {
+          full.arrive_expecting(TMA_BYTES);
+          if constexpr (Problem::A_BOX > 0) a.request(problem, stage, k_tile, full);
+          if constexpr (Problem::B_BOX > 0) b.request(problem, stage + TileA::BYTES, k_tile, full);
+        }
+        if constexpr (Problem::A_BOX == 0) a.template begin<1>(problem, 0, stage, k_tile, true);
+        if constexpr (Problem::B_BOX == 0) b.template begin<1>(problem, 0, stage + TileA::BYTES, k_tile, true);
+        if (COPIES) full.arrive_after_copies();
+      }
+    });
+    if (CLUSTER > 1 || COPIES) pipeline().drain(cursor);
+  }
+
+  // Waits for the cursor's stage, and returns how far its descriptors lie past the first stage's.
+  LS_DEVICE u32 wait_for_stage(Cursor cursor) const {
+    pipeline().wait(cursor);
+    // Fencing here, not in the producer, means that the producer never waits for its copies.
+    if (COPIES) fence_async_proxy();
+    return cursor.stage * (STAGE_BYTES / 16);
+  }
+
+  // By all the consumers, while the first loads are on their way.
+  LS_DEVICE void write_border() const {
+    if constexpr (Problem::HAS_BORDER) {
+      for (u32 block = blockIdx.x; block < problem.border_blocks(); block += gridDim.x) problem.border(block);
+      __syncwarp();
+    }
+  }
+};
+
+}  // namespace ls

@@ -65,6 +65,16 @@ def test_commands(words, in_a_clone, capsys, monkeypatch):
     assert capsys.readouterr().out
 
 
+@pytest.mark.any_device
+def test_the_readme_quotes_what_its_example_prints(capsys):
+    code, *quoted = (text for place, text in blocks("python|text|cuda") if place.startswith("README"))
+    exec(code, {})
+    printed = capsys.readouterr().out
+    lines = [line.removesuffix("...").strip() for text in quoted for line in text.splitlines()]
+    assert len(lines) > 10
+    assert not [line for line in lines if line not in printed]
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
     return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}

@@ -68,13 +68,75 @@ def test_changed_weights_are_packed_again_with_no_new_build(builds, monkeypatch)
     torch.testing.assert_close(frozen(model)(x), model(x))
 
 
-def test_new_memory_at_the_old_address_is_a_change():
-    refills, weight, memory = [], torch.ones(4), bytearray(16)
-    held = Frozen(lambda _: None, lambda _, weights: refills.append(list(weights)))
-    for _ in range(2):
-        weight.data = torch.frombuffer(memory, dtype=torch.float32)
-        held.executable_for({"w": weight})
-    assert refills == [["w"]]
+WRITES = {
+    "data +=": lambda w: setattr(w, "data", w.data.__iadd__(1)),
+    "data.copy_": lambda w: w.data.copy_(w + 1),
+    "an element of data": lambda w: w.data.__setitem__(0, w[0] + 1),
+    "out=data": lambda w: torch.add(w, 1, out=w.data),
+    "_foreach_add_": lambda w: torch._foreach_add_([w.data], 1),
+    "NumPy": lambda w: w.detach().numpy().__iadd__(1),
+    "DLPack": lambda w: torch.from_dlpack(w.detach()).add_(1),
+    "the storage": lambda w: w.untyped_storage().copy_((w + 1).untyped_storage()),
+    "new storage": lambda w: [setattr(w, "data", w + 1) for _ in range(2)],
+}
+
+
+def holding():
+    """A `Frozen` whose executable is a dictionary of copies, and the names of each build and each refill."""
+    copies = []
+
+    def copied(weights):
+        copies.append(list(weights))
+        return {name: weight.detach().numpy().tolist() for name, weight in weights.items()}
+
+    return Frozen(copied, lambda held, weights: held.update(copied(weights))), copies
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_that_raises_no_version_reaches_every_function_that_holds_the_weight(write):
+    weights, holders = {"w": nn.Parameter(torch.ones(4)), "b": torch.ones(2)}, [holding(), holding()]
+    for _ in range(3):
+        for held, _ in holders * 2:
+            assert held.executable_for(weights)[0]["w"] == weights["w"].tolist()
+        WRITES[write](weights["w"])
+    assert [copies for _, copies in holders] == [[["w", "b"], ["w"], ["w"]]] * 2
+
+
+def test_a_lora_is_merged_and_unmerged_through_data(builds):
+    model, x, delta = nn.Linear(8, 8), torch.randn(2, 8), torch.randn(8, 2) @ torch.randn(2, 8)
+    for sign in 0, 1, -1:
+        model.weight.data += sign * delta
+        torch.testing.assert_close(frozen(model)(x), model(x))
+    assert [*map(len, builds)] == [2]
+
+
+def test_another_part_of_the_same_storage_is_a_change():
+    (held, _), both, weight = holding(), torch.arange(4.0), torch.ones(2)
+    for weight.data in both[:2], both[2:]:
+        assert held.executable_for({"w": weight})[0]["w"] == weight.tolist()
+
+
+def test_a_weight_whose_address_is_taken_at_every_call_stops_being_frozen():
+    (held, copies), weights = holding(), {"exposed": torch.ones(2), "changed": torch.ones(2)}
+    for _ in range(12):
+        weights["exposed"].data_ptr(), weights["changed"].add_(1)
+        constants = held.executable_for(weights)[1]
+    assert list(constants) == copies[-1] == ["changed"]
+
+
+def test_memory_that_pytorch_does_not_own_is_not_frozen():
+    assert not holding()[0].executable_for({"w": torch.frombuffer(bytearray(16), dtype=torch.float32)})[1]
+
+
+def test_a_frozen_weight_keeps_its_memory_and_can_be_saved_and_shared(tmp_path):
+    weight = torch.ones(4)
+    address = weight.data_ptr()
+    for use in lambda: torch.save(weight, tmp_path / "weight"), weight.share_memory_:
+        assert weight.data_ptr() == address
+        assert Frozen(lambda _: None, None).executable_for({"w": weight})[1]
+        use()
+        weight.add_(1)
+    assert weight.tolist() == [3] * 4 and torch.load(tmp_path / "weight").tolist() == [1] * 4
 
 
 def test_inference_tensors_have_no_version_and_are_read_at_each_call(builds):

@@ -1,6 +1,9 @@
 """The option `freeze`: a model's parameters and buffers as constants.
 
 Dynamo runs one graph for every instance of a module, so what is built belongs to the very tensors that it copied.
+
+A write through `.data` raises no version. So a frozen weight's storage is marked as copy-on-write, with no other owner:
+PyTorch takes that mark off, and copies nothing, before it lets anything write there.
 """
 
 from __future__ import annotations
@@ -20,8 +23,13 @@ from lightsched.runtime.executable import Executable
 
 # The storages of buffers that some graph changes, such as caches. They are no constants of any other graph either.
 _STATE: Any = WeakIdKeyDictionary()
+# For each marked storage, the value of `_changes` when it was last found without its mark.
+_MARKED: Any = WeakIdKeyDictionary()
 _changes = 0
-_VERSION = operator.attrgetter("_version")
+_MOST_REFILLS_IN_A_ROW = 8
+_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+# `data_ptr()` would take the mark off.
+_STAMP = (_is_marked, torch._C._storage_address, torch.Tensor.storage_offset, operator.attrgetter("_version"))  # type: ignore[attr-defined]
 
 
 def weight_positions(dynamo_graph: GraphModule) -> set[int]:
@@ -43,14 +51,27 @@ def note_state(tensors: Iterable[torch.Tensor]) -> None:
             _changes += 1
 
 
-def _stamps(tensors: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
-    """A write in place raises a tensor's version, and `tensor.data = ...` changes its address."""
-    return [*map(torch.Tensor.data_ptr, tensors)], [*map(_VERSION, tensors)]
+def _stamps(tensors: Sequence[torch.Tensor]) -> list[list[int]]:
+    return [[*map(part, tensors)] for part in _STAMP]
 
 
-def _can_freeze(tensor: torch.Tensor) -> bool:
-    """An inference tensor has no version, so its changes cannot be seen."""
-    return not tensor.is_inference() and tensor.untyped_storage() not in _STATE
+def _mark(tensor: torch.Tensor) -> None:
+    torch._lazy_clone(tensor.detach())
+
+
+def _try_watching(tensor: torch.Tensor) -> bool:
+    """Whether changes to it will be seen. Functions that share a storage all learn here that it lost its mark."""
+    global _changes
+    if tensor.is_inference() or (storage := tensor.untyped_storage()) in _STATE:
+        return False
+    if not _is_marked(tensor) or storage not in _MARKED:
+        try:
+            _mark(tensor)
+        except RuntimeError:  # the memory is a file's or another library's
+            return False
+        _changes += 1
+        _MARKED[storage] = _changes
+    return True
 
 
 @attrs.define
@@ -59,24 +80,20 @@ class _Built:
     shapes: dict[str, torch.Size]  # of the constants
     watchers: list[Any]  # they drop this when one of its tensors dies, and its id may be used again
     changes: int = -1
-    stamps: tuple[list[int], list[int]] = ([], [])
-    storages: list[Any] = attrs.Factory(list)  # weak: the address of one that has died may be used again
+    stamps: list[list[int]] = attrs.Factory(list)
+    refills_in_a_row: int = 0
 
-    def watch(self, tensors: Sequence[torch.Tensor]) -> None:
-        own = weakref.ref(self)
-
-        def doubt(_: Any) -> None:
-            if built := own():
-                built.changes = -1
-
-        self.stamps, self.storages = _stamps(tensors), [weakref.ref(x.untyped_storage(), doubt) for x in tensors]
+    def exposed(self, weights: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        """The constants that differ only in having lost their mark."""
+        seen = zip(map(weights.__getitem__, self.shapes), zip(*self.stamps, strict=True), strict=True)
+        return [x for x, old in seen if [part(x) for part in _STAMP] == [False, *old[1:]]]
 
     def outdated(self, constants: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        seen = zip(constants.items(), self.storages, *self.stamps, strict=True)
+        stamps = zip(*self.stamps, strict=True), zip(*_stamps([*constants.values()]), strict=True)
         return {
             name: x
-            for (name, x), storage, address, version in seen
-            if storage() is not x.untyped_storage() or (address, version) != (x.data_ptr(), x._version)
+            for (name, x), old, new in zip(constants.items(), *stamps, strict=True)
+            if old != new or _MARKED[x.untyped_storage()] > self.changes
         }
 
 
@@ -101,12 +118,18 @@ class Frozen:
             or built.stamps != _stamps([*map(weights.__getitem__, built.shapes)])
         ):
             built = self._brought_up_to_date(key, weights)
+        else:
+            built.refills_in_a_row = 0
         return built.executable, built.shapes
 
     def _brought_up_to_date(self, key: tuple[int, ...], weights: Mapping[str, torch.Tensor]) -> _Built:
-        built, changes = self._built.get(key), _changes
-        constants = {name: each for name, each in weights.items() if _can_freeze(each)}
-        shapes = {name: each.shape for name, each in constants.items()}
+        built = self._built.get(key)
+        if built and built.refills_in_a_row >= _MOST_REFILLS_IN_A_ROW:
+            # Whatever asks for a weight's address at every call, as a Triton kernel does, may write there each time.
+            note_state(built.exposed(weights))
+        constants = {name: each for name, each in weights.items() if _try_watching(each)}
+        shapes, changes = {name: each.shape for name, each in constants.items()}, _changes
+        stamps = _stamps([*constants.values()])
         if built is None or shapes != built.shapes:
             _refuse_in_a_capture(constants)
             watchers = [weakref.ref(each, lambda _: self._built.pop(key, None)) for each in weights.values()]
@@ -114,8 +137,13 @@ class Frozen:
         elif outdated := built.outdated(constants):
             _refuse_in_a_capture(outdated)
             self._refill(built.executable, outdated)
-        built.watch([*constants.values()])
-        built.changes, self._built[key] = changes, built
+            built.refills_in_a_row += 1
+        else:
+            built.refills_in_a_row = 0
+        for each in constants.values():
+            if not _is_marked(each):  # by our own reading of it
+                _mark(each)
+        built.changes, built.stamps, self._built[key] = changes, stamps, built
         return built
 
 

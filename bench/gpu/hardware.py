@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import signal
 import sys
 import time
@@ -14,11 +13,10 @@ from pathlib import Path
 from bench.gpu import ahead
 from bench.gpu import jobs as gpu
 from bench.gpu.journal import Journal
-from bench.gpu.processes import CHECKOUT
 from bench.gpu.steps import BLOCKED, FAILED, FAILING, PASSED, STEPS, UNFINISHED, Outcome, Step, Turn, report_of
 from bench.report.tables import Table, places_in, progress, update_page
 from lightsched.errors import Error
-from lightsched.runtime import loading
+from lightsched.runtime import cache, loading
 from lightsched.runtime.compiler import nvrtc_version
 from lightsched.target import cuda_driver as driver
 from lightsched.target.gpus import as_target
@@ -101,13 +99,12 @@ def _prepare(folder: Path) -> Journal:
 
 def _conditions() -> dict[str, str]:
     """What must stay the same, for the results of several calls to be read as one."""
-    sources = sorted(path for path in (CHECKOUT / "lightsched").rglob("*") if path.suffix in (".py", ".cuh"))
     device = driver.current_gpu()
     assert device is not None
     return {
         "GPU": device.name,
         "NVRTC": ".".join(map(str, nvrtc_version())),
-        "source": hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12],
+        "source": cache.digest_of_our_source()[:12],
     }
 
 

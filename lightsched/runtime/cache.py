@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import sys
 from pathlib import Path
 
+from lightsched.headers import get_include
 from lightsched.runtime import atomic
 
 _CHECKSUM_BYTES = 32
@@ -21,6 +23,19 @@ def directory() -> Path:
 
 def key_of(*parts: str) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def our_sources() -> list[Path]:
+    """In a clone, `kernels` and `rules` lie beside the package, and a walk does not follow its links to them."""
+    kernels = Path(get_include()).parent
+    folders = Path(__file__).parents[1], kernels, kernels.with_name("rules")
+    return sorted({path.resolve() for folder in folders for kind in ("*.py", "*.cuh") for path in folder.rglob(kind)})
+
+
+@functools.cache
+def digest_of_our_source() -> str:
+    """A version number would not tell an edited checkout from the release that it began as."""
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in our_sources())).hexdigest()
 
 
 def read(key: str) -> bytes | None:

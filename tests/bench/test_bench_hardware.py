@@ -21,7 +21,7 @@ from bench.gpu.processes import Command, Ending
 from bench.report import results
 from bench.report.results import BARE, COMPILED, CUDNN, EAGER, FLASH, OURS, Job, Model, Result
 from bench.workloads.catalogue import HEADLINES
-from lightsched.runtime import compiler
+from lightsched.runtime import cache, compiler
 from lightsched.target.gpus import as_target
 from lightsched.tools.specimens import SPECIMENS
 from lightsched.tools.worker import WorkerError
@@ -195,6 +195,16 @@ def test_results_under_other_conditions_are_not_mixed_in(rig, monkeypatch):
     rig.run("doctor")
     monkeypatch.setattr(hardware, "nvrtc_version", lambda: (99, 1))
     with pytest.raises(ls.Error, match=r"results for NVRTC .*, not 99\.1; choose another folder"):
+        rig.run("doctor")
+
+
+@pytest.mark.parametrize("edited", ["kernels/include/common.cuh", "rules/__init__.py", "lightsched/plan.py"])
+def test_results_of_other_sources_are_not_mixed_in(rig, monkeypatch, edited):
+    rig.run("doctor")
+    file, read = (processes.CHECKOUT / edited).resolve(), type(rig.folder).read_bytes
+    monkeypatch.setattr(type(rig.folder), "read_bytes", lambda path: read(path) + b"\n" * (path == file))
+    monkeypatch.setattr(cache, "digest_of_our_source", cache.digest_of_our_source.__wrapped__)
+    with pytest.raises(ls.Error, match="results for source"):
         rig.run("doctor")
 
 

@@ -7,7 +7,7 @@ import attrs
 from lightsched.ir import dtypes
 from lightsched.kernels.gemm.epilogue import GemmEpilogue, add_epilogue, add_residuals
 from lightsched.kernels.gemm.loaders import Loader, add_loader
-from lightsched.kernels.gemm.promotion import Promotion, add_promotion
+from lightsched.kernels.gemm.promotion import BlockScales, add_promotion
 from lightsched.kernels.gemm.work_tiles import WorkTiles, one_block_each, start_product
 from lightsched.plan import Launch
 
@@ -48,7 +48,7 @@ class MmaSyncMatmul:
     stages: int
     resident: int  # blocks that must fit an SM's registers
     uses_tensor_cores: bool
-    promotion: Promotion | None = None
+    scales: BlockScales | None
 
 
 def emit_mma_sync(plan: MmaSyncMatmul) -> Launch:
@@ -64,7 +64,7 @@ def emit_mma_sync(plan: MmaSyncMatmul) -> Launch:
     )
     for name, loader, is_ragged in zip("AB", (plan.a, plan.b), work_tiles.is_ragged, strict=True):
         add_loader(problem, name, loader, block_k, is_ragged)
-    add_promotion(problem, plan.promotion, block_k)
+    add_promotion(problem, plan.scales, block_k, tile.warp_n)
     add_residuals(problem, epilogue, plan.a, plan.b)
     if work_tiles.has_whole_tiles:
         add_epilogue(problem, epilogue, plan.a, plan.b)

@@ -10,7 +10,7 @@ from lightsched.analysis.tma.im2col import Windows
 from lightsched.ir.expr import Expr, binary, ceil_div
 from lightsched.kernels.gemm.epilogue import GemmEpilogue, add_epilogue, add_residuals
 from lightsched.kernels.gemm.loaders import Loader, add_loader
-from lightsched.kernels.gemm.promotion import Promotion, add_promotion
+from lightsched.kernels.gemm.promotion import BlockScales, add_promotion
 from lightsched.kernels.gemm.tma import LINE_BYTES, add_mapped_operand, add_output_coordinates
 from lightsched.kernels.gemm.tma import OUTPUT_BOX_ROWS as OUTPUT_BOX_ROWS
 from lightsched.kernels.gemm.tma import PANEL as PANEL
@@ -68,7 +68,7 @@ class WgmmaMatmul:
     most_clusters: int
     streams_output: bool  # it is too large to be worth keeping in L2
     has_heavy_epilogue: bool
-    promotion: Promotion | None
+    scales: BlockScales | None
     last_k_blocks: int  # of the last k-tile's four, those that are multiplied
 
 
@@ -97,7 +97,7 @@ def emit_wgmma(plan: WgmmaMatmul) -> Launch:
             add_loader(problem, name, load.loader, work_tiles.work_shape[2], is_ragged)
         else:
             maps.append(add_mapped_operand(problem, name, load.loader, load.boxes, load.box, is_ragged))
-    add_promotion(problem, plan.promotion, work_tiles.work_shape[2])
+    add_promotion(problem, plan.scales, work_tiles.work_shape[2], tile.block_n)
     add_residuals(problem, epilogue, plan.a.loader, plan.b.loader)
     if plan.output is not None:
         problem.constants(STREAMS_OUTPUT=plan.streams_output, HEAVY_EPILOGUE=plan.has_heavy_epilogue)

@@ -121,14 +121,14 @@ def _quantised(rows: int, codes: str, along: str = "K", dtype: str = "float16") 
     return module
 
 
-def _fp8(a: str, b: str, has_block_scales: bool = False) -> Callable[[], Module]:
+def _fp8(a: str, b: str, block: int | None = None) -> Callable[[], Module]:
     def module() -> Module:
         x, w = te.placeholder((136, 640), f"float8_{a}", "x"), te.placeholder((200, 640), f"float8_{b}", "w")
-        if not has_block_scales:
+        if block is None:
             return te.function([x, w, ops.dense(x, w, out_dtype="bfloat16")])
-        p, q = te.placeholder((136, 5), "float32", "p"), te.placeholder((2, 5), "float32", "q")
-        scaled_x = te.compute(x.shape, lambda i, k: x[i, k].astype("float32") * p[i, k // 128], "scaled_x")
-        scaled_w = te.compute(w.shape, lambda j, k: w[j, k].astype("float32") * q[j // 128, k // 128], "scaled_w")
+        p, q = te.placeholder((136, 640 // block), "float32", "p"), te.placeholder((2, 640 // block), "float32", "q")
+        scaled_x = te.compute(x.shape, lambda i, k: x[i, k].astype("float32") * p[i, k // block], "scaled_x")
+        scaled_w = te.compute(w.shape, lambda j, k: w[j, k].astype("float32") * q[j // 128, k // block], "scaled_w")
         return te.function([x, w, p, q, ops.cast(ops.dense(scaled_x, scaled_w), "bfloat16")])
 
     return module
@@ -291,10 +291,12 @@ SPECIMENS = (
     Specimen("wgmma, clusters on the whole GPU", _product(2808, 760, 72), _cooperative(128, 64, (2, 1)), sms=None),
     # Operands of 8 bits
     Specimen("mma.sync, fp8", _fp8("e4m3fn", "e5m2"), _MMA),
-    Specimen("mma.sync, fp8 with block scales", _fp8("e4m3fn", "e4m3fn", True), _MMA),
+    Specimen("mma.sync, fp8 with block scales", _fp8("e4m3fn", "e4m3fn", 128), _MMA),
     Specimen("wgmma, int8", _product(136, 200, 656, dtype="int8"), _cooperative(128, 256)),
+    Specimen("mma.sync, fp8 with scales in blocks of 32", _fp8("e4m3fn", "e4m3fn", 32), _MMA),
+    Specimen("wgmma, fp8 with scales in blocks of 32", _fp8("e4m3fn", "e4m3fn", 32), _cooperative(128, 128)),
     Specimen("wgmma, fp8", _fp8("e5m2", "e4m3fn"), _cooperative(128, 128)),
-    Specimen("wgmma, fp8 with block scales", _fp8("e4m3fn", "e4m3fn", True), _cooperative(128, 192)),
+    Specimen("wgmma, fp8 with block scales", _fp8("e4m3fn", "e4m3fn", 128), _cooperative(128, 192)),
     # Packed weights
     Specimen("packed mma.sync, 4 bits", _four_bit(13, 136, 1280), PackedMmaTile(16, 64, 64, 2), sms=None),
     Specimen("packed mma.sync, 4 bits, split", _four_bit(5, 264, 4096), PackedMmaTile(8, 64, 32, 4)),

@@ -35,20 +35,23 @@ def _is_narrow(dtype: str) -> bool:
     return dtype in dtypes.NARROW_FLOATS or (dtype in dtypes.INTEGERS and dtypes.size_of(dtype) <= 2)
 
 
-def choose_atom(a: Expr, b: Expr, target: Target, is_coarse: bool = False) -> MmaAtom:
+def choose_atom(a: Expr, b: Expr, target: Target, is_coarse: bool = False, block: int = 0) -> MmaAtom:
     """Unless the sum `is_coarse`, fp8 values are multiplied as the 16-bit ones that they equal."""
     dtype = dtypes.compute_type(a.dtype)
     if dtype in dtypes.INTEGERS and dtypes.size_of(dtype) <= 4:
         dtype = "int32"  # sums wrap, so the low bits of a 32-bit sum are the sum in any narrower type
-    return narrow_atom(a, b, dtype, target, is_coarse) or wide_atom(dtype, target)
+    return narrow_atom(a, b, dtype, target, is_coarse, block) or wide_atom(dtype, target)
 
 
-def narrow_atom(a: Expr, b: Expr, accumulator_type: str, target: Target, is_coarse: bool = False) -> MmaAtom | None:
-    """The first atom whose operands are narrower than its sums, and hold these exactly."""
+def narrow_atom(
+    a: Expr, b: Expr, accumulator_type: str, target: Target, is_coarse: bool = False, block: int = 0
+) -> MmaAtom | None:
+    """The first atom whose operands are narrower than its sums and hold these exactly, and whose K divides `block`."""
     fits = functools.cache(lambda operand, dtype: narrow(operand, dtype) is not None)
     for atom in atoms_of(target):
         is_allowed = atom is not TF32 and not atom.scale_block and (is_coarse or not atom.longest_sum)
-        if is_allowed and atom.accumulator_type == accumulator_type and fits(a, atom.a_type) and fits(b, atom.b_type):
+        is_suited = atom.accumulator_type == accumulator_type and block % atom.k == 0
+        if is_allowed and is_suited and fits(a, atom.a_type) and fits(b, atom.b_type):
             return atom
     return None
 

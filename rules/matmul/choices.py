@@ -78,7 +78,7 @@ class Gemm:
     batch: Expr
     shape: tuple[Expr, ...]  # M, N and K
     math: MmaAtom
-    has_block_scales: bool
+    scale_block: int | None  # the terms of K whose sum takes each scale, if they change along K
     planned_for: Mapping[str, int]
     loop: str
     config: Config
@@ -103,6 +103,7 @@ class Gemm:
             f"M x N x K = {batch}{' x '.join(map(repr, self.shape))} on {unit}{planned_for}",
             f"{', '.join([*config.words(), *split])}; padding waste {self.waste:.0%}",
             f"A by {transfers.a}; B by {transfers.b}; stores {stores}",
+            *[f"block scales: applied to the sums of every {self.scale_block} terms"] * bool(self.scale_block),
             *["sums each NaN result again as written, since it multiplies by added zeros"] * self.resums,
             *["horizontal fusion: has the columns of several products that share an operand"] * self.joins,
             *["gated epilogue: the two columns that a result reads are made neighbours"] * self.is_gated,

@@ -11,6 +11,7 @@ from lightsched.analysis.index.estimates import estimate
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr
 from lightsched.ir.traverse import loads_in
+from lightsched.kernels.gemm.promotion import BlockScales
 from lightsched.rules.common.loads import OperandLoad
 from lightsched.rules.matmul.operands import Layout
 from lightsched.rules.matmul.problem import GemmProblem
@@ -35,11 +36,7 @@ class GemmShape:
     can_split: bool
     k_is_known: bool
     row_groups: int = 0  # each with its own B
-    promotes: bool = False
-    scale_span: int | None = None
-
-    def scale_registers(self, warp_m: int, warp_n: int) -> int:
-        return 0 if self.scale_span is None else warp_m // 8 + (warp_n // 4 if self.scale_span == 1 else 3)
+    scales: BlockScales | None = None
 
     @staticmethod
     def of(problem: GemmProblem, layout: Layout) -> GemmShape:
@@ -55,23 +52,8 @@ class GemmShape:
             sum(dtypes.size_of(store.buffer.dtype) for store in problem.stores), ceil_div(stored, batch * m * n)
         )
         outputs += _bytes_read([store.value for store in problem.stores], sizes, batch * m * n) // (batch * m * n)
-        is_known = extents[3].op == "const"
-        return GemmShape(
-            batch,
-            m,
-            n,
-            k,
-            problem.math,
-            a,
-            b,
-            inputs,
-            outputs,
-            problem.can_split,
-            is_known,
-            row_groups,
-            problem.promotes,
-            problem.scale_span,
-        )
+        rest = problem.can_split, extents[3].op == "const", row_groups, problem.block_scales
+        return GemmShape(batch, m, n, k, problem.math, a, b, inputs, outputs, *rest)
 
     @property
     def results(self) -> int:

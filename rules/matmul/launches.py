@@ -118,7 +118,7 @@ def _choices(candidate: Candidate, work_tiles: WorkTiles, transfers: Transfers) 
         batch=problem.batch,
         shape=tuple(volume(axes) for axes in (product.rows, product.columns, product.k)),
         math=problem.math,
-        has_block_scales=bool(problem.block_scales),
+        scale_block=scales.block if (scales := problem.block_scales) and not scales.are_ones else None,
         planned_for=problem.sizes,
         loop=candidate.loop.name,
         config=candidate.config,

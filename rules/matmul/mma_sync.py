@@ -18,7 +18,6 @@ from lightsched.rules.common.loads import OperandLoad
 from lightsched.rules.matmul.choices import Config, Transfer, Transfers
 from lightsched.rules.matmul.cost import GemmShape, ceil_div, repack_seconds
 from lightsched.rules.matmul.problem import GemmProblem
-from lightsched.rules.matmul.rewrites.block_scales import SCALE_BLOCK
 from lightsched.rules.matmul.search import Candidate
 from lightsched.rules.matmul.splits import Timer
 from lightsched.target import Target
@@ -109,16 +108,15 @@ class MmaSync:
         config, problem = candidate.config, candidate.problem
         assert isinstance(config, MmaSyncConfig)
         a, b = (operand.load.loader for operand in candidate.layout)
-        uses_tensor_cores = problem.math.uses_tensor_cores
-        plan = MmaSyncMatmul(a, b, work_tiles, epilogue, config.tile, config.stages, config.resident, uses_tensor_cores)
-        plan = attrs.evolve(plan, promotion=problem.promotion(config.tile.warp_n))
+        math = problem.math.uses_tensor_cores, problem.block_scales
+        plan = MmaSyncMatmul(a, b, work_tiles, epilogue, config.tile, config.stages, config.resident, *math)
         return emit_mma_sync(plan), Transfers(Transfer.by(a), Transfer.by(b), epilogue.width)
 
 
 def _configs(shape: GemmShape, target: Target, tiles: Sequence[MmaTile]) -> Iterator[Config]:
     """Every legal choice."""
     accumulator_bytes = dtypes.size_of(shape.math.accumulator_type)
-    own_tiles = PROMOTING_TILES if shape.promotes else TENSOR_CORE_TILES
+    own_tiles = PROMOTING_TILES if shape.scales else TENSOR_CORE_TILES
     for tile in tiles or (own_tiles if shape.math.uses_tensor_cores else FMA_TILES):
         registers = _registers(shape, tile)
         if registers > _MOST_REGISTERS or tile.threads > target.threads_per_block:
@@ -126,8 +124,6 @@ def _configs(shape: GemmShape, target: Target, tiles: Sequence[MmaTile]) -> Iter
         if not tiles and (tile.block_m >= 4 * max(shape.m, 32) or tile.block_n >= 4 * max(shape.n, 32)):
             continue
         block_k = tile.k_bytes // shape.math.element_bytes
-        if shape.promotes and block_k > SCALE_BLOCK:
-            continue
         for stages in _stage_counts(shape, tile, max(ceil_div(shape.k, block_k), 1), target):
             shared = tile.shared_bytes(stages, accumulator_bytes)
             with_spare = min(int(registers) + _SPARE_REGISTERS, _MOST_REGISTERS)
@@ -149,7 +145,9 @@ def _copies(load: OperandLoad, outer: int, tile: MmaTile, element_bytes: int) ->
 
 def _registers(shape: GemmShape, tile: MmaTile) -> float:
     accumulators = tile.warp_m * tile.warp_n * dtypes.size_of(shape.math.accumulator_type) // 128
-    accumulators += shape.promotes * accumulators + shape.scale_registers(tile.warp_m, tile.warp_n)
+    if shape.scales:  # the totals, and the scales; ptxas keeps more of both alive when a k-tile has several blocks
+        overlap = 8 * (shape.scales.promotions(tile.k_bytes // shape.math.element_bytes) - 1)
+        accumulators += accumulators + shape.scales.registers(tile.warp_m, tile.warp_n) + overlap
     fragments = (tile.warp_m + tile.warp_n) // 2 if shape.math.uses_tensor_cores else 2 * tile.warp_m + tile.warp_n
     sides = ((shape.a, tile.block_m), (shape.b, tile.block_n))
     cursors = sum(
@@ -190,7 +188,8 @@ class _KTileCost:
         else:
             loads = tile.warps * (tile.warp_m / 4 + tile.warp_n / 8) * tile.k_bytes / 16
             instructions, shared = multiplies / 32 + loads, 2 * loads
-        instructions += 20 * tile.warps + shape.promotes * tile.block_m * tile.block_n / 32
+        promotions = shape.scales.promotions(k) if shape.scales else 0
+        instructions += 20 * tile.warps + promotions * tile.block_m * tile.block_n / 32
         global_bytes = exposed = 0.0
         filled = shape.k / (ceil_div(shape.k, k) * k)
         for load, outer, extent in ((shape.a, tile.block_m, shape.m), (shape.b, tile.block_n, shape.n)):

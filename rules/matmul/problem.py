@@ -16,13 +16,13 @@ from lightsched.analysis.match.operands import masked, store_if, stride_along
 from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, ZERO, Expr, all_of, cast, const, slot
 from lightsched.kernels.gemm.epilogue import Resum, total_slot
-from lightsched.kernels.gemm.promotion import Promotion
+from lightsched.kernels.gemm.promotion import BlockScales
 from lightsched.plan import Launch
 from lightsched.rules.common.delegation import delegate, preparing
 from lightsched.rules.common.math import choose_atom, may_be_coarse
 from lightsched.rules.fallback import Fallback
 from lightsched.rules.matmul.operands import Layout, find_layouts
-from lightsched.rules.matmul.rewrites.block_scales import promotion_for, scale_span, split_block_scales
+from lightsched.rules.matmul.rewrites.block_scales import block_scales, split_block_scales
 from lightsched.rules.matmul.rewrites.polyphase import split_polyphase
 from lightsched.rules.matmul.rewrites.rewrite import Rewrite
 from lightsched.rules.matmul.rewrites.zero_points import remove_zero_points
@@ -47,7 +47,7 @@ class GemmProblem:
     resum: Resum | None
     sizes: Mapping[str, int] = attrs.Factory(dict)  # the dims to plan for; the kernel is right for any
     can_split: bool = True
-    block_scales: tuple[Expr, ...] = ()  # factors of the term that `product` lacks
+    block_scales: BlockScales | None = None  # if sums are promoted: the factors of the term that `product` lacks
     partner: Expr | None = None  # a slot for the next column's sum, in a gated epilogue
     row_groups: RowGroups | None = None  # which are then the product's batch
 
@@ -60,17 +60,6 @@ class GemmProblem:
     def batch(self) -> Expr:
         """How many matrices of results there are."""
         return ONE if self.row_groups else volume(self.product.batch)
-
-    @property
-    def promotes(self) -> bool:
-        return bool(self.block_scales or self.math.longest_sum)
-
-    @property
-    def scale_span(self) -> int | None:
-        return scale_span(self.product, self.block_scales) if self.block_scales else None
-
-    def promotion(self, warp_n: int) -> Promotion | None:
-        return promotion_for(self.product, self.block_scales, warp_n) if self.promotes else None
 
 
 def prepare_problem(
@@ -89,7 +78,7 @@ def prepare_problem(
             launches += [launch for sums in rewrite.sums for launch in _plan_sums(sums, rewrite.note, target)]
 
     product, scales = _without_scales(product, target)
-    product, block_scales = _without_block_scales(product, target)
+    product, factors, block = split_block_scales(product, target) or (product, [], 0)
     total = total_slot(choose_atom(product.a, product.b, target).accumulator_type)
     # The sum joins the initial value before it is rounded.
     result = cast(total, dtypes.compute_type(dtype))
@@ -112,10 +101,12 @@ def prepare_problem(
         stores = tuple(Store(store.buffer, *map(row_groups.known, store.expressions)) for store in stores)
     if not (gate_axis or row_groups or _columns_are_contiguous(product, stores)):
         product = product.transposed()
-    chosen = choose_atom(product.a, product.b, target, may_be_coarse(anchor.reduction, epilogue, target))
+    chosen = choose_atom(product.a, product.b, target, may_be_coarse(anchor.reduction, epilogue, target), block)
+    blocks = [size for size in (block, chosen.longest_sum) if size]
+    promoted = block_scales(product, factors, min(blocks)) if blocks else None
     layouts = find_layouts(group, product, chosen, target)
     problem = GemmProblem(group, product, chosen, total, stores, epilogue.borders, layouts, target, resum)
-    return attrs.evolve(problem, block_scales=block_scales, partner=partner, row_groups=row_groups), launches
+    return attrs.evolve(problem, block_scales=promoted, partner=partner, row_groups=row_groups), launches
 
 
 def _columns_are_contiguous(product: Contraction, stores: Sequence[Store]) -> bool:
@@ -134,15 +125,6 @@ def _columns_are_contiguous(product: Contraction, stores: Sequence[Store]) -> bo
 def _plan_sums(sums: Group, note: str, target: Target) -> list[Launch]:
     launches = delegate("Matmul", "Reduction", Reduction()(sums, target))
     return preparing(launches or delegate("Matmul", "Fallback", Fallback()(sums, target)), note)
-
-
-def _without_block_scales(product: Contraction, target: Target) -> tuple[Contraction, tuple[Expr, ...]]:
-    """The same for scales that change along K, which each k-tile's sums then take."""
-    math = choose_atom(product.a, product.b, target)
-    found = split_block_scales(product) if math.a_type == "float32" else None
-    if found and choose_atom(found[0].a, found[0].b, target).element_bytes < 4:
-        return found[0], tuple(found[1])
-    return product, ()
 
 
 def _without_scales(product: Contraction, target: Target) -> tuple[Contraction, list[Expr]]:

@@ -127,8 +127,8 @@ class Wgmma:
             cluster_count(work_tiles.count.value if is_even else None, tile, target),
             config.streams_output,
             has_heavy_epilogue=count_operations(epilogue.stores) > _LIGHT_OPERATIONS,
-            promotion=problem.promotion(tile.block_n),
-            last_k_blocks=4 if problem.promotes else _last_k_blocks(work_tiles),
+            scales=problem.block_scales,
+            last_k_blocks=4 if problem.block_scales else _last_k_blocks(work_tiles),
         )
         loads = _transfer(a, tile.cluster_n), _transfer(b, tile.cluster_m)
         return emit_wgmma(plan), Transfers(*loads, None if output else epilogue.width)

@@ -77,15 +77,15 @@ def wgmma_config(
     cursors = sum(load.registers * count for load, count in copies)
     registers = max(ceil_div(int(cursors) + _LOOP_REGISTERS, 16) * 16 + 8 if copies else 0, _LEAST_PRODUCER_REGISTERS)
     memory, held = _divide_memory(shape, tile, target), tile.accumulator_registers + _EPILOGUE_REGISTERS
-    if shape.promotes:  # one wgmma's sums and the scales, which are gone by the epilogue
-        promoting = tile.block_n // 2 + shape.scale_registers(tile.block_m // 8, tile.block_n) + _LOOP_REGISTERS
+    if shape.scales:  # one wgmma's sums and the scales, which are gone by the epilogue
+        promoting = tile.block_n // 2 + shape.scales.registers(tile.block_m // 8, tile.block_n) + _LOOP_REGISTERS
         held = max(held, tile.accumulator_registers + promoting)
     if (
         memory is None
         or target.sms < tile.cluster
         or registers >= 168
         or consumer_registers(registers) < held
-        or (shape.promotes and tile.ping_pong)
+        or (shape.scales and tile.ping_pong)
     ):
         return None
     return WgmmaConfig(
@@ -129,7 +129,8 @@ def wgmma_timer(shape: GemmShape, config: WgmmaConfig, target: Target) -> Timer:
     atom = shape.math.by("wgmma", target)
     assert atom is not None
     math = operations * target.sms * target.clock_hz / atom.flops(target)
-    promoting = shape.promotes * tile.block_m * tile.block_n / 128 * (2 if shape.scale_span == 1 else 1)
+    passes = shape.scales.promotions(config.block_k) * (1 + (shape.scales.span == 1)) if shape.scales else 0
+    promoting = passes * tile.block_m * tile.block_n / 128
     lines = tile.block_m // 64 * (64 + tile.block_n) + costs.fill_share * (tile.block_m + tile.block_n)
     shared = lines * LINE_BYTES / costs.shared_bytes_per_cycle
     # Requests merge only where other tiles want the same boxes, so an operand that none shares counts in full.

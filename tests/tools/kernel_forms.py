@@ -65,7 +65,7 @@ def _forms_of_product(gemm):
         yield f"{name} by {transfer.unit}, {'K' if transfer.k_major else 'MN'}-major"
         yield f"{name} by {transfer.unit}, im2col" * transfer.im2col
         yield f"cp.async of {transfer.copy_bytes} bytes" if transfer.copy_bytes else ""
-    yield "scales along K" * gemm.has_block_scales
+    yield "scales along K" * bool(gemm.scale_block)
     if isinstance(config, PackedConfig):
         yield f"{config.loads.weights.bits}-bit codes along {'K' if config.loads.packing.along_k else 'N'}"
         yield "sliced-K" * (config.tile.sliced_k_groups > 1)

@@ -116,15 +116,15 @@ struct TensorCoreWarpgroup {
     for (int i = 0; i < WGMMAS * COLUMNS / 2; ++i) acc[i / (COLUMNS / 2)][i % (COLUMNS / 2)] = 0;
   }
 
-  // Starts one k-tile, as one group. `a` and `b` are the low words of the tiles' descriptors.
+  // Starts a k-tile's k-blocks from `first`, as one group. `a` and `b` are the low words of the tiles' descriptors.
   template <int K_BLOCKS = 4>
-  LS_DEVICE void multiply(u32 a, u32 b, bool adds) {
+  LS_DEVICE void multiply(u32 a, u32 b, bool adds, int first = 0) {
     begin_wgmmas();
 #pragma unroll
     for (int k_block = 0; k_block < K_BLOCKS; ++k_block) {
 #pragma unroll
       for (int i = 0; i < WGMMAS; ++i) {
-        const u64 left = TileA::descriptor(a, i * 64, k_block), right = TileB::descriptor(b, 0, k_block);
+        const u64 left = TileA::descriptor(a, i * 64, first + k_block), right = TileB::descriptor(b, 0, first + k_block);
         if constexpr (sizeof(A) == 1) wgmma(A{}, B{}, acc[i], left, right, adds || k_block > 0);
         else wgmma<!TileA::K_MAJOR, !TileB::K_MAJOR>(A{}, acc[i], left, right, adds || k_block > 0);
       }

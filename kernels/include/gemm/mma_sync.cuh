@@ -69,11 +69,15 @@ LS_DEVICE void matmul(const Problem& problem) {
   for (int k_tile = first_k_tile; k_tile < end_k_tile; ++k_tile) {
     const int ahead = k_tile + STAGES - 1;
     u8* const stage = shared_memory + writing;
-    if constexpr (Problem::PROMOTES) {
-      promotion.load(problem, work.batch, work.row + int(warp_row), work.column + int(warp_column), k_tile);
-    }
 #pragma unroll
     for (int k_block = 0; k_block < K_BLOCKS; ++k_block) {
+      if constexpr (Problem::PROMOTES) {
+        constexpr int EACH = K_BLOCKS / Problem::PROMOTIONS;
+        const int block = k_tile * Problem::PROMOTIONS + k_block / EACH;
+        if (k_block % EACH == 0) {
+          promotion.load(problem, work.batch, work.row + int(warp_row), work.column + int(warp_column), block);
+        }
+      }
       const bool is_last = k_block == K_BLOCKS - 1;
       if (is_last) {
         // The last k-block is already in registers, so the barrier frees this stage and opens the next.
@@ -94,8 +98,10 @@ LS_DEVICE void matmul(const Problem& problem) {
         b.template begin<K_BLOCKS - 1>(problem, k_block, stage + TileA::BYTES, ahead, ahead < end_k_tile);
       }
       math.multiply(fragments[k_block % 2]);
+      if constexpr (Problem::PROMOTES) {
+        if ((k_block + 1) * Problem::PROMOTIONS % K_BLOCKS == 0) math.promote(promotion);
+      }
     }
-    if constexpr (Problem::PROMOTES) math.promote(promotion);
   }
   if constexpr (Problem::PROMOTES) math.take_totals(promotion);
 

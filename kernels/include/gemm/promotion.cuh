@@ -1,11 +1,11 @@
 #pragma once
-// Sums that leave the tensor cores after every k-tile, to be scaled and added to float32 totals. fp8 needs that, since
-// tensor cores keep about 13 bits of its sums, and so do scales that change along K.
+// Sums that leave the tensor cores after every block of K, to be scaled and added to float32 totals. fp8 needs that,
+// since tensor cores keep about 13 bits of its sums, and so do scales that change along K.
 //
-// A Problem that PROMOTES supplies
-//   row_scale(batch, row, k_tile)        the factor for one row's sums over that k-tile
-//   column_scale(batch, column, k_tile)  and for a column's. Each SCALE_SPAN neighbours share one,
-//                                        and `column` counts those
+// A Problem that PROMOTES cuts each k-tile into PROMOTIONS blocks, and supplies
+//   row_scale(batch, row, block)        the factor for one row's sums over that block of K
+//   column_scale(batch, column, block)  and for a column's. Each SCALE_SPAN neighbours share one,
+//                                       and `column` counts those
 
 namespace ls {
 
@@ -19,21 +19,21 @@ struct Promotion<Problem, TILES, ROW_STRIDE, COLUMNS, true> {
   float totals[TILES][COLUMNS / 2] = {};
   float row_scales[TILES][2], column_scales[SCALES];
 
-  // Ahead of the k-tile's multiplications, which hide the wait. Past the edge, the last row or column is repeated.
+  // Ahead of the block's multiplications, which hide the wait. Past the edge, the last row or column is repeated.
   template <class Index>
-  LS_DEVICE void load(const Problem& problem, int batch, Index first_row, Index first_column, int k_tile) {
+  LS_DEVICE void load(const Problem& problem, int batch, Index first_row, Index first_column, int block) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < 2 * TILES; ++i) {
       const Index row = first_row + i / 2 * ROW_STRIDE + i % 2 * 8 + lane / 4;
       row_scales[i / 2][i % 2] =
-          problem.row_scale(batch, Problem::A::RAGGED ? min_of<Index>(row, problem.rows() - 1) : row, k_tile);
+          problem.row_scale(batch, Problem::A::RAGGED ? min_of<Index>(row, problem.rows() - 1) : row, block);
     }
 #pragma unroll
     for (int j = 0; j < SCALES; ++j) {
       const Index column = first_column + (SPAN == 1 ? j / 2 * 8 + lane % 4 * 2 + j % 2 : j * SPAN);
       const Index inside = Problem::B::RAGGED ? min_of<Index>(column, problem.columns() - 1) : column;
-      column_scales[j] = problem.column_scale(batch, inside / SPAN, k_tile);
+      column_scales[j] = problem.column_scale(batch, inside / SPAN, block);
     }
   }
 

@@ -57,7 +57,7 @@ struct WgmmaMatmul : MatmulProducer<Problem> {
     return math;
   }
 
-  // The same where each k-tile's sums are promoted. The other consumer has the tensor cores meanwhile.
+  // The same where the sums are promoted. The other consumer has the tensor cores meanwhile.
   template <int ROWS>
   LS_DEVICE auto accumulate_promoted(const Work& work, Cursor& cursor, u32 a, u32 b, Index row, Index column) const {
     static_assert(!PING_PONG, "both consumers must be in their main loops");
@@ -65,14 +65,19 @@ struct WgmmaMatmul : MatmulProducer<Problem> {
     TensorCoreWarpgroup<float, TileA, TileB, 64> math;
 #pragma unroll 1
     for (int k_tile = work.first_k_tile; k_tile < work.end_k_tile; ++k_tile, cursor.next()) {
-      promotion.load(problem, work.batch, row, column, k_tile);
-      const u32 shift = wait_for_stage(cursor);
+      constexpr int PARTS = Problem::PROMOTIONS;
+      u32 shift;
 #pragma unroll
-      for (int i = 0; i < ROWS / 64; ++i) {
-        math.multiply(a + shift + i * (64 * 128 / 16), b + shift, false);
-        wait_wgmmas<0>(), pin(math.acc);
-        if (i == ROWS / 64 - 1) pipeline().release(cursor.stage);
-        promotion.add(i, math.acc[0]);
+      for (int part = 0; part < PARTS; ++part) {
+        promotion.load(problem, work.batch, row, column, k_tile * PARTS + part);
+        if (part == 0) shift = wait_for_stage(cursor);
+#pragma unroll
+        for (int i = 0; i < ROWS / 64; ++i) {
+          math.template multiply<4 / PARTS>(a + shift + i * (64 * 128 / 16), b + shift, false, part * 4 / PARTS);
+          wait_wgmmas<0>(), pin(math.acc);
+          if (part == PARTS - 1 && i == ROWS / 64 - 1) pipeline().release(cursor.stage);
+          promotion.add(i, math.acc[0]);
+        }
       }
     }
     return promotion;

@@ -6,7 +6,7 @@ sum (a * p) * (b * q) = sum over the blocks of p * q * (the block's sum of a * b
 from __future__ import annotations
 
 import functools
-import math
+from collections.abc import Sequence
 
 import attrs
 
@@ -15,47 +15,48 @@ from lightsched.analysis.index.simplify import simplify
 from lightsched.analysis.index.vectors import varies, varies_with_any
 from lightsched.analysis.match.contraction import Contraction, factors_of
 from lightsched.analysis.match.operands import Matrix
-from lightsched.ir.expr import Expr, axis, cast, ceil_div, const
-from lightsched.kernels.gemm.promotion import Promotion
+from lightsched.ir.expr import Expr, axis, binary, cast, ceil_div, const
+from lightsched.kernels.gemm.promotion import BlockScales
+from lightsched.rules.common.math import choose_atom, narrow_atom
+from lightsched.target import Target
 
-SCALE_BLOCK = 128  # of K; also the most that fp8 sums may gather before they are promoted
 _MOST_FACTORS = 6
+_BLOCKS = (128, 64, 32, 16)  # of K, from the longest k-tile to the shortest atom
 _SPANS = (128, 64, 32, 16, 8)
 
 
-def split_block_scales(product: Contraction) -> tuple[Contraction, list[Expr]] | None:
-    """The product over one axis of K without such factors, and the factors."""
+def split_block_scales(product: Contraction, target: Target) -> tuple[Contraction, list[Expr], int] | None:
+    """The product over one axis of K without the factors that keep it from tensor cores, those, and their block."""
+    if choose_atom(product.a, product.b, target).a_type != "float32":
+        return None
     k = axis("k", volume(product.k))
-    operands, scales = [], []
-    for operand in product.a, product.b:
-        parts = factors_of(at(operand, unflatten(k, product.k)), _MOST_FACTORS)
-        fixed = [part for part in parts if _is_fixed_within(part, k, SCALE_BLOCK)]
-        if len(fixed) == len(parts):
-            return None
-        operands.append(functools.reduce(Expr.__mul__, (part for part in parts if part not in fixed)))
-        scales += fixed
-    return (attrs.evolve(product, a=operands[0], b=operands[1], k=(k,)), scales) if scales else None
+    sides = [_factors(at(operand, unflatten(k, product.k))) for operand in (product.a, product.b)]
+    for block in _BLOCKS if any(len(parts) > 1 for parts in sides) else ():
+        factors = [part for parts in sides for part in parts if _is_fixed_within(part, k, block)]
+        raw = [[part for part in parts if part not in factors] for parts in sides]
+        if factors and all(raw):
+            a, b = (functools.reduce(Expr.__mul__, parts) for parts in raw)
+            if narrow_atom(a, b, "float32", target, block=block):
+                return attrs.evolve(product, a=a, b=b, k=(k,)), factors, block
+    return None
 
 
-def promotion_for(product: Contraction, scales: tuple[Expr, ...], warp_n: int) -> Promotion:
-    """For warps that each have `warp_n` columns."""
+def block_scales(product: Contraction, factors: Sequence[Expr], block: int) -> BlockScales:
     sides = [const(1, "float32")] * 2
-    for scale in scales:
-        side, factor = varies_with_any(scale, product.columns), cast(lower(scale), "float32")
+    for each in factors:
+        side, factor = varies_with_any(each, product.columns), cast(lower(each), "float32")
         sides[side] = factor if sides[side] is const(1, "float32") else sides[side] * factor
-    span = scale_span(product, scales)
-    rows, columns = (
-        Matrix(*side, product.k)
-        for side in zip(sides, [product.batch] * 2, (product.rows, product.columns), strict=True)
-    )
-    return Promotion(rows, columns, span if span % warp_n == 0 else math.gcd(span, warp_n))
-
-
-def scale_span(product: Contraction, scales: tuple[Expr, ...]) -> int:
-    """How many neighbouring columns share all their scales."""
     column = axis("column", volume(product.columns))
-    flat = [at(scale, unflatten(column, product.columns)) for scale in scales]
-    return next((span for span in _SPANS if all(_is_fixed_within(scale, column, span) for scale in flat)), 1)
+    flat = [at(each, unflatten(column, product.columns)) for each in factors]
+    span = next((span for span in _SPANS if all(_is_fixed_within(each, column, span) for each in flat)), 1)
+    rows = Matrix(sides[0], product.batch, product.rows, product.k)
+    return BlockScales(rows, Matrix(sides[1], product.batch, product.columns, product.k), block, span)
+
+
+def _factors(operand: Expr) -> list[Expr]:
+    if operand.op == "div" and operand.dtype == "float32":
+        return [*_factors(operand.args[0]), binary("div", const(1, "float32"), operand.args[1])]
+    return factors_of(operand, _MOST_FACTORS)
 
 
 def _is_fixed_within(value: Expr, position: Expr, size: int) -> bool:

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from bench.report.results import CUDNN, FLASH, SCALED_MM
 from bench.workloads.catalogue import (
     Attention,
+    BlockScaledGemm,
     Conv,
     DenseAdd,
     GatedGemm,
@@ -61,6 +62,8 @@ def versions(workload: Workload) -> Versions:
             return _int4_gemm()
         case ScaledGemm():
             return _scaled_gemm(workload)
+        case BlockScaledGemm():
+            return Versions(Version(_block_scaled_gemm))
         case GatedGemm():
             return Versions(Version(lambda x, gate, up: functional.silu(x @ gate.T) * (x @ up.T)))
         case GroupedGemm():
@@ -118,6 +121,14 @@ def _scaled_gemm(gemm: ScaledGemm) -> Versions:
 
     libraries = {SCALED_MM: Version(scaled_mm)} if gemm.x_type.startswith("float8") else {}
     return Versions(Version(chain), Version(lambda x, w: x @ w.T, in_floats), libraries)
+
+
+def _block_scaled_gemm(x: Tensor, w: Tensor, p: Tensor, q: Tensor) -> Tensor:
+    def restored(codes: Tensor, scales: Tensor) -> Tensor:
+        blocks = codes.float().unflatten(1, (scales.shape[1], -1))
+        return (blocks * scales[..., None]).flatten(1).to(torch.bfloat16 if codes.itemsize < 4 else codes.dtype)
+
+    return restored(x, p) @ restored(w, q).T
 
 
 def _grouped_gemm(stops: list[int], x: Tensor, w: Tensor, ends: Tensor) -> Tensor:

@@ -139,6 +139,30 @@ class ScaledGemm(Workload):
 
 
 @attrs.frozen
+class BlockScaledGemm(Workload):
+    """x @ w.T in bfloat16, for fp8 operands whose rows have a scale for each block of K."""
+
+    m: int
+    n: int
+    k: int
+    block: int
+
+    @property
+    def operations(self) -> int:
+        return _product_operations(1, self.m, self.n, self.k)
+
+    def tensors(self) -> tuple[list[te.Tensor], te.Tensor]:
+        def operand(name: str, rows: int) -> tuple[te.Tensor, te.Tensor, te.Tensor]:
+            codes = te.placeholder((rows, self.k), "float8_e4m3fn", name)
+            scales = te.placeholder((rows, self.k // self.block), "float32", f"{name}_scales")
+            scaled = te.compute(codes.shape, lambda i, k: codes[i, k].astype("float32") * scales[i, k // self.block])
+            return codes, scales, scaled
+
+        (x, p, left), (w, q, right) = operand("x", self.m), operand("w", self.n)
+        return [x, w, p, q], ops.cast(ops.dense(left, right), "bfloat16")
+
+
+@attrs.frozen
 class GatedGemm(Workload):
     """silu(x @ gate.T) * (x @ up.T) in bfloat16."""
 
@@ -317,6 +341,7 @@ def _llama() -> Iterator[Workload]:
         yield ScaledGemm(f"w8a16_{rows}", rows, *layers["up"], "bfloat16", "int8")
         yield ScaledGemm(f"fp8_{rows}", rows, *layers["up"], "float8_e4m3fn", "float8_e4m3fn")
         yield ScaledGemm(f"int8_{rows}", rows, *layers["up"], "int8", "int8")
+    yield from (BlockScaledGemm(f"fp8_blocks_of_{block}", 2048, *layers["up"], block) for block in (32, 128))
     yield from (GatedGemm(f"gated_{rows}", rows, *layers["up"]) for rows in (1, 16))
 
 

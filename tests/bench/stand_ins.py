@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from bench.report.results import Result
 from bench.workloads.catalogue import (
     Attention,
+    BlockScaledGemm,
     Conv,
     DenseAdd,
     GatedGemm,
@@ -51,6 +52,7 @@ NEWER = (
     ScaledGemm("w8a16", 3, 24, 128, "bfloat16", "int8"),
     ScaledGemm("fp8", 17, 32, 128, "float8_e4m3fn", "float8_e4m3fn"),
     ScaledGemm("int8", 17, 24, 128, "int8", "int8"),
+    BlockScaledGemm("fp8_blocks", 17, 32, 128, 32),
     GatedGemm("gated", 3, 24, 40),
     GroupedGemm("experts", 19, 24, 40, 3),
     Attention("attention", 2, (4, 2), 19, 70, 16),

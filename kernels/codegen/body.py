@@ -238,7 +238,7 @@ class Body:
 
         def words_of(unpacking: Unpacking) -> str | None:
             """The vector that holds just its words, in order. Gathering bytes into one would cost instructions."""
-            word, position = unpacking.word, simplify(lane // unpacking.fields_per_word)
+            word, position = unpacking.word, simplify(lane // unpacking.code.per_word)
             place = self._held.get(word)
             if place is not None and place.args[-1:] == (position,):
                 return self.value(variable(place.value, place.dtype, *place.args[:-1]))
@@ -257,24 +257,23 @@ class Body:
         self, unpacking: Unpacking, width: int, words: str | None, each_lane: Callable[[], AbstractContextManager[None]]
     ) -> str:
         """Gather the operands of all lanes and unpack them together. Returns C for one lane's stored bits."""
-        name, ctype, fields = self.fresh("unpacked"), STORED_TYPES[unpacking.dtype], unpacking.fields_per_word
+        name, ctype, code = self.fresh("unpacked"), STORED_TYPES[unpacking.dtype], unpacking.code
         if words is None:
-            self.line(f"Vec<{STORED_TYPES[unpacking.word.dtype]}, {width // fields}> {name}_words;")
-        self.line(f"Vec<int, {width}> {name}_zeros = {{}};")
-        arguments = f"{words or f'{name}_words'}, {name}_zeros"
-        if unpacking.scale is not None:
-            self.line(f"Vec<{ctype}, {width}> {name}_scales;")
-            arguments += f", &{name}_scales"
+            self.line(f"Vec<{STORED_TYPES[unpacking.word.dtype]}, {width // code.per_word}> {name}_words;")
+        operands = {"zeros": unpacking.zero, "scales": unpacking.scale, "offsets": unpacking.offset}
+        given = {f"{name}_{role}": value for role, value in operands.items() if value is not None}
+        self.line(*(f"Vec<{STORED_TYPES[value.dtype]}, {width}> {vector};" for vector, value in given.items()))
         with each_lane():
             if words is None:
-                self.line(f"{name}_words[lane / {fields}] = {self.value(unpacking.word)};")
-            if unpacking.zero is not None:
-                self.line(f"{name}_zeros[lane] = {self.value(unpacking.zero)};")
-            if unpacking.scale is not None:
-                self.line(f"{name}_scales[lane] = {self.stored(unpacking.scale)};")
+                self.line(f"{name}_words[lane / {code.per_word}] = {self.value(unpacking.word)};")
+            for vector, value in given.items():
+                self.line(f"{vector}[lane] = {self.stored(value)};")
         self.headers["arch/unpack.cuh"] = None
-        signed = str(unpacking.is_signed).lower()
-        self.line(f"const auto {name} = unpack<{ctype}, {unpacking.bits}, {signed}>({arguments});")
+        order = "".join(f"{lane:x}" for lane in reversed(code.order))
+        form = f"{ctype}, {code.bits}, {code.flip:#x}, 0x{order}, {len(order)}"
+        arguments = [words or f"{name}_words", f"{name}_zeros", f"&{name}_scales" if unpacking.scale else "nullptr"]
+        arguments += [f"&{name}_offsets"] if unpacking.offset else []
+        self.line(f"const auto {name} = unpack<{form}, {width}>({', '.join(arguments)});")
         return f"{name}[lane]"
 
     def store_lanes(self, lane: Expr, stores: Sequence[Store]) -> None:

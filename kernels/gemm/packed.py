@@ -5,8 +5,7 @@ from __future__ import annotations
 import attrs
 
 from lightsched.analysis.index.vectors import lane_axis
-from lightsched.analysis.quant.packing import Packing
-from lightsched.analysis.quant.quantised import Quantised
+from lightsched.analysis.quant.quantised import Packing, Quantised
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr
 from lightsched.kernels.codegen.half2 import Half2
@@ -105,10 +104,10 @@ def emit_packed(plan: PackedMatmul) -> Launch:
         PACKED_ALONG_K=packing.along_k,
         GROUP=weights.group,
     )
-    order = sum(neighbour << 4 * field for field, neighbour in enumerate(packing.order))
-    flip = sum(weights.flip << shift for shift in range(0, 32, weights.bits))
+    order = sum(neighbour << 4 * field for field, neighbour in enumerate(packing.code.order))
+    flip = sum(packing.code.flip << shift for shift in range(0, 32, weights.bits))
     problem.members(f"static constexpr u32 FIELD_ORDER = {order:#x}, FLIP = {flip:#x};")
-    per_element = 8 * dtypes.size_of(packing.elements.value.dtype) // weights.bits if packing.along_k else 1
+    per_element = packing.code.per_word if packing.along_k else 1
     add_loader(problem, "A", plan.padded_a, PACKED_K_TILE, work_tiles.is_ragged[0])
     add_loader(problem, "B", plan.loads.elements, PACKED_K_TILE // per_element, work_tiles.is_ragged[1])
     names = [f"Value{number}" for number in range(len(plan.loads.shared))]

@@ -224,7 +224,7 @@ def _cycles(
         multiplied, flops = max(tile.block_m, _LEAST_WGMMA_ROWS), costs.packed_wgmma_share * target.tensor_flops
         activation_reads = tile.block_n // 64
     else:
-        is_paired_anew = loads.packing.along_k and loads.packing.order[1] != 2
+        is_paired_anew = loads.packing.along_k and loads.packing.code.order[1] != 2
         issued += tile.block_m * (tile.warp_n / 16 + (2.5 if is_paired_anew else 0.5))
         multiplied, flops = tile.block_m, shape.math.flops(target)
         activation_reads = tile.block_n // tile.warp_n

@@ -10,10 +10,10 @@ from lightsched.analysis.index.facts import NO_FACTS
 from lightsched.analysis.index.simplify import linear, simplify
 from lightsched.analysis.index.vectors import VECTOR_BYTES, contiguous_start, varies
 from lightsched.analysis.match.operands import Matrix, masked
-from lightsched.analysis.quant.packing import WORD_BITS, Packing
-from lightsched.analysis.quant.quantised import Quantised
+from lightsched.analysis.quant.codes import WORD_BITS, Code
+from lightsched.analysis.quant.quantised import Packing, Quantised
 from lightsched.ir import dtypes
-from lightsched.ir.expr import Buffer, Expr, axis, binary, cast, ceil_div, less, reinterpret
+from lightsched.ir.expr import Buffer, Expr, axis, binary, cast, ceil_div, const, less, reinterpret
 from lightsched.ir.traverse import loads_in, postorder
 from lightsched.kernels.gemm.loaders import Loader
 from lightsched.kernels.gemm.packed import PACKED_K_TILE, TABLE_GROUPS, PackedLoads
@@ -44,7 +44,7 @@ def _element_loaders(packing: Packing) -> Iterator[Loader]:
     matrix = packing.elements
     size = dtypes.size_of(matrix.value.dtype)
     majors = [False] if not packing.along_k else [True, False] if size == 4 else [True]
-    block_k = PACKED_K_TILE * packing.bits // (8 * size) if packing.along_k else PACKED_K_TILE
+    block_k = PACKED_K_TILE // packing.code.per_word if packing.along_k else PACKED_K_TILE
     for copy_bytes in (VECTOR_BYTES, 8, 4):
         for k_major in majors:
             piece = matrix.piece(k_major, width := copy_bytes // size, block_k)
@@ -76,15 +76,14 @@ def _reshuffled(weights: Quantised, name: str) -> tuple[Packing, Region]:
     def field(place: int) -> Expr:
         position = word * count + order[place]
         value = masked(at(code, {k: position}), NO_FACTS.remainder(less(position, k.extent)))
-        return binary("shl", binary("and", cast(value, "uint32"), (1 << bits) - 1), place * bits)
+        return binary("shl", cast(value, "uint32"), place * bits)
 
     buffer = Buffer(name, tuple(each.extent for each in axes), "uint32")
-    offset, value = (
-        flatten(axes, buffer.shape),
-        functools.reduce(functools.partial(binary, "or"), map(field, range(count))),
-    )
+    offset = flatten(axes, buffer.shape)
+    value = simplify(functools.reduce(functools.partial(binary, "or"), map(field, range(count))))
     elements = Matrix(fetch(buffer, offset), codes.batch, codes.outer, (word,))
-    return Packing(elements, bits, False, True, order), Region(axes, (Store(buffer, offset, simplify(value)),))
+    packing = Packing(elements, Code(bits, const(0, "int32"), 0, elements.value, order), along_k=True)
+    return packing, Region(axes, (Store(buffer, offset, value),))
 
 
 def with_zero_rows(loader: Loader, block_m: int) -> Loader:

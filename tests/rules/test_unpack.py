@@ -34,7 +34,7 @@ CASES = {
     "fractional zero": ("uint32", "float16", lambda w, z, i, j: nibble(w, i, j).astype("float16") - 7.3, True),
     "far zero": ("uint32", "float16", lambda w, z, i, j: nibble(w, i, j).astype("float16") - 200, True),
     "wrapping zero": ("uint8", "float16", lambda w, z, i, j: (w[i, j] - 8).astype("float16"), False),
-    "another order": ("uint32", "float16", lambda w, z, i, j: nibble(w, i, j, shuffled).astype("float16"), False),
+    "another order": ("uint32", "float16", lambda w, z, i, j: nibble(w, i, j, shuffled).astype("float16"), True),
 }
 
 

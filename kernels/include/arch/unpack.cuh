@@ -1,4 +1,4 @@
-// Packed 4- and 8-bit integers to 16-bit floats, two at a time and with no conversion instruction.
+// Packed 2-, 4- and 8-bit integers to 16-bit floats, two at a time and with no conversion instruction.
 //
 // An integer q ORed into the float16 1024 gives 1024 + q. Taking 1024 + zero from that is exact, so one
 // multiplication rounds (q - zero) * scale just as computing it in float32 and rounding would.
@@ -47,7 +47,7 @@ LS_DEVICE u32 unpack_half2(f16, u32 word, int field, u32 zeros) {
     const u32 biased = mask_into<0x00f000f0>(word >> (field - 1) * 4, 0x64006400);
     return fma_half2<f16>(biased, 0x2c002c00, 0xd400d400 + (zeros << 4));  // biased / 16 - (64 + zero)
   }
-  const u32 biased = mask_into<BITS == 4 ? 0x000f000f : 0x00ff00ff>(word >> field * BITS, 0x64006400);
+  const u32 biased = mask_into<((1 << BITS) - 1) * 0x10001>(word >> field * BITS, 0x64006400);
   return fma_half2<f16>(biased, 0x3c003c00, 0xe400e400 + zeros);  // biased - (1024 + zero)
 }
 
@@ -58,7 +58,7 @@ LS_DEVICE u32 unpack_half2(bf16, u32 word, int field, u32 zeros) {
     const u32 top = mask_into<0x00800080>(~word >> field * 8, 0x43004300);
     return fma_half2<bf16>(top, 0xbf80bf80, low);  // (128 + low bits) - (128 or 256)
   }
-  const u32 biased = mask_into<0x000f000f>(word >> field * 4, 0x43004300);
+  const u32 biased = mask_into<((1 << BITS) - 1) * 0x10001>(word >> field * BITS, 0x43004300);
   return fma_half2<bf16>(biased, 0x3f803f80, 0xc300c300 + zeros);  // biased - (128 + zero)
 }
 
@@ -77,17 +77,22 @@ LS_DEVICE u32 widen_half2(T, u32 word, int field) {
   return fma_half2<T>(bits, ((2 * BIAS - CODE_BIAS) << FRACTION) * BOTH, 0x80008000);
 }
 
-// (field - zero) * scale for each field of `packed`, lowest first. With no `scales`, field - zero.
-template <class T, int BITS, bool SIGNED, class Source, int N>
-LS_DEVICE Vec<T, N> unpack(const Source& packed, const Vec<int, N>& zeros, const Vec<T, N>* scales = nullptr) {
-  constexpr int FIELDS = 32 / BITS, APART = FIELDS / 2, OFFSET = SIGNED ? 128 : 0;
+// ((field ^ FLIP) - zero - offset) * scale for each field of `packed`; the last two may be left out. In each run of
+// RUN fields, the hexadecimal digits of ORDER say which lane each field is, from the lowest up.
+template <class T, int BITS, u32 FLIP, u64 ORDER, int RUN, int N, class Source>
+LS_DEVICE Vec<T, N> unpack(const Source& packed, const Vec<int, N>& zeros, const Vec<T, N>* scales,
+                           const Vec<T, N>* offsets = nullptr) {
+  constexpr int FIELDS = 32 / BITS, APART = FIELDS / 2;
+  constexpr u32 MINUS_ONES = FRACTION_BITS<T> == 10 ? 0xbc00bc00 : 0xbf80bf80;
+  const auto lane_of = [](int field) { return field / RUN * RUN + int(ORDER >> field % RUN * 4 & 15); };
   const auto words = bit_cast<Vec<u32, N / FIELDS>>(packed);
   Vec<T, N> result;
 #pragma unroll
   for (int i = 0; i < N / 2; ++i) {
-    const int low = i / APART * FIELDS + i % APART, high = low + APART;
-    const u32 word = words[i / APART] ^ OFFSET * 0x01010101u;
-    u32 pair = unpack_half2<BITS>(T(), word, i % APART, half2_of(zeros[low] + OFFSET, zeros[high] + OFFSET));
+    const int field = i / APART * FIELDS + i % APART, low = lane_of(field), high = lane_of(field + APART);
+    const u32 word = words[i / APART] ^ FLIP * (~0u / ((1 << BITS) - 1));
+    u32 pair = unpack_half2<BITS>(T(), word, i % APART, half2_of(zeros[low], zeros[high]));
+    if (offsets) pair = fma_half2<T>(half2_of((*offsets)[low].bits, (*offsets)[high].bits), MINUS_ONES, pair);
     if (scales) pair = fma_half2<T>(pair, half2_of((*scales)[low].bits, (*scales)[high].bits), 0x80008000);
     result[low].bits = pair;
     result[high].bits = pair >> 16;

@@ -127,9 +127,16 @@ def bounds(expr: Expr) -> Interval:
 
 def may_wrap(expr: Expr) -> bool:
     """Whether the exact result of an integer operation may lie outside its type."""
-    low, high = dtypes.integer_range(expr.dtype)
     interval = _interval(expr)
-    return interval is None or interval[0] < low or interval[1] > high
+    return interval is None or not holds(expr.dtype, interval)
+
+
+def holds(dtype: str, span: Interval) -> bool:
+    """Whether a type holds every integer in `span`."""
+    if dtype in dtypes.FLOATS:
+        return dtype not in dtypes.FP8 and max(-span[0], span[1]) <= dtypes.EXACT_INTEGERS.get(dtype, 2**24)
+    low, high = dtypes.integer_range("int64" if dtype == INDEX else dtype)
+    return low <= span[0] and span[1] <= high
 
 
 def _follows_arguments(expr: Expr) -> bool:
@@ -139,8 +146,7 @@ def _follows_arguments(expr: Expr) -> bool:
 def _within_type(interval: Interval | None, dtype: str) -> Interval:
     if dtype == INDEX:
         return interval or dtypes.integer_range("int64")
-    low, high = dtypes.integer_range(dtype)
-    return interval if interval and low <= interval[0] and interval[1] <= high else (low, high)
+    return interval if interval and holds(dtype, interval) else dtypes.integer_range(dtype)
 
 
 def _interval(expr: Expr) -> Interval | None:

@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from lightsched.analysis.index.linear import Linear, bounds, factors, monomial
+from lightsched.analysis.index.linear import Linear, bounds, factors, holds, monomial
 from lightsched.ir import dtypes
 from lightsched.ir.dtypes import BOOL, INDEX
 from lightsched.ir.expr import FALSE, TRUE, Expr, all_of, binary, cast, const, is_rounded, node, unary, with_args
@@ -89,10 +89,7 @@ def _simplify_cast(expr: Expr) -> Expr:
 
 def _holds(dtype: str, value: Expr) -> bool:
     """Whether an integer type holds every value of an expression."""
-    if dtype not in dtypes.INTEGERS or value.dtype in dtypes.FLOATS:
-        return False
-    (low, high), (least, greatest) = dtypes.integer_range(dtype), bounds(value)
-    return low <= least and greatest <= high
+    return dtype in dtypes.INTEGERS and value.dtype not in dtypes.FLOATS and holds(dtype, bounds(value))
 
 
 def _nonnegative(form: Linear) -> Expr:

@@ -1,7 +1,4 @@
-"""A 16-bit matrix as a function of 4- or 8-bit codes, and of values that a group along K shares.
-
-It is matched from the arithmetic alone, and errs towards None.
-"""
+"""A 16-bit matrix as a function of 4- or 8-bit codes, and of values that a group along K shares."""
 
 from __future__ import annotations
 
@@ -12,32 +9,38 @@ import attrs
 
 from lightsched.analysis.index.addresses import at, unflatten, volume
 from lightsched.analysis.index.estimates import estimate
-from lightsched.analysis.index.linear import Interval, bounds
-from lightsched.analysis.index.simplify import simplify
+from lightsched.analysis.index.linear import bounds, holds
+from lightsched.analysis.index.simplify import linear, simplify
 from lightsched.analysis.index.vectors import varies
 from lightsched.analysis.match.contraction import narrow
 from lightsched.analysis.match.operands import Matrix
-from lightsched.analysis.quant.packing import Packing, find_packing
+from lightsched.analysis.quant.bits import follow_bits
+from lightsched.analysis.quant.codes import WORD_BITS, Code, choosing_first, find_centred, find_code
 from lightsched.ir import dtypes
-from lightsched.ir.dtypes import EXACT_INTEGERS, FLOATS, FP8, INTEGERS
-from lightsched.ir.expr import Expr, axis, cast, ceil_div, const, slot
-from lightsched.ir.traverse import loads_in, postorder, replace
+from lightsched.ir.dtypes import FLOATS, FP8, INTEGERS
+from lightsched.ir.expr import Buffer, Expr, axis, cast, ceil_div, const, slot
+from lightsched.ir.traverse import loads_in, postorder, replace, rewrite
 
-WHOLE_COLUMN = 2**30  # the group of values that do not change along K
-_GROUPS = (WHOLE_COLUMN, 1024, 512, 256, 128, 64, 32)
+_GROUPS = (2**30, 1024, 512, 256, 128, 64, 32)  # the first is for values that do not change along K
 _MOST_SHARED_VALUES = 3
-# The zero points that arch/unpack.cuh takes off for nothing, by the matrix's type and the bits of a code.
-_FREE_ZEROS = {("float16", 4): (0, 63), ("bfloat16", 4): (0, 63), ("float16", 8): (0, 255), ("bfloat16", 8): (128, 128)}
+
+
+@attrs.frozen
+class Packing:
+    """Each 32-bit word holds neighbouring codes of one column, or of one place along K."""
+
+    elements: Matrix  # the fetch of the buffer's own elements, whose packed axis counts those
+    code: Code
+    along_k: bool
 
 
 @attrs.frozen
 class Quantised:
-    """The matrix is `formula`, in which `centred` is `(code ^ flip) - zero`, or the value of an fp8 code."""
+    """The matrix is `formula`, in which `centred` is `code - zero`, or the value of an fp8 code."""
 
-    codes: Matrix  # over one axis on each side
+    codes: Matrix  # unsigned or fp8, over one axis on each side
     bits: int
     packing: Packing | None  # None if the codes are not plain fields of words
-    flip: int
     zero: Expr  # an int32: a constant, or one of the shared values
     centred: Expr
     formula: Expr
@@ -51,43 +54,63 @@ def find_quantised(matrix: Matrix) -> Quantised | None:
     if source is None or source.dtype not in INTEGERS + FP8:
         return None
     column, k = axis("column", volume(matrix.outer)), axis("k", volume(matrix.k))
-    value = at(matrix.value, unflatten(column, matrix.outer) | unflatten(k, matrix.k))
-    flat = Matrix(value, matrix.batch, (column,), (k,))
-    reads = {fetch for fetch in loads_in([value]) if fetch.value == source.value}
-    codes = [attrs.evolve(flat, value=code) for code in _cuts(value, reads) if code.dtype in INTEGERS + FP8]
-    for code in codes:
-        if packing := find_packing(code):
-            return _restated(flat, code, packing.bits, packing.is_signed, packing)
-    for bits, is_signed in (4, False), (4, True), (8, False), (8, True):
-        low, high = _range_of(bits, is_signed)
-        for code in reversed(codes):
-            if code.value.dtype in FP8 and bits == 8 and code.value.op in ("fetch", "reinterpret"):
-                return _restated(flat, code, bits, False, None)
-            if code.value.dtype in INTEGERS and low <= bounds(code.value)[0] and bounds(code.value)[1] <= high:
-                return _restated(flat, code, bits, is_signed, None)
-    return None
+    value = rewrite(at(matrix.value, unflatten(column, matrix.outer) | unflatten(k, matrix.k)), choosing_first)
+    flat, cuts = Matrix(value, matrix.batch, (column,), (k,)), list(_cuts(value, source.value))
+    # Those that lie in whole words first, then any that are narrow enough to be put into such.
+    codes = sorted(_codes(flat, cuts), key=lambda each: (each[2] is None, each[1].bits > 4))
+    return next(filter(None, (_restated(flat, cuts, *each) for each in codes)), None)
 
 
-def _cuts(root: Expr, reads: set[Expr]) -> Iterator[Expr]:
-    """The nodes through which every path from `root` to these fetches goes, the outermost first."""
+def _cuts(root: Expr, buffer: Buffer) -> Iterator[Expr]:
+    """The nodes through which every path from `root` to the buffer goes, the outermost first."""
+    reads = {fetch for fetch in loads_in([root]) if fetch.value == buffer}
     for node in reversed(postorder([root], lambda expr: expr.has_load and expr not in reads)):
         if node.has_load and reads.isdisjoint(loads_in([replace(root, {node: slot("cut", node.dtype)})])):
             yield node
 
 
-def _range_of(bits: int, is_signed: bool) -> Interval:
-    return (-(1 << bits - 1), (1 << bits - 1) - 1) if is_signed else (0, (1 << bits) - 1)
+def _codes(matrix: Matrix, cuts: list[Expr]) -> Iterator[tuple[Expr, Code, Packing | None]]:
+    for cut in cuts:
+        for along in (*matrix.k, *matrix.outer):
+            if (code := find_code(cut, along)) and (cut.dtype not in FP8 or (code.bits, code.zero.value) == (8, 0)):
+                yield cut, code, _packing(matrix, code, along)
+        if cut.dtype in FP8 and cut.op in ("fetch", "reinterpret"):
+            yield cut, Code(8, const(0, "int32")), None
+        elif cut.dtype in INTEGERS:
+            low, high = min(bounds(cut), follow_bits(cut).bounds, key=lambda span: span[1] - span[0])
+            if -256 < low <= high < 256 and high - low < 256:
+                yield cut, Code((high - low).bit_length(), const(-low, "int32")), None
 
 
-def _restated(matrix: Matrix, codes: Matrix, bits: int, is_signed: bool, packing: Packing | None) -> Quantised | None:
-    dtype, code = matrix.value.dtype, codes.value
+def _packing(matrix: Matrix, code: Code, along: Expr) -> Packing | None:
+    if not code.word or code.word.op != "fetch" or code.bits < 4 or len(code.order) * code.bits != WORD_BITS:
+        return None
+    element = axis("element", simplify(along.extent // code.per_word))
+    value = at(code.word, {along: element * code.per_word})
+    if code.per_word < len(code.order) and (value.op != "fetch" or linear(value.args[0]).terms.get(element) != 1):
+        return None
+    outer, k = ((element,) if along in side else side for side in (matrix.outer, matrix.k))
+    return Packing(Matrix(value, matrix.batch, outer, k), code, along in matrix.k)
+
+
+def _formula(root: Expr, cuts: list[Expr], held: Expr, code: Code, centred: Expr) -> Iterator[tuple[Expr, Expr]]:
+    """The zero, and `root` in terms of `centred`. The first puts into that as much as is exact in its type."""
+    if held.dtype in FP8:  # with no way back through fp8 where it is only widened
+        casts = (node for node in postorder([root]) if node.op == "cast" and node.args[0] is held)
+        yield code.zero, replace(root, {node: cast(centred, node.dtype) for node in (held, *casts)})
+    for cut in cuts:
+        if (found := find_centred(cut, {held: code}.get)) and (zeros := found.zeros_in(root.dtype)):
+            value = centred if zeros[1] is None else cast(centred - zeros[1], root.dtype)
+            yield zeros[0], replace(root, {cut: cast(value, cut.dtype)})
+
+
+def _restated(matrix: Matrix, cuts: list[Expr], held: Expr, code: Code, packing: Packing | None) -> Quantised | None:
+    dtype, bits = matrix.value.dtype, 4 if code.bits <= 4 else 8
     centred = _rounded_slot("centred", dtype)
-    if code.dtype in FP8:
-        flip, zero, formula = 0, const(0, "int32"), replace(matrix.value, _widenings(matrix.value, code, centred))
-    else:
-        flip, zero, formula = _centre(matrix.value, code, bits, is_signed, centred)
-    formula = simplify(formula)
-
+    if not (found := next(_formula(matrix.value, cuts, held, code, centred), None)):
+        return None
+    zero, formula = map(simplify, found)
+    codes = attrs.evolve(matrix, value=held if held.dtype in FP8 else cast(held, "int32") + code.zero)
     parts = postorder([formula], lambda expr: varies(expr, centred.args[0]) and expr is not centred)
     parts = [part for part in (*parts, zero) if not varies(part, centred.args[0]) and part.op != "const"]
     stand_ins, stored = {}, {}
@@ -102,7 +125,7 @@ def _restated(matrix: Matrix, codes: Matrix, bits: int, is_signed: bool, packing
         if not any(varies(value, within) for value in values.values()):
             shared = tuple((leaf, attrs.evolve(matrix, value=value, k=(group,))) for leaf, value in values.items())
             formula = simplify(replace(formula, stand_ins, lambda expr: expr is not centred))
-            return Quantised(codes, bits, packing, flip, stand_ins.get(zero, zero), centred, formula, size, shared)
+            return Quantised(codes, bits, packing, stand_ins.get(zero, zero), centred, formula, size, shared)
     return None
 
 
@@ -115,68 +138,4 @@ def _as_stored(value: Expr, dtype: str) -> Expr | None:
     """The value in the matrix's own type if that holds it, and else in 32 bits."""
     if value.dtype in FLOATS:
         return narrow(value, dtype) or (None if value.dtype == "float64" else simplify(cast(value, "float32")))
-    low, high = dtypes.integer_range("int32")
-    return simplify(cast(value, "int32")) if low <= bounds(value)[0] and bounds(value)[1] <= high else None
-
-
-def _widenings(root: Expr, code: Expr, centred: Expr) -> dict[Expr, Expr]:
-    """An fp8 code in terms of `centred`, with no way back through fp8 where it is only widened."""
-    casts = (node for node in postorder([root]) if node.op == "cast" and node.args[0] is code)
-    return {node: cast(centred, node.dtype) for node in (code, *casts)}
-
-
-def _centre(root: Expr, code: Expr, bits: int, is_signed: bool, centred: Expr) -> tuple[int, Expr, Expr]:
-    """The flip, the zero and the formula. As much of `root` as is exact in its type goes into `centred`."""
-    dtype, limit = root.dtype, EXACT_INTEGERS[root.dtype]
-    flip = -_range_of(bits, is_signed)[0]  # flipping a sign bit adds as much
-    node, zero, is_centred = code, const(flip, "int32"), False
-    low, high = _range_of(bits, is_signed)
-    users = postorder([root])
-    while len(readers := [user for user in users if node in user.args]) == 1:
-        (user,) = readers
-        if user.op == "xor" and node is code and not is_signed and _constant_in(user.args[1], 0, high):
-            flip = user.args[1].value
-        elif user.op in ("add", "sub") and user.args[0] is node and not is_centred:
-            taken = _small_integer(user.args[1], limit)
-            if taken is None:
-                break
-            taken = const(0, "int32") - taken if user.op == "add" else taken
-            span = low - bounds(taken)[1], high - bounds(taken)[0]
-            if not _holds(user.dtype, span) or not _holds(dtype, span):
-                break
-            zero, (low, high), is_centred = zero + taken, span, True
-        elif user.op != "cast" or not _holds(user.dtype, (low, high)):
-            break
-        node = user
-    least, most = _FREE_ZEROS[dtype, bits]
-    value = centred
-    if not least <= bounds(zero)[0] <= bounds(zero)[1] <= most:
-        # Both this difference and what it takes off are exact: `zero` lies within `limit` of every code.
-        zero, value = const(least, "int32"), cast(centred - cast(zero - least, dtype), dtype)
-    return flip, simplify(zero), replace(root, {node: cast(value, node.dtype)})
-
-
-def _constant_in(expr: Expr, low: int, high: int) -> bool:
-    return expr.op == "const" and low <= expr.value <= high
-
-
-def _holds(dtype: str, span: Interval) -> bool:
-    if dtype in INTEGERS:
-        low, high = dtypes.integer_range(dtype)
-        return low <= span[0] and span[1] <= high
-    return dtype in ("float32", "float64", *EXACT_INTEGERS) and max(-span[0], span[1]) <= EXACT_INTEGERS.get(
-        dtype, 2**24
-    )
-
-
-def _small_integer(expr: Expr, limit: int) -> Expr | None:
-    """`expr` as an int32, if it is an integer within `limit` of 0."""
-    types = [expr.dtype]
-    while expr.op == "cast" and expr.dtype in FLOATS:
-        expr = expr.args[0]
-        types.append(expr.dtype)
-    if expr.op == "const" and expr.dtype in FLOATS and abs(expr.value) <= limit and expr.value % 1 == 0:
-        expr = const(expr.value, "int32")
-    if expr.dtype not in INTEGERS or max(map(abs, bounds(expr))) > limit:
-        return None
-    return simplify(cast(expr, "int32")) if all(_holds(dtype, bounds(expr)) for dtype in types) else None
+    return simplify(cast(value, "int32")) if holds("int32", bounds(value)) else None

@@ -26,6 +26,7 @@ class WgmmaAttentionTile:
 
     block_n: int
     stages: int
+    block_m = BLOCK_M
 
     def shared_bytes(self, head: Head) -> int:
         stage = self.block_n * (_in_boxes(head.head_dim) + _in_boxes(head.columns))

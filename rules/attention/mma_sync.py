@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-import attrs
-
-from lightsched.kernels.attention.hooks import Split
+from lightsched.kernels.attention.hooks import AttentionForm, Split
 from lightsched.kernels.attention.mma_sync import AttentionTile, MmaSyncAttention, emit_mma_sync_attention
 from lightsched.plan import Launch
-from lightsched.rules.attention.choices import Candidate, transfer_by
-from lightsched.rules.attention.operands import Operands, load_queries
+from lightsched.rules.attention.choices import transfer_by
+from lightsched.rules.attention.main_loop import AttentionConfig, AttentionLoop
+from lightsched.rules.attention.operands import key_stride, load_queries
 from lightsched.rules.attention.problem import AttentionProblem
 from lightsched.rules.attention.scores import is_heavy
+from lightsched.rules.common.cost import KTileCost
+from lightsched.rules.common.ranking import Candidate
+from lightsched.target import Target
 
-# block_m, block_n and warp_m, the best first. A taller warp reads K and V from shared memory half as often.
+# block_m, block_n and warp_m. A taller warp reads K and V from shared memory half as often.
 TILES = tuple(
     AttentionTile(block_m, block_n, warp_m)
     for block_m, warp_m, block_ns in (
@@ -29,75 +31,72 @@ TILES = tuple(
 
 _MOST_REGISTERS = 255
 _SPARE_REGISTERS = 24  # beyond the estimate, before ptxas is held to an occupancy
-_BUSY_WARPS = 8  # on an SM: two to a scheduler, so that one's softmax overlaps the other's products
 
 
-@attrs.frozen
-class _Fit:
-    tile: AttentionTile
-    shared_bytes: int
-    resident: int
-    holds_queries: bool
+class MmaSync(AttentionLoop):
+    name = "mma.sync"
+    tile_type: type = AttentionTile
+    strength = "smaller tiles"
+    ties = 0
 
+    def runs_on(self, target: Target) -> bool:
+        return True
 
-def mma_sync_candidate(
-    problem: AttentionProblem, operands: Operands, batch: int, rows: int, only: AttentionTile | None = None
-) -> Candidate | None:
-    """The first tile that keeps an SM busy, of those no taller than the problem can fill the GPU with."""
-    tallest = 128 if batch * -(-rows // 128) >= problem.target.sms else 64
-    tiles = [only] if only else [tile for tile in TILES if tile.block_m <= min(max(2 * rows - 1, 16), tallest)]
-    fits = list(_fits(problem, operands, tiles))
-    if not fits:
-        return None
-    # Rather a short tile that wastes nothing, or one block of a tall one, than many blocks with idle warps.
-    least = min(fits[0].tile.block_m, 64)
-    busy = (f for f in fits if f.tile.block_m >= least and f.resident * f.tile.threads >= 32 * _BUSY_WARPS)
-    fit = next(busy, fits[0])
-    q, k, v = load_queries(problem, problem.head.head_dim_pitch).loader, operands.k.load.loader, operands.v.load.loader
+    def candidates(self, problem: AttentionProblem, tiles: Sequence[AttentionTile]) -> Iterator[Candidate]:
+        """The tiles within the target's limits. If all would spill registers, the smallest is taken."""
+        target, shape, size = problem.target, problem.shape(problem.layout), problem.qk_math.element_bytes
+        legal = {
+            tile: _registers(problem, tile)
+            for tile in tiles or [tile for tile in TILES if tile.block_m < 2 * max(shape.m, 16)]
+            if tile.shared_bytes(problem.head, size) <= target.shared_per_block
+            and tile.threads <= target.threads_per_block
+        }
+        for tile in [tile for tile in legal if legal[tile] <= _MOST_REGISTERS] or list(legal)[-1:]:
+            queries, registers = tile.warp_m * problem.head.head_dim * size // 128, legal[tile] + _SPARE_REGISTERS
+            holds = problem.qk_math.uses_tensor_cores and registers + queries <= _MOST_REGISTERS
+            registers = min(int(registers) + holds * queries, _MOST_REGISTERS)
+            resident = max(target.resident_blocks(tile.threads, registers, tile.shared_bytes(problem.head, size))[0], 1)
+            cost = _kv_tile_cost(problem, tile, holds)
+            yield self.rated(problem, shape, tile, cost, stages=1, resident=resident, has_spare_registers=holds)
 
-    def emit(split: Split | None) -> Launch:
+    def plan(self, candidate: Candidate, split: Split | None, form: AttentionForm) -> tuple[Launch, tuple[str, ...]]:
+        problem, config, (k, v) = candidate.problem, candidate.config, candidate.layout
+        assert isinstance(config, AttentionConfig)
+        loaders = load_queries(problem, problem.head.head_dim_pitch).loader, k.load.loader, v.load.loader
         plan = MmaSyncAttention(
-            form=problem.form,
-            split=split,
-            q=q,
-            k=k,
-            v=v,
-            strides=(operands.k.stride(problem.form.key), operands.v.stride(problem.form.key)),
+            form,
+            split,
+            *loaders,
+            strides=(key_stride(k, form.key), key_stride(v, form.key)),
             head=problem.head,
-            tile=fit.tile,
-            shared_bytes=fit.shared_bytes,
-            resident=fit.resident,
+            tile=config.tile,
+            shared_bytes=config.tile.shared_bytes(problem.head, problem.qk_math.element_bytes),
+            resident=config.resident,
             uses_tensor_cores=problem.qk_math.uses_tensor_cores,
-            holds_queries=fit.holds_queries,
+            holds_queries=config.has_spare_registers,
             has_wide_weights=problem.has_wide_weights,
         )
-        return emit_mma_sync_attention(plan)
-
-    transfers = tuple(map(transfer_by, (q, k, v)))
-    return Candidate("mma.sync", fit.tile.block_m, fit.tile.block_n, fit.resident, transfers, emit)
+        return emit_mma_sync_attention(plan), tuple(map(transfer_by, loaders))
 
 
-def _fits(problem: AttentionProblem, operands: Operands, tiles: list[AttentionTile]) -> Iterator[_Fit]:
-    """The tiles within the target's limits. The last is taken even if it spills registers."""
-    target, size = problem.target, problem.qk_math.element_bytes
-    for tile in tiles:
-        shared = tile.shared_bytes(problem.head, size)
-        registers = _registers(problem, operands, tile)
-        if shared > target.shared_per_block or tile.threads > target.threads_per_block:
-            continue
-        if registers > _MOST_REGISTERS and tile is not tiles[-1]:
-            continue
-        queries = tile.warp_m * problem.head.head_dim * size // 128
-        holds = problem.qk_math.uses_tensor_cores and registers + queries + _SPARE_REGISTERS <= _MOST_REGISTERS
-        with_spare = min(int(registers) + holds * queries + _SPARE_REGISTERS, _MOST_REGISTERS)
-        yield _Fit(tile, shared, max(target.resident_blocks(tile.threads, with_spare, shared)[0], 1), holds)
+def _kv_tile_cost(problem: AttentionProblem, tile: AttentionTile, holds_queries: bool) -> KTileCost:
+    """Each warp reads all of K and V. Those two wait for memory in turn, so half a KV tile is in flight."""
+    head, target, math, warps = problem.head, problem.target, problem.qk_math, tile.block_m // tile.warp_m
+    elements, loads = tile.block_n * (head.head_dim + head.columns), [each.load for each in problem.layout]
+    multiplies = tile.block_m * (elements + problem.has_wide_weights * tile.block_n * head.columns)
+    read = ((warps + 1) * elements + (not holds_queries) * tile.block_m * head.head_dim) * math.element_bytes
+    copying = elements / 64 * sum(load.instructions / load.loader.width for load in loads)
+    cycles = 2 * multiplies * target.sms * target.clock_hz / math.flops(target)
+    issued = multiplies / (128 * math.k if math.uses_tensor_cores else 32) + read / 512 + copying
+    loaded = elements / 2 * sum(load.global_bytes for load in loads)
+    return KTileCost(cycles, read / target.costs.shared_bytes_per_cycle, issued, loaded, warps, in_flight=0.5)
 
 
-def _registers(problem: AttentionProblem, operands: Operands, tile: AttentionTile) -> float:
+def _registers(problem: AttentionProblem, tile: AttentionTile) -> float:
     head, mma_tiles = problem.head, tile.warp_m // 16
     acc, scores = mma_tiles * head.columns // 2, mma_tiles * tile.block_n // 2
     cursors = 0.0
-    for operand, pitch in (operands.k, head.head_dim_pitch), (operands.v, head.column_pitch):
+    for operand, pitch in zip(problem.layout, (head.head_dim_pitch, head.column_pitch), strict=True):
         load = operand.load
         copies = max(tile.block_n * pitch / (load.loader.width * tile.threads), 1)
         cursors += 6 if load.is_ideal and not load.loader.matrix.value.args[0].has_load else load.registers * copies

@@ -14,41 +14,33 @@ from lightsched.analysis.tma.boxes import stride_of
 from lightsched.ir.expr import MAX_DIM, Buffer, Expr, axis, less
 from lightsched.kernels.attention.mma_sync import pitch_of
 from lightsched.rules.attention.problem import AttentionProblem
-from lightsched.rules.common.loads import OperandLoad, choose_load
+from lightsched.rules.common.loads import Layout, Operand, OperandLoad, choose_load
 from lightsched.rules.common.math import as_element
 from lightsched.target.atoms import TF32, MmaAtom
 
 
-@attrs.frozen
-class Operand:
-    """Keys or values."""
-
-    load: OperandLoad
-    value: Expr  # lowered, over the batch, the key and `head`
-    head: tuple[Expr, ...]
-    repack: Region | None = None  # an earlier launch that stores them in lines which cp.async and TMA can read
-
-    def stride(self, key: Expr) -> int:
-        """The elements from one key's line to the next, if that is a constant and cp.async brings them; or else 0."""
-        loader, value = self.load.loader, self.value
-        if not loader.is_async or loader.k_major or value.op != "fetch" or value.args[0].has_load:
-            return 0
-        stride = None if varies(value.args[1], key) else stride_of(value.args[0], key)
-        return stride.value if stride is not None and stride.op == "const" and stride.value <= MAX_DIM else 0
+def in_memory(operand: Operand, head: Sequence[Expr]) -> tuple[Expr, Sequence[Expr]]:
+    """Keys or values as the main loop reads them, and the axes of their head."""
+    if operand.repack is None:
+        return operand.source, head
+    return fetch(operand.repack.stores[0].buffer, operand.repack.stores[0].offset), operand.repack.axes[-1:]
 
 
-@attrs.frozen
-class Operands:
-    k: Operand
-    v: Operand
+def key_stride(operand: Operand, key: Expr) -> int:
+    """The elements from one key's line to the next, if that is a constant and cp.async brings them; or else 0."""
+    loader, (value, _) = operand.load.loader, in_memory(operand, ())
+    if not loader.is_async or loader.k_major or value.op != "fetch" or value.args[0].has_load:
+        return 0
+    stride = None if varies(value.args[1], key) else stride_of(value.args[0], key)
+    return stride.value if stride is not None and stride.op == "const" and stride.value <= MAX_DIM else 0
 
 
-def plan_operands(problem: AttentionProblem, is_reread: bool) -> Operands:
+def plan_operands(problem: AttentionProblem, is_reread: bool) -> Layout:
     """If many tiles of rows read the same keys, any work on those is done once, by a repack."""
     form = problem.form
     k = _operand(problem, "keys", _element(problem.key, problem.qk_math), form.head_dim, problem.qk_math, is_reread)
     v = _operand(problem, "values", _element(problem.value, problem.pv_math), form.columns, problem.pv_math, is_reread)
-    return Operands(k, v)
+    return k, v
 
 
 def load_queries(problem: AttentionProblem, pitch: int) -> OperandLoad:
@@ -76,7 +68,7 @@ def _padded(value: Expr, head: Sequence[Expr], length: int) -> tuple[Expr, Expr]
 def _operand(
     problem: AttentionProblem, name: str, value: Expr, head: tuple[Expr, ...], math: MmaAtom, is_reread: bool
 ) -> Operand:
-    direct = Operand(_load(problem, value, head, math), value, head)
+    direct = Operand(_load(problem, value, head, math), value)
     if not is_reread or direct.load.is_ideal:
         return direct
     width = VECTOR_BYTES // math.element_bytes
@@ -84,11 +76,10 @@ def _operand(
     axes = (*(each for each in problem.form.batch if varies(value, each)), problem.form.key, padded)
     buffer = Buffer(f"repacked {name} of {problem.name}", tuple(each.extent for each in axes), math.b_type)
     store = Store(buffer, flatten(axes, buffer.shape), value)
-    repacked = fetch(buffer, store.offset)
-    load = _load(problem, repacked, (padded,), math)
+    load = _load(problem, fetch(buffer, store.offset), (padded,), math)
     if 2 * _instructions(load) > _instructions(direct.load):
         return direct
-    return Operand(load, repacked, (padded,), Region(long_axes(axes), (store,)))
+    return Operand(load, direct.source, Region(long_axes(axes), (store,)))
 
 
 def _instructions(load: OperandLoad) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 
 import attrs
@@ -10,7 +10,7 @@ import attrs
 from lightsched.analysis.fusion.epilogue import Obstacle, find_epilogue, finish
 from lightsched.analysis.group import Group
 from lightsched.analysis.index.addresses import Region, at, long_axes, lower, volume
-from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.estimates import can_estimate, estimate
 from lightsched.analysis.index.invert import split_digits
 from lightsched.analysis.index.simplify import simplify
 from lightsched.analysis.index.vectors import VECTOR_BYTES, contiguous_start, varies, varies_with_any, widths_dividing
@@ -24,11 +24,14 @@ from lightsched.kernels.attention.hooks import MOST_KEYS, AttentionForm, Place, 
 from lightsched.kernels.attention.mma_sync import Head
 from lightsched.plan import Decline
 from lightsched.rules.attention.scores import plan_scores
+from lightsched.rules.common.cost import GemmShape, bytes_read, repack_seconds
+from lightsched.rules.common.loads import Layout
 from lightsched.rules.common.math import narrow_atom, wide_atom
 from lightsched.target import Target
 from lightsched.target.atoms import MmaAtom
 
 LONGEST_HEAD = 256
+FEWEST_KEYS_TO_SPLIT = 512  # fewer take less time than the second launch would
 _MOST_FACTORS = 6
 _FEW_ROWS = 16
 _LARGEST_GROUP = 64
@@ -49,6 +52,22 @@ class AttentionProblem:
     has_wide_weights: bool
     borders: tuple[Region, ...]
     target: Target
+    sizes: Mapping[str, int] = attrs.Factory(dict)  # the dims to plan for; the kernel is right for any
+    layout: Layout = ()
+
+    def shape(self, layout: Layout) -> GemmShape:
+        """As a product whose K is the keys that the middle row sees, or all if data decides that."""
+        form, sizes, mask = self.form, self.sizes, self.form.scores.mask
+        seen = at(mask.visible.end - mask.visible.first, {a: (a.extent - 1) // 2 for a in form.batch + form.rows})
+        extents = *map(volume, (form.batch, form.rows, form.columns)), seen if can_estimate(seen) else form.key.extent
+        batch, m, n, k = (max(estimate(extent, sizes), 1) for extent in extents)
+        inputs = bytes_read([each.source for each in layout], sizes, batch * (k + m) * max(self.head.head_dim, n))
+        inputs += bytes_read([self.query], sizes, batch * m * self.head.head_dim)
+        inputs += bytes_read([mask.edge_score], sizes, batch * m * k)
+        outputs = sum(dtypes.size_of(store.buffer.dtype) for store in form.stores)
+        flags = estimate(form.key.extent, sizes) >= FEWEST_KEYS_TO_SPLIT, form.key.extent.op == "const"
+        numbers = batch, m, n, k, self.qk_math, layout[0].load, layout[1].load, inputs, outputs, *flags
+        return GemmShape(*numbers, repack_seconds(layout, sizes, self.target), is_attention=True)
 
 
 def prepare_problem(group: Group, found: Attended, target: Target) -> AttentionProblem | Decline:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
 from lightsched.analysis.tma.boxes import Boxes, find_boxes
-from lightsched.kernels.attention.hooks import Split
+from lightsched.ir.expr import Expr
+from lightsched.kernels.attention.hooks import AttentionForm, Split
 from lightsched.kernels.attention.wgmma import (
     BLOCK_M,
     BOX,
@@ -14,57 +17,71 @@ from lightsched.kernels.attention.wgmma import (
 )
 from lightsched.kernels.gemm.warp_specialised import THREADS, consumer_registers
 from lightsched.plan import Launch
-from lightsched.rules.attention.choices import Candidate, transfer_by
-from lightsched.rules.attention.operands import Operand, Operands, load_queries
+from lightsched.rules.attention.choices import transfer_by
+from lightsched.rules.attention.main_loop import AttentionConfig, AttentionLoop
+from lightsched.rules.attention.operands import in_memory, load_queries
 from lightsched.rules.attention.problem import AttentionProblem
 from lightsched.rules.attention.scores import is_heavy
+from lightsched.rules.common.cost import KTileCost
+from lightsched.rules.common.ranking import Candidate
+from lightsched.target import Target
 
 TILES = (WgmmaAttentionTile(128, 2), WgmmaAttentionTile(64, 3), WgmmaAttentionTile(64, 2))
 
 _SPARE_REGISTERS = 40
 
 
-def wgmma_candidate(
-    problem: AttentionProblem, operands: Operands, rows: int, only: WgmmaAttentionTile | None = None
-) -> Candidate | str:
-    """The first tile that fits, or why there is none."""
-    form, head, target = problem.form, problem.head, problem.target
-    if problem.qk_math.element_bytes != 2 or problem.pv_math != problem.qk_math or problem.has_wide_weights:
-        return "it takes operands and weights that are all float16 or all bfloat16"
-    if target.threads_per_block < THREADS:
-        return f"it needs {THREADS} threads in a block, and the target allows {target.threads_per_block}"
-    if rows <= BLOCK_M // 2 and only is None:
-        return f"so few rows would leave one of its two warpgroups of {BLOCK_M // 2} idle"
-    k, v, q = _boxes(problem, operands.k), _boxes(problem, operands.v), load_queries(problem, query_pitch(head)).loader
-    if k is None or v is None or not q.k_major:
-        return "its operands must be contiguous along the head, and a tensor map must describe the keys and values"
+class Wgmma(AttentionLoop):
+    name = "wgmma"
+    tile_type: type = WgmmaAttentionTile
+    strength = "faster tensor cores"
+    ties = 1
 
-    def has_registers(tile: WgmmaAttentionTile) -> bool:
-        # A KV tile's scores, the last one's weights, and whatever a mask's loads or a long function hold meanwhile.
-        scores = tile.block_n // 2 * (1.5 + is_heavy(form.scores, form.key))
-        return -(-head.columns // BOX) * BOX // 2 + scores + _SPARE_REGISTERS <= consumer_registers()
+    def runs_on(self, target: Target) -> bool:
+        return target.has("wgmma")
 
-    def fits(tile: WgmmaAttentionTile) -> bool:
-        has_room = tile.shared_bytes(head) <= target.shared_per_block and (has_registers(tile) or tile.block_n == BOX)
-        return has_room and k.lines.allows(tile.block_n) and v.lines.allows(tile.block_n)
+    def candidates(self, problem: AttentionProblem, tiles: Sequence[WgmmaAttentionTile]) -> list[Candidate] | str:
+        form, head, target, shape = problem.form, problem.head, problem.target, problem.shape(problem.layout)
+        atom = problem.qk_math.by(self.name, target)
+        if atom is None or problem.pv_math != problem.qk_math or problem.has_wide_weights:
+            return "it takes operands and weights that are all float16 or all bfloat16"
+        if target.threads_per_block < THREADS:
+            return f"it needs {THREADS} threads in a block, and the target allows {target.threads_per_block}"
+        if shape.m <= BLOCK_M // 2 and not tiles:
+            return f"so few rows would leave one of its two warpgroups of {BLOCK_M // 2} idle"
+        boxes, found, costs = [boxes for _, boxes in _described(problem)], [], target.costs
+        if len(boxes) < 2 or not load_queries(problem, query_pitch(head)).loader.k_major:
+            return "its operands must be contiguous along the head, and a tensor map must describe the keys and values"
+        columns = -(-head.columns // BOX) * BOX
+        for tile in tiles or TILES:
+            # A KV tile's scores, the last one's weights, and whatever a mask's loads or a long function hold meanwhile.
+            scores = tile.block_n // 2 * (1.5 + is_heavy(form.scores, form.key))
+            is_roomy = columns // 2 + scores + _SPARE_REGISTERS <= consumer_registers()
+            fits = tile.shared_bytes(head) <= target.shared_per_block and (is_roomy or tile.block_n == BOX)
+            if fits and all(each.lines.allows(tile.block_n) for each in boxes):
+                size = 2 * tile.block_n * (head.head_dim + columns)  # bytes, which each of two consumers reads
+                math = BLOCK_M * size * target.sms * target.clock_hz / atom.flops(target)
+                shared = ((2 + costs.fill_share) * size + 2 * BLOCK_M * head.head_dim) / costs.shared_bytes_per_cycle
+                cost = KTileCost(math, shared, 0, size / costs.tma_l2_reuse, warps=8, in_flight=tile.stages)
+                found.append(self.rated(problem, shape, tile, cost, stages=tile.stages, has_spare_registers=is_roomy))
+        return found or f"no tile fits both the pages of its keys and the shared memory of {target.name}"
 
-    if (tile := next(filter(fits, [only] if only else TILES), None)) is None:
-        return f"no tile fits both the pages of its keys and the shared memory of {target.name}"
-    is_cramped = not has_registers(tile) and form.has_edges(tile.block_n) and form.scores.mask.edge_score.has_load
-    # Work tiles of unequal length are best dealt out by the GPU, as blocks end. A loop over them takes registers.
-    most_blocks = None if is_cramped or form.scores.mask.is_bounded(form.key) else target.sms
-    reads = operands.k.value, operands.v.value
+    def plan(self, candidate: Candidate, split: Split | None, form: AttentionForm) -> tuple[Launch, tuple[str, ...]]:
+        problem, config, mask = candidate.problem, candidate.config, form.scores.mask
+        assert isinstance(config, AttentionConfig)
+        q = load_queries(problem, query_pitch(problem.head)).loader
+        reads, (k, v) = zip(*_described(problem), strict=True)
+        is_cramped = not config.has_spare_registers and form.has_edges(config.block_k) and mask.edge_score.has_load
+        # Work tiles of unequal length are best dealt out by the GPU, as blocks end. A loop over them takes registers.
+        most_blocks = None if is_cramped or mask.is_bounded(form.key) else problem.target.sms
+        plan = WgmmaAttention(form, split, q, k, v, reads, problem.head, config.tile, most_blocks, is_cramped)
+        return emit_wgmma_attention(plan), (transfer_by(q), "TMA", "TMA")
 
-    def emit(split: Split | None) -> Launch:
-        return emit_wgmma_attention(WgmmaAttention(form, split, q, k, v, reads, head, tile, most_blocks, is_cramped))
 
-    return Candidate("wgmma", BLOCK_M, tile.block_n, 1, (transfer_by(q), "TMA", "TMA"), emit)
-
-
-def _boxes(problem: AttentionProblem, operand: Operand) -> Boxes | None:
-    value = operand.value
-    if value.op != "fetch":
-        return None
-    boxes = find_boxes(value.value, value.args[0], value.args[1], operand.head, [problem.form.key])
-    # Only a map's own edge gives zeros past the end of the head.
-    return boxes if boxes and boxes.within.allows(BOX) else None
+def _described(problem: AttentionProblem) -> Iterator[tuple[Expr, Boxes]]:
+    """Those of the keys and the values that a tensor map describes."""
+    form = problem.form
+    for value, head in map(in_memory, problem.layout, (form.head_dim, form.columns)):
+        boxes = find_boxes(value.value, value.args[0], value.args[1], head, [form.key]) if value.op == "fetch" else None
+        if boxes and boxes.within.allows(BOX):  # only a map's own edge gives zeros past the end of the head
+            yield value, boxes

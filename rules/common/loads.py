@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import attrs
 
+from lightsched.analysis.index.addresses import Region
 from lightsched.analysis.index.estimates import can_estimate, estimate
 from lightsched.analysis.index.linear import bounds
 from lightsched.analysis.index.simplify import conjuncts
@@ -40,6 +41,19 @@ class OperandLoad:
         is_whole = loader.width * dtypes.size_of(loader.matrix.value.dtype) == VECTOR_BYTES
         is_joined = loader.is_async and isinstance(loader.matrix.value.value, JoinedBuffer)  # a repack would double it
         return loader.is_async and is_whole and (self.instructions < 12 or is_joined)
+
+
+@attrs.frozen
+class Operand:
+    """One way to provide an operand."""
+
+    load: OperandLoad
+    source: Expr  # the lowered operand as the user wrote it
+    repack: Region | None = None  # an earlier launch that stores it in lines which cp.async and TMA can read
+    is_constant: bool = False  # then its repack runs once, and costs a call nothing
+
+
+Layout = tuple[Operand, ...]  # the two that a main loop streams: A and B, or keys and values
 
 
 def choose_load(matrix: Matrix, math: MmaAtom, target: Target) -> OperandLoad:

@@ -3,45 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import attrs
 
 from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, Expr
 from lightsched.kernels.gemm.loaders import Loader
-from lightsched.target import Target
+from lightsched.rules.common.cost import Config
 from lightsched.target.atoms import MmaAtom
-
-
-@attrs.frozen(kw_only=True)
-class Config:
-    """What every main loop chooses. Each adds fields of its own."""
-
-    tile: Any  # the loop's own type, with `block_m` and `block_n`
-    block_k: int
-    stages: int
-
-    @property
-    def block(self) -> tuple[int, int, int]:
-        return self.tile.block_m, self.tile.block_n, self.block_k
-
-    @property
-    def work_shape(self) -> tuple[int, int, int]:
-        """The same for all the blocks that share a work tile."""
-        return self.block
-
-    @property
-    def fewest_k_tiles(self) -> int:
-        """In a split-K slice."""
-        return 4
-
-    def wave_size(self, target: Target) -> int:
-        """The work tiles that it takes to give every SM work."""
-        return target.sms
-
-    def words(self) -> list[str]:
-        raise NotImplementedError
 
 
 @attrs.frozen
@@ -109,14 +79,3 @@ class Gemm:
             *["gated epilogue: the two columns that a result reads are made neighbours"] * self.is_gated,
             *["grouped GEMM: reads only the matrices of groups that have rows"] * self.is_grouped,
         ]
-
-
-@attrs.frozen
-class PassedOver:
-    """Why a newer main loop was not taken."""
-
-    loop: str
-    reason: str
-
-    def notes(self) -> list[str]:
-        return [f"not {self.loop}: {self.reason}"]

@@ -14,14 +14,12 @@ from lightsched.kernels.gemm.epilogue import GemmEpilogue
 from lightsched.kernels.gemm.mma_sync import MmaSyncMatmul, MmaTile, emit_mma_sync
 from lightsched.kernels.gemm.work_tiles import WorkTiles
 from lightsched.plan import Launch
+from lightsched.rules.common.cost import Config, GemmShape, KTileCost, Timer, ceil_div
 from lightsched.rules.common.loads import OperandLoad
-from lightsched.rules.matmul.choices import Config, Transfer, Transfers
-from lightsched.rules.matmul.cost import GemmShape, ceil_div, repack_seconds
+from lightsched.rules.common.ranking import Candidate
+from lightsched.rules.matmul.choices import Transfer, Transfers
 from lightsched.rules.matmul.problem import GemmProblem
-from lightsched.rules.matmul.search import Candidate
-from lightsched.rules.matmul.splits import Timer
 from lightsched.target import Target
-from lightsched.target.roofline import sm_bytes_per_cycle
 
 # block_m, block_n, bytes of K, warp_m and warp_n.
 TENSOR_CORE_TILES = (
@@ -58,12 +56,13 @@ FMA_TILES = (
 
 _MOST_REGISTERS = 255
 _SPARE_REGISTERS = 40  # beyond the estimate, before ptxas is held to an occupancy
-_SCHEDULERS = 4  # warp schedulers, each with its share of the tensor cores
 
 
 @attrs.frozen(kw_only=True)
 class MmaSyncConfig(Config):
-    resident: int  # blocks that fit an SM with registers to spare
+    def raster_group(self, target: Target) -> int:
+        in_flight = target.sms * self.resident
+        return 1 << round(max(in_flight * self.tile.block_n // self.tile.block_m, 1).bit_length() / 2 - 0.3)
 
     def words(self) -> list[str]:
         warp = f"warp tile {self.tile.warp_m} x {self.tile.warp_n}"
@@ -81,28 +80,16 @@ class MmaSync:
 
     def candidates(self, problem: GemmProblem, tiles: Sequence[MmaTile]) -> Iterator[Candidate]:
         best = float("inf")
-        layouts = [(repack_seconds(problem, layout), layout) for layout in problem.layouts]
-        for repacking, layout in sorted(layouts, key=lambda each: each[0]):
-            shape = GemmShape.of(problem, layout)
-            if repacking + _least_seconds(shape, problem.target) < best:
+        shapes = [(problem.shape(layout), layout) for layout in problem.layouts]
+        for shape, layout in sorted(shapes, key=lambda each: each[0].repack_seconds):
+            if shape.repack_seconds + _least_seconds(shape, problem.target) < best:
                 for config in _configs(shape, problem.target, tiles):
-                    candidate = Candidate.rated(self, layout, config, problem, shape, repacking)
+                    candidate = Candidate.rated(self, layout, config, problem, shape)
                     best = min(best, candidate.seconds)
                     yield candidate
 
     def timer(self, shape: GemmShape, config: MmaSyncConfig, target: Target) -> Timer:
-        cost = _KTileCost.of(shape, config.tile, target)
-        k_tiles, partial_bytes = ceil_div(shape.k, config.block_k), dtypes.size_of(shape.math.accumulator_type)
-
-        def cycles(whole: int, slices: int, slice_k_tiles: int) -> float:
-            first = _cycles(shape, config, cost, whole, k_tiles, shape.output_bytes, target) if whole else 0
-            return first + (_cycles(shape, config, cost, slices, slice_k_tiles, partial_bytes, target) if slices else 0)
-
-        return cycles
-
-    def raster_group(self, config: MmaSyncConfig, target: Target) -> int:
-        in_flight = target.sms * config.resident
-        return 1 << round(max(in_flight * config.tile.block_n // config.tile.block_m, 1).bit_length() / 2 - 0.3)
+        return _k_tile_cost(shape, config, target).timer(shape, config, target)
 
     def plan(self, candidate: Candidate, work_tiles: WorkTiles, epilogue: GemmEpilogue) -> tuple[Launch, Transfers]:
         config, problem = candidate.config, candidate.problem
@@ -165,74 +152,29 @@ def _stage_counts(shape: GemmShape, tile: MmaTile, k_tiles: int, target: Target)
     return [count for count in counts if tile.shared_bytes(count, accumulator_bytes) <= target.shared_per_block]
 
 
-@attrs.frozen
-class _KTileCost:
-    """What one k-tile of one block asks of an SM's units, in cycles, and of L2, in bytes."""
-
-    math: float
-    shared: float
-    issue: float
-    exposed: float  # a warp's own cycles on operands that pass through registers, in which it multiplies nothing
-    global_bytes: float
-
-    @staticmethod
-    def of(shape: GemmShape, tile: MmaTile, target: Target) -> _KTileCost:
-        size = shape.math.element_bytes
-        k = tile.k_bytes // size
-        multiplies = tile.block_m * tile.block_n * k
-        math = 2 * multiplies * target.sms * target.clock_hz / shape.math.flops(target)
-        fragment_bytes = tile.warps * (tile.warp_m + tile.warp_n) * tile.k_bytes
-        if shape.math.uses_tensor_cores:
-            instructions = multiplies * size / (16 * 8 * 32) + fragment_bytes / 512 * (13 if size == 4 else 1)
-            shared = fragment_bytes / target.costs.shared_bytes_per_cycle
-        else:
-            loads = tile.warps * (tile.warp_m / 4 + tile.warp_n / 8) * tile.k_bytes / 16
-            instructions, shared = multiplies / 32 + loads, 2 * loads
-        promotions = shape.scales.promotions(k) if shape.scales else 0
-        instructions += 20 * tile.warps + promotions * tile.block_m * tile.block_n / 32
-        global_bytes = exposed = 0.0
-        filled = shape.k / (ceil_div(shape.k, k) * k)
-        for load, outer, extent in ((shape.a, tile.block_m, shape.m), (shape.b, tile.block_n, shape.n)):
-            warp_copies = tile.warps * _copies(load, outer, tile, size)
-            instructions += warp_copies * load.instructions
-            shared += warp_copies * load.cache_cycles
-            global_bytes += min(outer, extent) * k * filled * load.global_bytes
-            if not load.loader.is_async:
-                exposed += (
-                    warp_copies / tile.warps * load.instructions + load.is_scattered * target.costs.memory_latency / 2
-                )
-        return _KTileCost(math, shared, instructions / _SCHEDULERS, exposed, global_bytes)
-
-
-def _cycles(
-    shape: GemmShape,
-    config: MmaSyncConfig,
-    cost: _KTileCost,
-    blocks: int,
-    k_tiles: int,
-    output_bytes: int,
-    target: Target,
-) -> float:
-    """For blocks that each multiply `k_tiles` k-tiles, and move `output_bytes` for each result."""
-    tile, stages, resident, costs = config.tile, config.stages, config.resident, target.costs
-    waves = ceil_div(blocks, target.sms)  # blocks on the busiest SM
-    together = min(resident, waves)
-    bandwidth = sm_bytes_per_cycle(target, blocks)
-
-    # A scheduler with one warp has nothing to run while that warp waits.
-    warps = tile.warps * together / _SCHEDULERS
-    stalls = 1 / warps if warps < 1 else 1 + 0.1 / warps**2
-    busy = costs.overlapped(cost.math * stalls, cost.shared, cost.issue * stalls, cost.global_bytes / bandwidth)
-    k_tiles_in_flight = stages - 1 if shape.a.loader.is_async and shape.b.loader.is_async else 1
-    waiting = shape.latency(tile.block_m, tile.block_n, target) / (k_tiles_in_flight * together)
-    k_tile_cycles = max(busy + (costs.barrier + cost.exposed) / together, waiting)
-
-    accumulator_bytes = dtypes.size_of(shape.math.accumulator_type)
-    results = min(tile.block_m, shape.m) * min(tile.block_n, shape.n)
-    leaving = (
-        tile.block_m * tile.block_n * 2 * accumulator_bytes / costs.shared_bytes_per_cycle
-        + results * output_bytes / bandwidth
-    )
-    # Other resident blocks keep multiplying while one fills its pipeline or stores.
-    ends = (3 * costs.memory_latency + leaving) / together + costs.imperfect_overlap * leaving
-    return waves * (k_tiles * k_tile_cycles + ends)
+def _k_tile_cost(shape: GemmShape, config: Config, target: Target) -> KTileCost:
+    tile, k, size = config.tile, config.block_k, shape.math.element_bytes
+    multiplies = tile.block_m * tile.block_n * k
+    math = 2 * multiplies * target.sms * target.clock_hz / shape.math.flops(target)
+    fragment_bytes = tile.warps * (tile.warp_m + tile.warp_n) * tile.k_bytes
+    if shape.math.uses_tensor_cores:
+        instructions = multiplies * size / (16 * 8 * 32) + fragment_bytes / 512 * (13 if size == 4 else 1)
+        shared = fragment_bytes / target.costs.shared_bytes_per_cycle
+    else:
+        loads = tile.warps * (tile.warp_m / 4 + tile.warp_n / 8) * tile.k_bytes / 16
+        instructions, shared = multiplies / 32 + loads, 2 * loads
+    promotions = shape.scales.promotions(k) if shape.scales else 0
+    instructions += 20 * tile.warps + promotions * tile.block_m * tile.block_n / 32
+    global_bytes = exposed = 0.0
+    filled = shape.k / (ceil_div(shape.k, k) * k)
+    for load, outer, extent in ((shape.a, tile.block_m, shape.m), (shape.b, tile.block_n, shape.n)):
+        warp_copies = tile.warps * _copies(load, outer, tile, size)
+        instructions += warp_copies * load.instructions
+        shared += warp_copies * load.cache_cycles
+        global_bytes += min(outer, extent) * k * filled * load.global_bytes
+        if not load.loader.is_async:
+            exposed += (
+                warp_copies / tile.warps * load.instructions + load.is_scattered * target.costs.memory_latency / 2
+            )
+    in_flight = config.stages - 1 if shape.a.loader.is_async and shape.b.loader.is_async else 1
+    return KTileCost(math, shared, instructions, global_bytes, tile.warps, in_flight, exposed)

@@ -22,23 +22,10 @@ from lightsched.analysis.quant.quantised import find_quantised
 from lightsched.ir.dtypes import HALVES
 from lightsched.ir.expr import ONE, ZERO, Buffer, Expr, axis, ceil_div, const, if_then_else, less, load, slot
 from lightsched.ir.traverse import loads_in, postorder, replace
-from lightsched.rules.common.loads import OperandLoad, choose_load
+from lightsched.rules.common.loads import Layout, Operand, choose_load
 from lightsched.rules.common.math import as_element
 from lightsched.target import Target
 from lightsched.target.atoms import MmaAtom
-
-
-@attrs.frozen
-class Operand:
-    """One way to provide an operand."""
-
-    load: OperandLoad
-    source: Expr  # the lowered operand as the user wrote it
-    repack: Region | None = None
-    is_constant: bool = False  # then its repack runs once, and costs a call nothing
-
-
-Layout = tuple[Operand, Operand]
 
 
 @attrs.frozen

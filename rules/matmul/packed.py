@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import attrs
 
@@ -23,12 +24,11 @@ from lightsched.kernels.gemm.packed import (
 )
 from lightsched.kernels.gemm.work_tiles import WorkTiles
 from lightsched.plan import Launch
-from lightsched.rules.matmul.choices import Config, Transfer, Transfers
-from lightsched.rules.matmul.cost import GemmShape, ceil_div, repack_seconds
+from lightsched.rules.common.cost import Config, GemmShape, Timer, block_timer, ceil_div
+from lightsched.rules.common.ranking import Candidate
+from lightsched.rules.matmul.choices import Transfer, Transfers
 from lightsched.rules.matmul.packed_loads import packed_loads, pads_safely, with_zero_rows
 from lightsched.rules.matmul.problem import GemmProblem
-from lightsched.rules.matmul.search import Candidate
-from lightsched.rules.matmul.splits import Timer
 from lightsched.target import Target
 from lightsched.target.costs import CostParameters
 from lightsched.target.roofline import sm_bytes_per_cycle
@@ -58,12 +58,6 @@ _LINE_BYTES = 64  # a shorter piece of a line wastes what memory delivers
 @attrs.frozen(kw_only=True)
 class PackedConfig(Config):
     loads: PackedLoads
-    resident: int
-    slice_k_tiles: int
-
-    @property
-    def fewest_k_tiles(self) -> int:
-        return self.slice_k_tiles
 
     def words(self) -> list[str]:
         tile, weights = self.tile, self.loads.weights
@@ -112,22 +106,13 @@ class Packed:
             reason = "cp.async cannot bring the activations along K"
             if a is not None:
                 reason = f"no tile suits its rows and the shared memory of {problem.target.name}"
-                shape, repacking = GemmShape.of(turned, (a, b)), repack_seconds(turned, (a, b))
+                shape = turned.shape((a, b))
                 configs = _configs(shape, loads, tiles or _suited(self.own_tiles, shape), problem.target)
-                found += [Candidate.rated(self, (a, b), config, turned, shape, repacking) for config in configs]
+                found += [Candidate.rated(self, (a, b), config, turned, shape) for config in configs]
         return found or reason
 
     def timer(self, shape: GemmShape, config: PackedConfig, target: Target) -> Timer:
-        k_tiles = ceil_div(shape.k, PACKED_K_TILE)
-
-        def cycles(whole: int, slices: int, slice_k_tiles: int) -> float:
-            first = _cycles(shape, config, whole, k_tiles, shape.output_bytes, target) if whole else 0
-            return first + (_cycles(shape, config, slices, slice_k_tiles, 4, target) if slices else 0)
-
-        return cycles
-
-    def raster_group(self, config: PackedConfig, target: Target) -> int:
-        return 8  # a tile's weights and activations are of about one size
+        return block_timer(shape, config, partial(_cycles, shape, config, target))
 
     def plan(self, candidate: Candidate, work_tiles: WorkTiles, epilogue: GemmEpilogue) -> tuple[Launch, Transfers]:
         config = candidate.config
@@ -172,7 +157,7 @@ def _configs(shape: GemmShape, loads: PackedLoads, tiles: Sequence[PackedTile], 
             stages=stages,
             loads=loads,
             resident=max(resident, 1),
-            slice_k_tiles=slice_k_tiles,
+            fewest_k_tiles=slice_k_tiles,
         )
 
 
@@ -207,7 +192,7 @@ def _half2_instructions(weights: Quantised, uses_wgmma: bool, costs: CostParamet
 
 
 def _cycles(
-    shape: GemmShape, config: PackedConfig, blocks: int, k_tiles: int, output_bytes: int, target: Target
+    shape: GemmShape, config: PackedConfig, target: Target, blocks: int, k_tiles: int, output_bytes: int
 ) -> float:
     """For blocks that each multiply `k_tiles` k-tiles in all, and move `output_bytes` for each result."""
     tile, loads, costs = config.tile, config.loads, target.costs

@@ -18,10 +18,12 @@ from lightsched.ir.expr import ONE, ZERO, Expr, all_of, cast, const, slot
 from lightsched.kernels.gemm.epilogue import Resum, total_slot
 from lightsched.kernels.gemm.promotion import BlockScales
 from lightsched.plan import Launch
+from lightsched.rules.common.cost import GemmShape, bytes_read, ceil_div, repack_seconds
 from lightsched.rules.common.delegation import delegate, preparing
+from lightsched.rules.common.loads import Layout
 from lightsched.rules.common.math import choose_atom, may_be_coarse
 from lightsched.rules.fallback import Fallback
-from lightsched.rules.matmul.operands import Layout, find_layouts
+from lightsched.rules.matmul.operands import find_layouts
 from lightsched.rules.matmul.rewrites.block_scales import block_scales, split_block_scales
 from lightsched.rules.matmul.rewrites.polyphase import split_polyphase
 from lightsched.rules.matmul.rewrites.rewrite import Rewrite
@@ -50,6 +52,21 @@ class GemmProblem:
     block_scales: BlockScales | None = None  # if sums are promoted: the factors of the term that `product` lacks
     partner: Expr | None = None  # a slot for the next column's sum, in a gated epilogue
     row_groups: RowGroups | None = None  # which are then the product's batch
+
+    def shape(self, layout: Layout) -> GemmShape:
+        a, b, sizes = layout[0].load, layout[1].load, self.sizes
+        left, right = a.loader.matrix, b.loader.matrix
+        extents = [volume(axes) for axes in (left.batch, left.outer, right.outer, left.k)]
+        batch, m, n, k = (max(estimate(extent, sizes), 1) for extent in extents)
+        row_groups, batch, matrices = (batch, 1, min(batch, m)) if self.row_groups else (0, batch, batch)
+        inputs = bytes_read([left.value], sizes, batch * m * k) + bytes_read([right.value], sizes, matrices * n * k)
+        # An output may have only some of the results.
+        stored = sum(estimate(each.size, sizes) * dtypes.size_of(each.dtype) for each in self.group.outputs)
+        outputs = min(sum(dtypes.size_of(store.buffer.dtype) for store in self.stores), ceil_div(stored, batch * m * n))
+        outputs += bytes_read([store.value for store in self.stores], sizes, batch * m * n) // (batch * m * n)
+        flags = self.can_split, extents[3].op == "const"
+        numbers = batch, m, n, k, self.math, a, b, inputs, outputs, *flags, repack_seconds(layout, sizes, self.target)
+        return GemmShape(*numbers, row_groups=row_groups, scales=self.block_scales)
 
     def extents(self) -> tuple[int, ...]:
         """M, N and K, as the user wrote them."""

@@ -17,9 +17,9 @@ from lightsched.errors import Error
 from lightsched.ir.expr import ZERO, all_of
 from lightsched.plan import Decline, Launch, Plan
 from lightsched.rules.common.delegation import delegate
+from lightsched.rules.common.ranking import Candidate, MainLoop, choose
 from lightsched.rules.gemv import plan_gemv
 from lightsched.rules.matmul.combined import find_combined
-from lightsched.rules.matmul.cost import untiled_seconds
 from lightsched.rules.matmul.launches import plan_candidate
 from lightsched.rules.matmul.mma_sync import MmaSync
 from lightsched.rules.matmul.packed import PACKED_MMA_SYNC, PACKED_WGMMA
@@ -28,7 +28,6 @@ from lightsched.rules.matmul.ranges import size_ranges
 from lightsched.rules.matmul.rewrites.conditions import match_conditioned, with_initial_values
 from lightsched.rules.matmul.rewrites.groups import merge_groups
 from lightsched.rules.matmul.rewrites.rewrite import Rewrite
-from lightsched.rules.matmul.search import Candidate, MainLoop, choose
 from lightsched.rules.matmul.wgmma import Wgmma
 from lightsched.target import Target
 
@@ -129,11 +128,22 @@ class Matmul:
     def _is_slower_than_threads(self, problem: GemmProblem) -> bool:
         if self._tiles or estimate(problem.batch) < _MANY_MATRICES:
             return False
-        return untiled_seconds(problem) < self._seconds(problem) < math.inf
+        return _untiled_seconds(problem) < self._seconds(problem) < math.inf
 
     def _seconds(self, problem: GemmProblem) -> float:
         best = choose(attrs.evolve(problem, can_split=self.split_k), MAIN_LOOPS, 0, self._tiles or ())
         return best.seconds if best else math.inf
+
+
+def _untiled_seconds(problem: GemmProblem) -> float:
+    """With no tiles, as a later rule would run it. It is given a split product's start, so only the work decides."""
+    shape, target = problem.shape(problem.layouts[0]), problem.target
+    stage = problem.product.stage  # as written, without the zeros that a rewrite adds
+    assert stage.reduction is not None
+    terms = estimate(volume(stage.axes + stage.reduction.axes))
+    rate = min(target.costs.untiled_terms_per_cycle * target.sms * target.clock_hz, shape.math.flops(target) / 2)
+    start = 2 * target.costs.launch_seconds + 6 * target.costs.memory_latency / target.clock_hz
+    return start + target.costs.overlapped(terms / rate, shape.memory_seconds(target))
 
 
 def _unsuitable(product: Contraction) -> str | None:

@@ -28,13 +28,12 @@ from lightsched.kernels.gemm.wgmma import (
 )
 from lightsched.kernels.gemm.work_tiles import WorkTiles
 from lightsched.plan import Launch
+from lightsched.rules.common.cost import GemmShape, Timer
+from lightsched.rules.common.loads import Operand
+from lightsched.rules.common.ranking import Candidate
 from lightsched.rules.matmul.choices import Transfer, Transfers
-from lightsched.rules.matmul.cost import GemmShape, repack_seconds
 from lightsched.rules.matmul.epilogue import count_operations, fused_epilogue
-from lightsched.rules.matmul.operands import Operand
 from lightsched.rules.matmul.problem import GemmProblem
-from lightsched.rules.matmul.search import Candidate
-from lightsched.rules.matmul.splits import Timer
 from lightsched.rules.matmul.wgmma_cost import (
     WGMMA_TILES,
     WgmmaConfig,
@@ -84,21 +83,17 @@ class Wgmma:
             if left is None or right is None:
                 continue
             reason = f"no tile fits the registers and shared memory of {target.name}"
-            shape, repacking = GemmShape.of(problem, layout), repack_seconds(problem, layout)
+            shape = problem.shape(layout)
             for tile in tiles or WGMMA_TILES:
                 a, b = _fit(left, tile.block_m, tile.cluster_n), _fit(right, tile.block_n, tile.cluster_m)
                 if a is None or b is None:
                     continue
                 if config := wgmma_config(shape, tile, (not a.boxes, not b.boxes), operations, stored_bytes, target):
-                    found.append(Candidate.rated(self, layout, config, problem, shape, repacking))
+                    found.append(Candidate.rated(self, layout, config, problem, shape))
         return found or reason
 
     def timer(self, shape: GemmShape, config: WgmmaConfig, target: Target) -> Timer:
         return wgmma_timer(shape, config, target)
-
-    def raster_group(self, config: WgmmaConfig, target: Target) -> int:
-        side = (target.sms * config.tile.block_m * config.tile.block_n) ** 0.5
-        return 1 << max(round(side * 1.4 / config.work_shape[0]).bit_length() - 1, 0)
 
     def plan(self, candidate: Candidate, work_tiles: WorkTiles, epilogue: GemmEpilogue) -> tuple[Launch, Transfers]:
         config, problem = candidate.config, candidate.problem

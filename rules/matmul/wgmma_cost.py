@@ -5,9 +5,7 @@ from __future__ import annotations
 import attrs
 
 from lightsched.kernels.gemm.wgmma import LINE_BYTES, WgmmaTile, consumer_registers
-from lightsched.rules.matmul.choices import Config
-from lightsched.rules.matmul.cost import GemmShape, ceil_div
-from lightsched.rules.matmul.splits import Timer
+from lightsched.rules.common.cost import Config, GemmShape, Timer, ceil_div
 from lightsched.target import Target
 
 _SHAPES = (
@@ -51,6 +49,10 @@ class WgmmaConfig(Config):
 
     def wave_size(self, target: Target) -> int:
         return target.sms // self.tile.cluster
+
+    def raster_group(self, target: Target) -> int:
+        side = (target.sms * self.tile.block_m * self.tile.block_n) ** 0.5
+        return 1 << max(round(side * 1.4 / self.work_shape[0]).bit_length() - 1, 0)
 
     def words(self) -> list[str]:
         tile = self.tile

@@ -16,6 +16,8 @@ from lightsched.ir.traverse import loads_in
 from lightsched.kernels.pointwise.elementwise import Part, SerialReduction, emit_elementwise
 from lightsched.kernels.pointwise.transpose import emit_transpose
 from lightsched.plan import Launch
+from lightsched.rules.common.delegation import preparing
+from lightsched.rules.common.loads import Layout
 from lightsched.rules.pointwise.transposes import find_transposition, streams
 from lightsched.target import Target
 
@@ -44,6 +46,12 @@ class Transposed:
 
     def notes(self) -> list[str]:
         return [f"transposes through shared memory; loads {self.load_width} and stores {self.store_width} wide"]
+
+
+def plan_repacks(operands: Layout, target: Target) -> list[Launch]:
+    sources = ", ".join(dict.fromkeys(read.value.name for read in loads_in(x.source for x in operands if x.repack)))
+    launches = plan_regions([each.repack for each in operands if each.repack], target)
+    return preparing(launches, f"repacks {sources} into aligned lines", "repack")
 
 
 def plan_regions(regions: Sequence[Region], target: Target) -> list[Launch]:

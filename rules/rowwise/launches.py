@@ -39,6 +39,7 @@ from lightsched.ir.function import Stage
 from lightsched.ir.traverse import loads_in, postorder
 from lightsched.kernels.reduce.rows import RowThreads, RowTile, emit_reduce, split_axis
 from lightsched.plan import Decline, Launch
+from lightsched.rules.common.splits import Merge
 from lightsched.rules.pointwise.regions import spread_all
 from lightsched.rules.rowwise.registers import plan_registers
 from lightsched.rules.rowwise.threads import BUSY_THREADS, WARP, choose_threads, spread_rows
@@ -141,14 +142,6 @@ class RowChoices:
             yield "transposes the results in registers"
         if self.stages_vector:
             yield "stages the vector in shared memory"
-
-
-@attrs.frozen
-class Merge:
-    """The second launch of a split."""
-
-    def notes(self) -> list[str]:
-        return ["merges the partial results, then applies the initial value and the epilogue"]
 
 
 @attrs.frozen

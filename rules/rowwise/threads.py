@@ -17,6 +17,7 @@ from lightsched.ir import dtypes
 from lightsched.ir.expr import MATH, ONE, ZERO, Expr, all_of, at_most, binary, ceil_div, const, less, select
 from lightsched.ir.traverse import postorder
 from lightsched.kernels.reduce.rows import RowThreads, RowTile, shared_bytes
+from lightsched.rules.common.splits import split_count
 from lightsched.target import Target
 
 WARP = 32
@@ -141,8 +142,8 @@ class _Chooser:
         tiles = simplify(ceil_div(self.tile.row.extent, side_by_side))
         resident = max(min(512 // threads, self.target.blocks_per_sm), 1)
         # Every block gathers the totals of all the splits, so a thread should have only a few to load.
-        splits = binary("min", const(resident * self.target.sms) // binary("max", tiles, ONE), 4 * per_row)
-        splits = simplify(binary("max", binary("min", splits, self.steps // (2 * per_row)), 2))
+        most = binary("min", self.steps // (2 * per_row), 4 * per_row)
+        splits = split_count(resident * self.target.sms, tiles, most, least=2)
         bits = const(per_row.bit_length() - 1)
         sharing = RowThreads(threads=threads, row_bits=bits, tiles=tiles, splits=splits, resident=resident)
         if (
@@ -199,8 +200,7 @@ class _Chooser:
         tiles = simplify(ceil_div(self.tile.row.extent, sharing.threads // per_row))
         is_worth_it = all_of([less(tiles, self.target.sms), less(per_row * max(3 * unroll, 4), self.steps)])
         # All blocks must be resident at once: they do equal work, so a second wave would double the time.
-        room = const(self.target.sms * max(sharing.resident, 2))
-        splits = binary("min", room // binary("max", tiles, ONE), self.steps // (2 * per_row))
+        splits = split_count(self.target.sms * max(sharing.resident, 2), tiles, self.steps // (2 * per_row))
         splits = simplify(select(simplify(is_worth_it), splits, ONE))
         if splits.op == "const" and splits.value > WARP:
             splits = const(splits.value // 4 * 4)  # whole vectors of partial results

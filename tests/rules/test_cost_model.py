@@ -4,6 +4,7 @@ import pickle
 
 import attrs
 import pytest
+from attention_cases import attention, attention_of, shapes
 
 import lightsched as ls
 from lightsched import ops, te
@@ -31,3 +32,20 @@ def test_calibrated_costs_steer_the_plan_and_are_pickled_with_the_target():
 def test_bad_costs_are_refused(costs, cause):
     with pytest.raises(ls.Error, match=cause):
         attrs.evolve(as_target("a100"), costs=costs)
+
+
+@pytest.mark.parametrize("gpu", ["a100", "h100"])
+def test_an_attention_is_rated_by_the_keys_that_it_visits(gpu):
+    sizes = shapes(4096, 4096, 128, heads=32)
+    (full,), (causal,) = (times(attention(sizes, is_causal=each), gpu) for each in (False, True))
+    assert 0.5 < causal / full < 0.6
+    assert 0.6 < 4 * 32 * 4096**2 * 128 / (full * 1e-6) / as_target(gpu).tensor_flops < 0.8
+
+
+def test_costs_steer_an_attention_too():
+    decoding, prefill = attention(shapes(1, 8192, 128, heads=8)), attention(shapes(4096, 4096, 128, heads=32))
+    assert len(times(decoding, "a100")) == 2
+    assert len(times(decoding, attrs.evolve(as_target("a100"), costs={"launch_seconds": 1e-3}))) == 1
+    assert attention_of(ls.apply_default_schedule(prefill, "h100")).loop == "wgmma"
+    slow_tma = ls.apply_default_schedule(prefill, attrs.evolve(as_target("h100"), costs={"tma_l2_reuse": 0.1}))
+    assert "not wgmma: the cost model prefers mma.sync" in slow_tma.explain()

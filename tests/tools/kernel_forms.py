@@ -7,7 +7,8 @@ import attrs
 from lightsched.plan import SymbolicTensorMap
 from lightsched.rules.attention.choices import AttentionChoices
 from lightsched.rules.common.delegation import Delegation, Preparation
-from lightsched.rules.matmul.choices import Gemm, PassedOver
+from lightsched.rules.common.ranking import PassedOver
+from lightsched.rules.matmul.choices import Gemm
 from lightsched.rules.matmul.packed import PackedConfig
 from lightsched.rules.matmul.wgmma_cost import WgmmaConfig
 from lightsched.rules.rowwise.launches import RowChoices
@@ -47,7 +48,7 @@ def _forms_of_choice(choice):
         yield from (f"{name} is {value}" for name, value in fields.items() if isinstance(value, bool | str))
         yield from (f"{name} at each call" for name, value in fields.items() if value is None)
     if isinstance(choice, AttentionChoices):
-        yield from (f"{name} by {way}" for name, way in zip("QKV", choice.candidate.transfers, strict=True))
+        yield from (f"{name} by {way}" for name, way in zip("QKV", choice.transfers, strict=True))
     if isinstance(choice, RowChoices):
         if threads := choice.threads_per_row:
             yield "one thread a row" if threads == 1 else "merges in a warp" if threads <= 32 else "merges across warps"

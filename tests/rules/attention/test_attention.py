@@ -177,7 +177,7 @@ def test_decoding_packs_the_heads_and_splits_the_keys(target, device):
     sizes = shapes(1, 1100, 32, heads=8, kv_heads=2)
     schedule, inputs = ls.apply_default_schedule(attention(sizes), target), normal(sizes)
     choices = assert_attends(schedule, inputs, exact(**inputs), device)
-    assert (choices.batch.value, choices.rows.value, choices.candidate.block_m) == (2, 4, 16)
+    assert (choices.batch.value, choices.rows.value, choices.config.tile.block_m) == (2, 4, 16)
     assert choices.splits.value > 4 and labels_of(schedule) == ["attention", "merge"]
 
 
@@ -189,7 +189,7 @@ def test_one_build_serves_any_batch_and_lengths(target, device):
         inputs = normal(shapes(queries, keys, 16, batch=batch, heads=2, kv_heads=1))
         dims = {"b": batch, "m": queries, "n": keys}
         choices = assert_attends(schedule, inputs, exact(**inputs), device, dims)
-        assert (choices.candidate.block_m == 16) == (2 * queries <= 16)
+        assert (choices.config.tile.block_m == 16) == (2 * queries <= 16)
         assert ("merge" in labels_of(schedule, dims)) == (keys >= 600)
 
 

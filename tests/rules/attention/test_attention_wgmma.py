@@ -21,7 +21,8 @@ from support import compile_schedule, skip_unless_the_gpu_can_run
 import lightsched as ls
 from lightsched import simulator, te
 from lightsched.ir.expr import ONE
-from lightsched.rules.matmul.choices import PassedOver
+from lightsched.rules.attention.wgmma import Wgmma
+from lightsched.rules.common.ranking import PassedOver
 
 
 def slow(*values):
@@ -31,6 +32,7 @@ def slow(*values):
 @pytest.fixture
 def check(device, monkeypatch):
     def run(module, inputs, want, sms=1, orders=(0,), dims=None):
+        monkeypatch.setattr("lightsched.rules.attention.rule.MAIN_LOOPS", [Wgmma()])  # at sizes too small to choose it
         schedule = ls.apply_default_schedule(module, with_sms("sm_90a", sms))
         if device == "gpu":
             skip_unless_the_gpu_can_run(schedule)
@@ -38,7 +40,7 @@ def check(device, monkeypatch):
             with monkeypatch.context() as patch:
                 patch.setattr(simulator, "launch", functools.partial(simulator.launch, order=order))
                 choices = assert_attends(schedule, inputs, want, device, dims)
-        assert choices.candidate.loop == "wgmma"
+        assert choices.loop == "wgmma"
         assert not any("(C75" in compiled.log for compiled in compile_schedule(schedule).values())
         return choices
 
@@ -56,9 +58,9 @@ def check(device, monkeypatch):
     ],
 )
 def test_a_block_takes_several_work_tiles(head, value_head, dtype, block_n, check):
-    sizes = shapes(150, 300, head, value_head)
+    sizes = shapes(150, 370, head, value_head)
     inputs = normal(sizes, dtype)
-    assert check(attention(sizes, dtype), inputs, exact(**inputs), orders=(0, 1, 2)).candidate.block_n == block_n
+    assert check(attention(sizes, dtype), inputs, exact(**inputs), orders=(0, 1, 2)).config.tile.block_n == block_n
 
 
 @pytest.mark.slow
@@ -99,10 +101,10 @@ def test_few_tiles_split_their_keys(check):
 )
 def test_what_stays_on_mma_sync_says_why(module, reason):
     schedule = ls.apply_default_schedule(module(), "sm_90a")
-    assert attention_of(schedule).candidate.loop == "mma.sync"
+    assert attention_of(schedule).loop == "mma.sync"
     assert [reason in " ".join(each.notes()) for each in choices_of(schedule, PassedOver)] == [True]
 
 
 def test_the_target_sm_90_is_the_way_back():
     schedule = ls.apply_default_schedule(attention(shapes(4096, 4096, heads=8)), "sm_90")
-    assert attention_of(schedule).candidate.loop == "mma.sync" and "wgmma.mma_async" not in schedule.source()
+    assert attention_of(schedule).loop == "mma.sync" and "wgmma.mma_async" not in schedule.source()

@@ -1,28 +1,27 @@
-"""One ranking over the candidates of every main loop."""
+"""One ranking over the candidates of every main loop, of a product or of an attention."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Protocol
 
 import attrs
 
-from lightsched.kernels.gemm.epilogue import GemmEpilogue
-from lightsched.kernels.gemm.work_tiles import WorkTiles
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.ranges import Sizes
+from lightsched.ir.expr import Expr
 from lightsched.plan import Launch
-from lightsched.rules.matmul.choices import Config, PassedOver, Transfers
-from lightsched.rules.matmul.cost import GemmShape, repack_seconds
-from lightsched.rules.matmul.operands import Layout
-from lightsched.rules.matmul.problem import GemmProblem
-from lightsched.rules.matmul.splits import KernelModel, Timer
+from lightsched.rules.common.cost import Config, GemmShape, Timer
+from lightsched.rules.common.loads import Layout
+from lightsched.rules.common.splits import KernelModel, Merge
 from lightsched.target import Target
 
 _SHORTLIST = 14  # of the tiles that suit a range's typical size, those that are rated at its others
 
 
 class MainLoop(Protocol):
-    """A kernel for the sum over K. Repacks, splits and the epilogue around it are the same for all."""
+    """A kernel for the sum over K, or over the keys. Repacks, splits and the epilogue are the same for all."""
 
     name: str
     tile_type: type
@@ -31,17 +30,25 @@ class MainLoop(Protocol):
 
     def runs_on(self, target: Target) -> bool: ...
 
-    def candidates(self, problem: GemmProblem, tiles: Sequence[Any]) -> Iterable[Candidate] | str:
+    def candidates(self, problem: Any, tiles: Sequence[Any]) -> Iterable[Candidate] | str:
         """Legal ways to run the problem, or why there is none. `tiles`, if any, replace the loop's own list."""
 
     def timer(self, shape: GemmShape, config: Any, target: Target) -> Timer:
         """The cost model of one of its configs."""
 
-    def raster_group(self, config: Any, target: Target) -> int:
-        """The rows of tiles that make the work tiles in flight cover a square, which shares the most data."""
+    def plan(self, candidate: Candidate, splitting: Any, epilogue: Any, /) -> tuple[Launch, Any]:
+        """Its launch, given what its rule settles for all loops, and how its data travels."""
 
-    def plan(self, candidate: Candidate, work_tiles: WorkTiles, epilogue: GemmEpilogue) -> tuple[Launch, Transfers]:
-        """The product's launch, and how its data travels."""
+
+@attrs.frozen
+class PassedOver:
+    """Why a newer main loop was not taken."""
+
+    loop: str
+    reason: str
+
+    def notes(self) -> list[str]:
+        return [f"not {self.loop}: {self.reason}"]
 
 
 @attrs.frozen
@@ -51,32 +58,42 @@ class Candidate:
     loop: MainLoop
     layout: Layout
     config: Config
-    problem: GemmProblem = attrs.field(eq=False)
+    problem: Any = attrs.field(eq=False)  # the rule's own record, with `target`, `sizes` and `shape(layout)`
     seconds: float = attrs.field(eq=False)  # estimated, with the repacks
     passed_over: tuple[PassedOver, ...] = attrs.field(default=(), eq=False)
 
     @staticmethod
-    def rated(
-        loop: MainLoop, layout: Layout, config: Config, problem: GemmProblem, shape: GemmShape, repacking: float
-    ) -> Candidate:
+    def rated(loop: MainLoop, layout: Layout, config: Config, problem: Any, shape: GemmShape) -> Candidate:
         model = KernelModel(shape, config, problem.target, loop.timer(shape, config, problem.target))
-        return Candidate(loop, layout, config, problem, repacking + model.best_seconds())
+        return Candidate(loop, layout, config, problem, shape.repack_seconds + min(model.options(model.tiles).values()))
 
-    def model_at(self, sizes: Mapping[str, int]) -> KernelModel:
-        shape, target = GemmShape.of(attrs.evolve(self.problem, sizes=sizes), self.layout), self.problem.target
+    def model_at(self, sizes: Sizes) -> KernelModel:
+        shape, target = attrs.evolve(self.problem, sizes=sizes).shape(self.layout), self.problem.target
         return KernelModel(shape, self.config, target, self.loop.timer(shape, self.config, target))
+
+    def timed(self, launch: Launch, splits: Expr, is_merge: bool = False) -> Launch:
+        """The main loop's launch, or the one that merges its slices, with this candidate's model and notes."""
+        choices = *launch.choices, *([Merge()] if is_merge else self.passed_over)
+        return attrs.evolve(launch, choices=choices, model=_Time(self, splits, is_merge))
 
     @property
     def repacks(self) -> int:
         return sum(operand.repack is not None for operand in self.layout)
 
 
+@attrs.frozen(eq=False)
+class _Time:
+    candidate: Candidate
+    splits: Expr
+    is_merge: bool
+
+    def seconds(self, dims: Sizes) -> float:
+        model = self.candidate.model_at(dims)
+        return model.seconds(model.tiles, estimate(self.splits, dims))[self.is_merge]
+
+
 def choose(
-    problem: GemmProblem,
-    loops: Sequence[MainLoop],
-    place: int,
-    tiles: Sequence[Any] = (),
-    samples: Sequence[Mapping[str, int]] = (),
+    problem: Any, loops: Sequence[MainLoop], place: int, tiles: Sequence[Any] = (), samples: Sequence[Sizes] = ()
 ) -> Candidate | None:
     """The candidate at this `place` in the ranking, or the last. `loops` has the newest first.
 
@@ -100,14 +117,14 @@ def choose(
     return attrs.evolve(chosen, passed_over=tuple(reasons))
 
 
-def _ranked_over(candidates: Sequence[Candidate], problems: Sequence[GemmProblem]) -> list[Candidate]:
+def _ranked_over(candidates: Sequence[Candidate], problems: Sequence[Any]) -> list[Candidate]:
     """By the product of their times, so that each size counts alike."""
-    sized: dict[int, list[tuple[GemmProblem, GemmShape, float]]] = {}
+    sized: dict[int, list[tuple[Any, GemmShape]]] = {}
 
     def score(candidate: Candidate) -> float:
         loop, layout = candidate.loop, candidate.layout
         if id(layout) not in sized:
-            sized[id(layout)] = [(each, GemmShape.of(each, layout), repack_seconds(each, layout)) for each in problems]
+            sized[id(layout)] = [(each, each.shape(layout)) for each in problems]
         times = (Candidate.rated(loop, layout, candidate.config, *each).seconds for each in sized[id(layout)])
         return math.prod(seconds - loop.ties * problems[0].target.costs.tie_seconds for seconds in times)
 

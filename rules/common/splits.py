@@ -6,15 +6,14 @@ The tiles of full waves are never split, so partial sums take room for a few wav
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import attrs
 
 from lightsched.analysis.index.simplify import simplify
 from lightsched.ir import dtypes
-from lightsched.ir.expr import ONE, Expr, at_most, binary, const, select
-from lightsched.rules.matmul.choices import Config
-from lightsched.rules.matmul.cost import GemmShape, ceil_div
+from lightsched.ir.expr import ONE, Expr, as_index, at_most, binary, const, select
+from lightsched.rules.common.cost import Config, GemmShape, Timer, ceil_div
 from lightsched.target import Target
 from lightsched.target.roofline import launch_seconds, memory_seconds
 
@@ -22,8 +21,18 @@ _LEAST_GAIN = 1.02  # less is finer than the model can tell, and not worth a wor
 _WAVES_OF_SLICES = (0.5, 1, 2, 3, 4)
 _MOST_CASES = 6  # that the host tells apart at each call
 
-# A main loop's cycles for so many whole tiles, then so many slices of so many k-tiles each.
-Timer = Callable[[int, int, int], float]
+
+@attrs.frozen
+class Merge:
+    """The second launch of a split."""
+
+    def notes(self) -> list[str]:
+        return ["merges the partial results in a fixed order, then runs the epilogue"]
+
+
+def split_count(room: Expr | int, tiles: Expr, most: Expr, least: int = 1) -> Expr:
+    """The slices of each of `tiles` that fill the `room` for so many blocks."""
+    return simplify(binary("max", binary("min", as_index(room) // binary("max", tiles, ONE), most), least))
 
 
 def slices_at_once(splits: int) -> int:
@@ -67,14 +76,12 @@ class KernelModel:
         """The time with room for each number of slices. With none, nothing is split."""
         wave_size, most = self.config.wave_size(self.target), self.k_tiles // self.config.fewest_k_tiles
         times = {1: sum(self.seconds(tiles, 1))}
-        if not self.shape.can_split or most < 2 or tiles % wave_size == 0:
+        can_split = self.shape.can_split and (tiles < wave_size or not self.shape.is_attention)
+        if not can_split or most < 2 or tiles % wave_size == 0:
             return {0: times[1]}
         rooms = {room: max(min(room // (tiles % wave_size), most), 1) for room in _rooms(wave_size)}
         times |= {splits: _LEAST_GAIN * sum(self.seconds(tiles, splits)) for splits in set(rooms.values()) - {1}}
         return {room: times[splits] for room, splits in rooms.items()}
-
-    def best_seconds(self) -> float:
-        return min(self.options(self.tiles).values())
 
 
 def _rooms(wave_size: int) -> list[int]:
@@ -113,7 +120,7 @@ def choose_splits(models: Sequence[KernelModel], tile_counts: range, last_wave: 
     room = const(cases[-1].room)
     for case in reversed(cases[:-1]):
         room = select(at_most(last_wave, case.last), const(case.room), room)
-    return simplify(binary("max", binary("min", room // last_wave, k_tiles // models[0].config.fewest_k_tiles), 1))
+    return split_count(room, last_wave, k_tiles // models[0].config.fewest_k_tiles)
 
 
 def _merged(cases: Sequence[_Case]) -> list[_Case]:

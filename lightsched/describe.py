@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lightsched import plan
-from lightsched.ir.expr import Buffer
+from lightsched.ir.expr import ZERO, Buffer
 from lightsched.kernels.source import assemble
 from lightsched.runtime import sizes
 from lightsched.runtime.program import (
@@ -67,6 +67,7 @@ def _describe_function(scheduled: ScheduledFunction) -> Routine:
         return SizeArgument(plan.argument_type(value), sizes.from_expr(value))
 
     def launch(each: ScheduledLaunch) -> LaunchRecord:
+        operations = sizes.from_expr(each.launch.operations or ZERO)
         return LaunchRecord(
             kernel=each.kernel.name,
             when=sizes.from_expr(each.launch.when),
@@ -76,13 +77,7 @@ def _describe_function(scheduled: ScheduledFunction) -> Routine:
             cluster=each.launch.cluster,
             arguments=tuple(map(argument, each.launch.arguments)),
             writes=tuple(index[buffer] for buffer in each.launch.writes),
-            origin=Origin(
-                each.rule,
-                each.stages,
-                tuple(each.launch.all_notes()),
-                each.launch.math or "fma",
-                0 if each.launch.operations is None else sizes.from_expr(each.launch.operations),
-            ),
+            origin=Origin(each.rule, each.stages, (*each.launch.all_notes(),), each.launch.math or "fma", operations),
             unless_in_place=each.unless_in_place,
         )
 

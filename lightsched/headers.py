@@ -6,6 +6,7 @@ What is stored and cached is a whole file, so it needs no other. NVRTC gets its 
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 
@@ -30,14 +31,10 @@ def _installed(name: str) -> str | None:
     return file.read_text(encoding="utf-8") if re.fullmatch(r"(\w+/)?\w+\.cuh", name) and file.is_file() else None
 
 
-def include_line(name: str) -> str:
-    if _installed(name) is None:
-        raise Error(f"a launch asks for the header {name!r}, which lightsched does not have")
-    return f'#include "{name}"\n'
-
-
-def paste(includes: str) -> str:
-    """The headers that these lines reach, each once and line for line, and then the lines as comments."""
+def preamble(names: Collection[str], paste: bool) -> str:
+    """Lines that include these headers. Or all that they reach, each once and line for line, and then comments."""
+    if lacking := [name for name in names if _installed(name) is None]:
+        raise Error(f"a launch asks for the header {lacking[0]!r}, which lightsched does not have")
     pasted: dict[str, str] = {}
 
     def without_includes(text: str) -> str:
@@ -47,8 +44,9 @@ def paste(includes: str) -> str:
                 pasted[name] = f"// ==== {name} ====\n{content}// ==== end of {name} ====\n\n"
         return _INCLUDE.sub(r'// needs "\1"', text)
 
-    comments = without_includes(includes)
-    return "".join(pasted.values()) + comments
+    includes = "".join(f'#include "{name}"\n' for name in names)
+    last = without_includes(includes) if paste else includes
+    return "".join(pasted.values()) + last
 
 
 def unpaste(source: str) -> tuple[str, dict[str, str]]:

@@ -6,7 +6,6 @@ A local value's is a placeholder, in which `schedule/naming.py` puts the name of
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Mapping
 
 from lightsched.analysis.match.monoid import Monoid
@@ -16,17 +15,7 @@ from lightsched.ir.expr import MATH, Buffer, Expr
 VALUE_PLACEHOLDER = re.compile(r"\$\{(value__(\w+)__\d+)\}")  # its name, and its value's form
 _TOTALS = {"add": "sum", "mul": "product", "max": "max", "min": "min", "and": "all", "or": "any", "xor": "parity"}
 _VALUES = {"div": "quotient", "divisor_scale": "scale", "reciprocal": "reciprocal", "fetch": "input"}
-
-
-class Names:
-    """Hands out each name once: sum, sum_2, sum_3."""
-
-    def __init__(self) -> None:
-        self._taken: Counter[str] = Counter()
-
-    def take(self, stem: str, joint: str = "_") -> str:
-        self._taken[stem] += 1
-        return stem if self._taken[stem] == 1 else f"{stem}{joint}{self._taken[stem]}"
+_STEMS = _TOTALS | _VALUES | {"slot": "total"}
 
 
 def total_stem(monoid: Monoid, part: int, term: Expr) -> str:
@@ -39,8 +28,7 @@ def total_stem(monoid: Monoid, part: int, term: Expr) -> str:
 
 def value_stem(value: Expr, totals: Mapping[Expr, str]) -> str:
     """`totals` has the stem of each total."""
-    value = _uncast(value)
-    if value.op in MATH:
+    if (value := _uncast(value)).op in MATH:
         return value.op
     if value.op in _TOTALS and value.args[1] in totals:
         return f"row_{totals[value.args[1]]}"
@@ -60,15 +48,10 @@ def _uncast(value: Expr) -> Expr:
 def operation_of(value: Expr, inlined: Mapping[Buffer, str]) -> str:
     """`inlined` has the last operation of each stage that a load stands for."""
     value = _uncast(value)
-    return inlined.get(value.value, "fetch") if value.op == "load" else value.op
+    return inlined.get(value.value, "input") if value.op == "load" else _STEMS.get(value.op, value.op)
 
 
 def form_of(value: Expr, inlined: Mapping[Buffer, str]) -> str:
     """A value's operation and those of its operands, which stay as they are while it is inlined and lowered."""
     operands = () if _uncast(value).op in ("fetch", "slot") else _uncast(value).args
     return "__".join([operation_of(value, inlined), *sorted(operation_of(each, inlined) for each in operands)])
-
-
-def stem_of(form: str) -> str:
-    op = form.partition("__")[0]
-    return (_TOTALS | _VALUES | {"slot": "total"}).get(op, op)

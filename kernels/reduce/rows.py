@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -15,7 +16,7 @@ from lightsched.analysis.index.vectors import VECTOR_BYTES, VectorAccess, varies
 from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, TRUE, ZERO, Buffer, Expr, axis, binary
 from lightsched.kernels.codegen.body import Body, variable
-from lightsched.kernels.codegen.names import Names, total_stem, value_stem
+from lightsched.kernels.codegen.names import total_stem, value_stem
 from lightsched.kernels.codegen.problem import Problem, parameter
 from lightsched.kernels.codegen.syntax import STORED_TYPES, index_type, value_type
 from lightsched.kernels.pointwise.elementwise import Part, add_parts
@@ -160,16 +161,16 @@ class _Emitter:
     def __init__(self, problem: Problem, tile: RowTile, sharing: RowThreads) -> None:
         self.problem, self.tile, self.sharing = problem, tile, sharing
         self.row_lanes = [] if tile.row_lane.extent is ONE else [tile.row_lane]
-        self.names = {"state": Names(), "chunk": Names(), "pass": Names()}
+        self.taken: Counter[tuple[str, str]] = Counter()
         stems = {
             total: total_stem(each.monoid, part, each.terms[part])
             for each in tile.work.passes
             for part, total in enumerate(each.totals)
         }
-        self.total_names = {total: self.names["state"].take(stem) for total, stem in stems.items()}
+        self.total_names = {total: self._name("state", stem) for total, stem in stems.items()}
         self.totals = self._total_variables("state.")
         titles = [stems[each.totals[0]] for each in tile.work.passes] + ["store"] * bool(tile.work.column_stores)
-        self.titles = [self.names["pass"].take(title).title().replace("_", "") for title in titles]
+        self.titles = [self._name("pass", title).title().replace("_", "") for title in titles]
         self.work = tile.work.at(self.totals)
         self.prepared = [[at(value, self.totals) for value in plan.per_row] for plan in tile.pass_plans]
         self.kept = [[at(value, self.totals) for value in plan.kept] for plan in tile.pass_plans]
@@ -184,13 +185,17 @@ class _Emitter:
         for value in (value for values in self.kept for value in values):
             self._add_member("chunk", value_stem(value, stems), value, tile.lanes[::-1])
 
+    def _name(self, owner: str, stem: str, joint: str = "_") -> str:
+        self.taken[owner, stem] += 1
+        return stem if self.taken[owner, stem] == 1 else f"{stem}{joint}{self.taken[owner, stem]}"
+
     def _total_variables(self, owner: str) -> dict[Expr, Expr]:
         return {total: variable(owner + name, total.dtype, *self.row_lanes) for total, name in self.total_names.items()}
 
     def _add_member(
         self, owner: str, stem: str, value: Expr, lanes: Sequence[Expr], load: ChunkLoad | None = None
     ) -> None:
-        name = self.names[owner].take(stem, "_v" if load else "_")
+        name = self._name(owner, stem, "_v" if load else "_")
         subscripts = [lane for lane in lanes if varies(value, lane)]
         extents = "".join(f"[{lane.extent.value}]" for lane in subscripts)
         ctype = STORED_TYPES[value.dtype] if value.op == "fetch" else value_type(value)

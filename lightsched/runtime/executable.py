@@ -89,8 +89,7 @@ class Executable:
         return f"<lightsched.Executable for {self._program.arch}: {signatures}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = json.dumps(self._program.to_json()), self._requested_device
-        return restore, (*arguments, values) if (values := self._own_constants()) else arguments
+        return restore, (json.dumps(self._program.to_json()), self._requested_device, self._own_constants())
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the description, the CUDA and the constants to a folder. A model that was there is replaced whole."""

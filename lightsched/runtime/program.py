@@ -167,9 +167,7 @@ class Program:
         if data.get("format") != FORMAT or not isinstance(data.get("version"), int):
             raise Error("this is not a description that lightsched wrote")
         if data["version"] > VERSION:
-            raise Error(
-                f"this function was stored in format {data['version']} by a newer lightsched; upgrade to use it"
-            )
+            raise Error(f"this was stored in format {data['version']} by a newer lightsched; upgrade to use it")
         return _record(Program, data, functions=tuple(map(_routine_from_json, data["functions"])))
 
 

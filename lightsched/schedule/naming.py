@@ -18,9 +18,9 @@ from string import Template
 
 from lightsched.frontend.names import Names
 from lightsched.ir.expr import Buffer
-from lightsched.ir.function import Function, Stage
+from lightsched.ir.function import Function
 from lightsched.ir.traverse import postorder
-from lightsched.kernels.codegen.names import VALUE_PLACEHOLDER, form_of, operation_of, stem_of
+from lightsched.kernels.codegen.names import VALUE_PLACEHOLDER, form_of, operation_of
 from lightsched.kernels.source import Kernel
 from lightsched.plan import Argument, Launch, SymbolicTensorMap
 
@@ -59,8 +59,7 @@ class KernelTable:
             if key not in self._kernels:
                 symbol = f"{_word(function.name)}_{_word(launch.label)}_{len(self._kernels)}"
                 symbol = symbol if symbol[0].isalpha() else f"f{symbol}"
-                own = {*stages}
-                names = _argument_names(launch) | _value_names(launch, [s for s in function.stages if s.name in own])
+                names = _argument_names(launch) | _value_names(launch, function, {*stages})
                 code = Template(launch.code).safe_substitute(names, kernel=symbol)
                 self._kernels[key] = Kernel(symbol, _heading(launch, stages) + code, launch.headers)
             return self._kernels[key]
@@ -77,19 +76,19 @@ def _heading(launch: Launch, stages: Sequence[str]) -> str:
     return "".join(f"// {line}\n" for line in lines)
 
 
-def _value_names(launch: Launch, stages: Sequence[Stage]) -> dict[str, str]:
+def _value_names(launch: Launch, function: Function, stages: set[str]) -> dict[str, str]:
     """A value is named after the one stage that has a part of its form, or else after its operation."""
     inlined: dict[Buffer, str] = {}
     owners: dict[str, set[str]] = defaultdict(set)
-    for stage in stages:
+    for stage in (each for each in function.stages if each.name in stages):
         for part in postorder(stage.values, lambda part: part.op != "load"):
             if part.op not in ("load", "cast"):
                 owners[form_of(part, inlined)].add(stage.name)
         if stage.reduction:
-            owners["slot"].add(stage.name)
-        inlined |= dict.fromkeys(stage.outputs, "slot" if stage.reduction else operation_of(stage.values[0], inlined))
+            owners["total"].add(stage.name)
+        inlined |= dict.fromkeys(stage.outputs, "total" if stage.reduction else operation_of(stage.values[0], inlined))
     forms, names = dict(VALUE_PLACEHOLDER.findall(launch.code)), Names()
-    words = {form: min(owners[form]) if len(owners[form]) == 1 else stem_of(form) for form in forms.values()}
+    words = {form: min(owners[form]) if len(owners[form]) == 1 else form.split("__")[0] for form in forms.values()}
     return {placeholder: names.claim(f"val_{_word(words[form])}") for placeholder, form in forms.items()}
 
 

@@ -17,7 +17,8 @@ from torch.nn import functional
 
 import lightsched as ls
 from lightsched.pytorch.backend import compile_graph
-from lightsched.pytorch.dynamo import compiled, program_cache
+from lightsched.pytorch.dynamo import compiled
+from lightsched.runtime import cache
 
 
 class Model(nn.Module):
@@ -263,7 +264,7 @@ def test_a_function_is_scheduled_once_for_all_that_could_change_its_schedule(har
 def test_cached_schedules_depend_on_every_source_file(monkeypatch):
     root, read = Path(__file__).resolve().parents[2], set()
     monkeypatch.setattr(Path, "read_bytes", lambda path: read.add(path) or b"")
-    program_cache._digest_of_our_source.__wrapped__()
+    cache.digest_of_our_source.__wrapped__()
     files = (path for folder in ("lightsched", "rules", "kernels") for path in (root / folder).rglob("*.*"))
     assert {path.resolve() for path in files if path.suffix not in (".pyc", ".typed")} == read
 

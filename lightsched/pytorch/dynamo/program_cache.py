@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import json
 import struct
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -18,7 +15,6 @@ from lightsched.errors import Location
 from lightsched.ir.expr import Expr
 from lightsched.ir.function import Function
 from lightsched.ir.traverse import postorder
-from lightsched.kernels import source
 from lightsched.runtime import cache
 from lightsched.runtime.constants import Constants
 from lightsched.runtime.executable import Executable
@@ -31,7 +27,7 @@ def cached_build(
 ) -> Executable:
     """Like `build(schedule())`. The function, the constants' names and `settings` must settle the schedule."""
     key = cache.key_of(
-        "description", _digest_of_our_source(), *_spelled_out((function, settings, sorted(constants)), {})
+        "description", cache.digest_of_our_source(), *_spelled_out((function, settings, sorted(constants)), {})
     )
     if entry := cache.read(key):
         program = Program.from_json(json.loads(zlib.decompress(entry)))
@@ -41,15 +37,6 @@ def cached_build(
     executable = Executable(program, device, Constants.copied([program.functions[0].signature()], constants))
     executable._compile_ahead()
     return executable
-
-
-@functools.cache
-def _digest_of_our_source() -> str:
-    """A version number would not tell an edited checkout from the release that it began as."""
-    package, kernels = Path(__file__).parents[2], Path(source.__file__).resolve().parent
-    folders = package, kernels, kernels.with_name("rules")
-    files = {path.resolve() for folder in folders for kind in ("*.py", "*.cuh") for path in folder.rglob(kind)}
-    return hashlib.sha256(b"\0".join(path.read_bytes() for path in sorted(files))).hexdigest()
 
 
 def _spelled_out(thing: Any, numbers: dict[Expr, int]) -> Iterator[str]:

@@ -9,7 +9,7 @@ struct Defaults {
   static constexpr bool PING_PONG = false, MAY_HAVE_NO_K_TILES = false;
   static constexpr bool STORES_BY_TMA = false, STREAMS_OUTPUT = false, HEAVY_EPILOGUE = false;
   static constexpr int CLUSTER_M = 1, CLUSTER_N = 1, A_BOX = 0, B_BOX = 0, LAST_K_BLOCKS = 4, SLICED_K_GROUPS = 1;
-  static constexpr int ROW_GROUPS = 0, RESIDUAL_STEP = 0, STORE_WIDTH = 1, STORE_UNROLL = 1;
+  static constexpr int ROW_GROUPS = 0, RESIDUAL_STEP = 0, STORE_WIDTH = 1, STORE_UNROLL = 1, PROMOTIONS = 1;
   // attention/
   static constexpr bool IS_BOUNDED = false, HAS_EDGES = false, STORES_PARTIALS = false, STORES_RESULTS = true;
   static constexpr bool ZERO_IF_EMPTY = false, MENDS = false, IS_PERSISTENT = false, IS_CRAMPED = false;
@@ -19,5 +19,16 @@ struct Defaults {
   static constexpr bool STORES_PARTIAL = false, STORES_ROW = false, STORES_COLUMNS = false;
   static constexpr int GATHERED = 0, HELD = 0;
 };
+
+template <class T> __device__ T value_of();
+template <class T> using Pointer = T*;
+
+// In a class template: if WHEN holds, the Problem must have a hook NAME that can be called with this signature.
+#define LS_HOOK(WHEN, NAME, ...)                                                                                 \
+  template <class P, class Result, class... Parameters> static auto has_##NAME(Result (*)(Parameters...))        \
+      -> decltype(Result(value_of<const P&>().NAME(value_of<Parameters>()...)), char());                         \
+  template <class P> static int has_##NAME(...);                                                                 \
+  static_assert(!(WHEN) || sizeof(has_##NAME<Problem>(Pointer<__VA_ARGS__>())) == 1,                             \
+                "the Problem needs the hook " #NAME ": " #__VA_ARGS__)
 
 }  // namespace ls

@@ -15,6 +15,7 @@ LS_DEVICE void warp_specialised(const Problem& problem) {
   constexpr u32 CONSUMER_WARPS = Problem::CONSUMER_WARPS, WARPS = CONSUMER_WARPS + 4;
   static_assert(4 * Problem::PRODUCER_REGISTERS + CONSUMER_WARPS * Problem::CONSUMER_REGISTERS <=
                 WARPS * (65536 / 32 / WARPS / 8 * 8), "the block starts with fewer registers: setmaxnreg would hang");
+  static_assert(1024 + Kernel::BARRIERS + 8 * Kernel::BARRIER_COUNT <= Problem::SHARED_BYTES);
   const Kernel kernel{problem, aligned_for_swizzle(shared_memory)};
   const u32 warp = uniform_warp_index();
   if (warp == 0 && elect_one()) kernel.init_barriers(), publish_mbarriers();

@@ -41,6 +41,8 @@ struct Windows {
   u16 tap[RANK - 2];
 };
 
+struct AnyCoordinates { template <class Box, class = decltype(Box::at)> AnyCoordinates(Box); };  // either of those
+
 #define LS_TMA_IM2COL(RANK, MODIFIER, COORDINATES, TAP_AND_MASK)                                              \
   asm volatile("cp.async.bulk.tensor." RANK ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes"     \
                MODIFIER " [%0], [%1, " COORDINATES "], [%2], " TAP_AND_MASK ";" ::"r"(destination),           \

@@ -57,6 +57,8 @@ LS_DEVICE void attention(const Problem& problem) {
   using Softmax = OnlineSoftmax<Problem>;
   using Index = typename Problem::Index;
   constexpr int THREADS = Problem::THREADS, MMA_TILES = Tiles::MMA_TILES;
+  static_assert(Tiles::Q::BYTES + Tiles::K::BYTES + Tiles::V::BYTES <= Problem::SHARED_BYTES &&
+                Problem::BLOCK_M / Problem::WARP_M * Softmax::Subtile::BYTES <= Problem::SHARED_BYTES);
   u8* const q_tile = shared_memory;
   u8* const k_tile = q_tile + Tiles::Q::BYTES;
   u8* const v_tile = k_tile + Tiles::K::BYTES;

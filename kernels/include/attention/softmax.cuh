@@ -11,13 +11,6 @@
 //              ZERO_IF_EMPTY, MENDS  see inverse_of() and store_results()
 //   types      Index (of a row)
 //   sizes      batches(), rows(), columns(), keys(), row_tiles(), splits()
-//   visible(batch, row)                   if IS_BOUNDED: a KeyRange, outside which the row's scores are -inf
-//   score(batch, row, pair, scores)       the modified scores of keys 2 * pair and the next, which exist and are
-//                                         visible
-//   edge_score(batch, row, pair, scores)  the same for any pair; what it gives outside the range is not used
-//   store(batch, row, column, results)    the epilogue, for a vector of STORE_WIDTH; `column` counts those
-// Where several blocks share a row's keys, each calls store_partial(batch, split, row, column, acc) and
-// store_statistics(batch, split, row, {row_max, total}) instead, and merge_splits() finishes the row.
 
 #include "gemm/result_tile.cuh"
 
@@ -57,6 +50,20 @@ struct KeyRange {
 template <class Problem>
 struct AttentionWorkTile {
   using Index = typename Problem::Index;
+  using Pair = Vec<float, 2>;
+  using Results = Vec<float, Problem::STORE_WIDTH>;  // which `column` counts
+  LS_HOOK(Problem::IS_BOUNDED, visible, KeyRange(int batch, Index row));  // outside which the row's scores are -inf
+  LS_HOOK(true, score, Pair(int batch, Index row, int pair, Pair scores));  // modified, of two keys that are visible
+  LS_HOOK(true, edge_score, Pair(int batch, Index row, int pair, Pair scores));  // of any; hidden ones are not used
+  LS_HOOK(Problem::STORES_RESULTS, store, void(int batch, Index row, int column, Results));
+  // Where several blocks share a row's keys, each calls these instead, and merge_splits() finishes the row.
+  LS_HOOK(Problem::STORES_PARTIALS, store_partial, void(int batch, int split, Index row, int column, Results acc));
+  LS_HOOK(Problem::STORES_PARTIALS, store_statistics, void(int batch, int split, Index row, Pair row_max_and_total));
+  static constexpr bool MENDS = Problem::MENDS && Problem::STORES_RESULTS;  // see attend_serially()
+  LS_HOOK(MENDS, summed, KeyRange(int batch, Index row));
+  LS_HOOK(MENDS, is_summed, bool(int batch, Index row, int key));
+  LS_HOOK(MENDS, whole_score, float(int batch, Index row, int key));
+  LS_HOOK(MENDS, values, Results(int batch, int key, int column));
   static constexpr u32 BLOCK_N = Problem::BLOCK_N;
   int batch, split, first_kv_tile, end_kv_tile;
   Index first_row;
@@ -137,8 +144,7 @@ LS_DEVICE float inverse_of(const Problem& problem, float total) {
   return total == 0 && (Problem::ZERO_IF_EMPTY || problem.keys() == 0) ? 0 : 1 / total;
 }
 
-// One vector of results, key by key, for sums that have a range of their own. With MENDS the Problem supplies
-// summed(batch, row), a KeyRange; is_summed(batch, row, key); whole_score(batch, row, key); values(batch, key, column).
+// One vector of results, key by key, for sums that have a range of their own.
 template <class Problem, class Index>
 LS_DEVICE Vec<float, Problem::STORE_WIDTH> attend_serially(const Problem& problem, int batch, Index row, int column) {
   Vec<float, Problem::STORE_WIDTH> acc = {};

@@ -8,7 +8,6 @@
 // Besides what attention/softmax.cuh asks for, the Problem supplies
 //   constants  HEAD_DIM, HEAD_DIM_PITCH (a power of two), COLUMNS (a multiple of 64), STAGES, IS_PERSISTENT, IS_CRAMPED
 //   operands   Q, K-major, with the hooks that gemm/shared_tile.cuh states
-//              key_coordinates(batch, box, panel) and value_coordinates(), of a box of 64 keys by 64 of the head
 
 #include "attention/softmax.cuh"
 #include "arch/tma.cuh"
@@ -22,7 +21,9 @@ struct WgmmaAttention {
   using Element = typename Problem::Q::Element;
   using Softmax = OnlineSoftmax<Problem, Problem::IS_CRAMPED>;
   using WorkTile = AttentionWorkTile<Problem>;
-  static constexpr u32 BLOCK_N = Problem::BLOCK_N, COLUMNS = Problem::COLUMNS, STAGES = Problem::STAGES;
+  LS_HOOK(true, key_coordinates, AnyCoordinates(int batch, int box, int panel));  // of 64 keys by 64 of the head
+  LS_HOOK(true, value_coordinates, AnyCoordinates(int batch, int box, int panel));
+  static constexpr u32 BLOCK_N = Problem::BLOCK_N, COLUMNS = Problem::COLUMNS, STAGES = Problem::STAGES, CLUSTER = 1;
   static constexpr u32 BOX_BYTES = 64 * 128, BOXES = BLOCK_N / 64, HEAD_DIM_PANELS = (Problem::HEAD_DIM + 63) / 64;
 
   // Q and K lie in panels of 64 of the head dimension. V lies in tiles of 64 keys, which wgmma reads MN-major.
@@ -33,7 +34,8 @@ struct WgmmaAttention {
   using TileV = SwizzledTile<Element, COLUMNS, false>;
   static constexpr u32 K_BYTES = HEAD_DIM_PANELS * PanelK::BYTES, V_BYTES = BOXES * TileV::BYTES;
   static constexpr u32 KEYS = 2 * TileQ::BYTES, VALUES = KEYS + STAGES * K_BYTES, SUBTILES = VALUES + STAGES * V_BYTES;
-  static constexpr u32 BARRIERS = SUBTILES + Problem::CONSUMER_WARPS * Softmax::Subtile::BYTES, CLUSTER = 1;
+  static constexpr u32 BARRIERS = SUBTILES + Problem::CONSUMER_WARPS * Softmax::Subtile::BYTES;
+  static constexpr u32 BARRIER_COUNT = 4 * STAGES + 3;
 
   const Problem& problem;
   u8* memory;  // Q, the stages of K, those of V, each consumer warp's results, then the barriers

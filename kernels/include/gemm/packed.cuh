@@ -61,6 +61,7 @@ struct PackedMatmul {
       a.template begin<1>(problem, 0, stages + offset, k_tile, k_tile < end);
       commit_copies();
     };
+    static_assert(SLICED_K_GROUPS * (STAGES * STAGE_BYTES + SLICED_K_WARPS * Tables::BYTES) <= Math::PLANNED_BYTES);
     Tables tables;
     tables.start(problem, memory + SLICED_K_GROUPS * STAGES * STAGE_BYTES + warp * Tables::BYTES, work.batch,
                  work.column + int(warp_column));
@@ -133,8 +134,9 @@ struct PackedMatmul {
   LS_DEVICE void write() const {
     constexpr int ROWS = Problem::BLOCK_M < 16 ? 8 : 16, WIDTH = Reader::ARE_ADJACENT ? 4 : 1;
     using Subtile = EpilogueSubtile<float, WARP_N, ROWS>;
-    const Subtile subtile{reinterpret_cast<float*>(
-        memory + (SLICED_K_GROUPS - 1) * SLICED_K_THREADS * sizeof(math.acc) + warp * Subtile::BYTES)};
+    constexpr u32 SUBTILES = (SLICED_K_GROUPS - 1) * SLICED_K_THREADS * sizeof(math.acc);
+    static_assert(SUBTILES + SLICED_K_WARPS * Subtile::BYTES <= Math::PLANNED_BYTES);
+    const Subtile subtile{reinterpret_cast<float*>(memory + SUBTILES + warp * Subtile::BYTES)};
 #pragma unroll
     for (int first = 0; first < Problem::BLOCK_M; first += ROWS) {
       if (Problem::A::RAGGED && work.row + first >= problem.rows()) break;

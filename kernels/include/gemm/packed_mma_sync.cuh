@@ -21,6 +21,7 @@ struct PackedMmaSync {
     LS_DEVICE static u32 moved(u32 base, u32 line, u32 position) { return moved_by(base, offset(line, position)); }
   };
 
+  static constexpr u32 PLANNED_BYTES = Problem::SHARED_BYTES;
   LS_DEVICE static u8* memory() { return shared_memory; }
   LS_DEVICE void publish_copies() {}
   LS_DEVICE void finish() {}

@@ -20,6 +20,7 @@ struct PackedWgmma {
     static constexpr int BLOCK_K = PACKED_K_TILE, LINE_LENGTH = PACKED_K_TILE, BYTES = 2 * Panel::BYTES;
   };
 
+  static constexpr u32 PLANNED_BYTES = Problem::SHARED_BYTES - 1024;
   LS_DEVICE static u8* memory() { return aligned_for_swizzle(shared_memory); }
   LS_DEVICE void publish_copies() { fence_async_proxy(); }
 

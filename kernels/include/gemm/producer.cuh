@@ -6,9 +6,7 @@
 // The Problem supplies
 //   constants  BLOCK_M, BLOCK_N, CLUSTER_M, CLUSTER_N, STAGES, EPILOGUE_BYTES for each consumer warp
 //   work tiles what gemm/work_tiles.cuh states. Clusters take them in turn
-//   operands   A and B. With an A_BOX or B_BOX of 0, the hooks of gemm/shared_tile.cuh; otherwise Element, K_MAJOR, RAGGED
-//              and coordinates(Operand, batch, box, k_tile), where a box of that many rows or columns comes from
-//   with HAS_BORDER, border(block) for each of border_blocks()
+//   operands   A and B, with Element, K_MAJOR and RAGGED. One whose A_BOX or B_BOX is 0 is of gemm/shared_tile.cuh
 
 #include "arch/tma.cuh"
 #include "gemm/work_tiles.cuh"
@@ -21,6 +19,7 @@ namespace ls {
 template <class Problem, class Operand, class Tile, int BOX, int SHARERS>
 struct ProducerLoad {
   using Index = typename Problem::Index;
+  LS_HOOK(true, coordinates, AnyCoordinates(Operand, int batch, int box, int k_tile));
   static constexpr int BOXES = Tile::OUTER / BOX / SHARERS;
   u32 first_offset;
   int batch, boxes[BOXES];
@@ -61,6 +60,7 @@ struct MatmulProducer {
   static constexpr bool COPIES = TMA_BYTES < STAGE_BYTES;
   static constexpr u32 ARRIVALS = (TMA_BYTES > 0) + 128 * COPIES, EPILOGUES = Problem::STAGES * STAGE_BYTES;
   static constexpr u32 BARRIERS = EPILOGUES + Problem::CONSUMER_WARPS * Problem::EPILOGUE_BYTES;
+  LS_HOOK(Problem::HAS_BORDER, border, void(u32 block));  // for each of border_blocks()
   static_assert(CLUSTER <= 2, "a block's rank is its place along one side of the cluster");
 
   const Problem& problem;

@@ -2,10 +2,9 @@
 // Sums that leave the tensor cores after every block of K, to be scaled and added to float32 totals. fp8 needs that,
 // since tensor cores keep about 13 bits of its sums, and so do scales that change along K.
 //
-// A Problem that PROMOTES cuts each k-tile into PROMOTIONS blocks, and supplies
-//   row_scale(batch, row, block)        the factor for one row's sums over that block of K
-//   column_scale(batch, column, block)  and for a column's. Each SCALE_SPAN neighbours share one,
-//                                       and `column` counts those
+// A Problem that PROMOTES cuts each k-tile into PROMOTIONS blocks. Each SCALE_SPAN neighbouring columns share a scale.
+
+#include "problem.cuh"
 
 namespace ls {
 
@@ -15,12 +14,14 @@ struct Promotion {};
 
 template <class Problem, int TILES, int ROW_STRIDE, int COLUMNS>
 struct Promotion<Problem, TILES, ROW_STRIDE, COLUMNS, true> {
+  using Index = typename Problem::Index;
+  LS_HOOK(true, row_scale, float(int batch, Index row, int block));  // the factor for its sums over that block of K
+  LS_HOOK(true, column_scale, float(int batch, Index span, int block));
   static constexpr int SPAN = Problem::SCALE_SPAN, SCALES = SPAN == 1 ? COLUMNS / 4 : (COLUMNS + SPAN - 1) / SPAN;
   float totals[TILES][COLUMNS / 2] = {};
   float row_scales[TILES][2], column_scales[SCALES];
 
   // Ahead of the block's multiplications, which hide the wait. Past the edge, the last row or column is repeated.
-  template <class Index>
   LS_DEVICE void load(const Problem& problem, int batch, Index first_row, Index first_column, int block) {
     const int lane = threadIdx.x % 32;
 #pragma unroll

@@ -1,10 +1,7 @@
 #pragma once
 // The way out for a warp's results: 16 rows at a time through shared memory, from which each
 // thread takes consecutive columns, so that the epilogue loads and stores whole vectors.
-//
-// With HAS_WHOLE_TILES, the Problem supplies STORE_WIDTH, STORE_UNROLL and store(batch, row, column, accumulators),
-// which is called once for each vector of STORE_WIDTH results that exists. `column` counts those vectors.
-// For request_residuals() it supplies RESIDUAL_STEP, and unless that is 0, request_residual(batch, row, column).
+// The hooks are WorkTile's.
 
 #include "gemm/work_tiles.cuh"
 

@@ -1,12 +1,9 @@
 #pragma once
 // One operand's tile in shared memory, and the two ways to fill it.
 //
-// An Operand states Element, K_MAJOR, ASYNC, RAGGED, WIDTH (elements in a copy) and Cursor. Its hooks in the Problem:
-//   locate(Operand, batch, outer, k)  a Cursor, once for each of a thread's copies. The contiguous one of `outer` and
-//                                     `k` counts copies, and `k` lies within a k-tile
-//   source(cursor, k_tile)            if ASYNC: where the copy comes from. `k_tile` may lie past the last
-//   fetch(cursor, k_tile)             otherwise: the Raw loads, made a k-tile ahead
-//   transform(cursor, k_tile, raw)    and the WIDTH elements that they give, zeros past the end of K
+// An Operand states Element, K_MAJOR, ASYNC, RAGGED, WIDTH (elements in a copy) and Cursor.
+
+#include "problem.cuh"
 
 namespace ls {
 
@@ -66,6 +63,26 @@ struct SwizzledTile {
   }
 };
 
+template <class T>
+struct Source {
+  const T* pointer;
+  bool valid;  // if not, the copy is zeros and the pointer is not used
+};
+
+template <class Problem, class Operand, bool ASYNC = Operand::ASYNC, class Cursor = typename Operand::Cursor>
+struct OperandHooks {
+  // Once for each of a thread's copies. The contiguous one of `outer` and `k` counts copies; `k` lies within a k-tile.
+  LS_HOOK(true, locate, Cursor(Operand, int batch, typename Problem::Index outer, int k));
+  LS_HOOK(Operand::ASYNC, source, Source<typename Operand::Element>(Cursor, int k_tile));  // even past the last k-tile
+};
+
+// The Raw loads are made a k-tile ahead. The elements that they give are zeros past the end of K.
+template <class Problem, class Operand, class Cursor>
+struct OperandHooks<Problem, Operand, false, Cursor> : OperandHooks<Problem, Operand, true> {
+  LS_HOOK(true, fetch, typename Operand::Raw(Cursor, int k_tile));
+  LS_HOOK(true, transform, Vec<typename Operand::Element, Operand::WIDTH>(Cursor, int k_tile, typename Operand::Raw));
+};
+
 // Where a thread's share of a tile comes from. It makes COPIES copies of Operand::WIDTH elements for each k-tile.
 template <class Operand, class Tile, int THREADS>
 struct Cursors {
@@ -84,6 +101,7 @@ struct Cursors {
   // A ragged tile repeats its last row or column. Those results are never stored, and the loop needs no test.
   template <class Problem, class Index>
   LS_DEVICE void start(const Problem& problem, u32 thread, int batch, Index first, Index size) {
+    static_assert(sizeof(OperandHooks<Problem, Operand>) > 0);
     has_work = PIECES >= THREADS || thread < PIECES;
     const u32 line = thread / PER_LINE % Tile::LINES, piece = thread % PER_LINE;
     first_offset = Tile::offset(line, piece * WIDTH);
@@ -98,12 +116,6 @@ struct Cursors {
   }
 
   LS_DEVICE u32 offset(int copy) const { return Tile::moved(first_offset, line_step(copy), piece_step(copy) * WIDTH); }
-};
-
-template <class T>
-struct Source {
-  const T* pointer;
-  bool valid;  // if not, the copy is zeros and the pointer is not used
 };
 
 template <int BYTES>

@@ -1,12 +1,6 @@
 #pragma once
 // The two ways out for 16 rows of accumulators, laid out in a warp's registers as tensor cores leave them. They pass
 // through the warp's own shared memory, so no warp waits for another, and the pipeline stays free for the next tile.
-//
-// Without STORES_BY_TMA the Problem has the hook of gemm/result_tile.cuh. With it, Output, ColumnInputs, STREAMS_OUTPUT,
-// HEAVY_EPILOGUE and
-//   column_inputs(batch, pair)                     what the epilogue reads for a pair of columns, if anything
-//   result(batch, row, pair, accumulators, inputs) a finished pair. Past the edge, the last row or pair is repeated
-//   output_coordinates(batch, down, across)        where a box of results goes
 
 #include "arch/half2.cuh"
 #include "arch/pipeline.cuh"
@@ -54,6 +48,9 @@ struct TmaEpilogue {
   using Accumulator = typename Problem::Accumulator;
   using Output = typename Problem::Output;
   using Inputs = typename Problem::ColumnInputs;
+  LS_HOOK(sizeof(Inputs) >= 4, column_inputs, Inputs(int batch, Index pair));  // what it reads for a pair of columns
+  LS_HOOK(true, result, Vec<Output, 2>(int batch, Index row, Index pair, Vec<Accumulator, 2> acc, Inputs));
+  LS_HOOK(true, output_coordinates, AnyCoordinates(int batch, int down, int across));  // of a box of results
   static constexpr int BOX_BYTES = 16 * 128, BUFFERS = Problem::EPILOGUE_BYTES / BOX_BYTES;
   static constexpr int BOX_COLUMNS = 128 / sizeof(Output), PAIRS = BOX_COLUMNS / 8;
   static constexpr bool HAS_INPUTS = sizeof(Inputs) >= 4;

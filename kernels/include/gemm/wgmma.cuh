@@ -19,6 +19,7 @@ struct WgmmaMatmul : MatmulProducer<Problem> {
   using Base::memory, Base::pipeline, Base::problem, Base::wait_for_stage;
   using Work = WorkTile<Problem>;
   static constexpr bool PING_PONG = Problem::PING_PONG;
+  static constexpr u32 BARRIER_COUNT = 2 * Problem::STAGES + 2;
 
   LS_DEVICE Mbarrier turn(u32 consumer) const { return {pipeline().end() + 8 * consumer}; }
 

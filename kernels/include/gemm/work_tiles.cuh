@@ -8,9 +8,10 @@
 // The Problem supplies
 //   constants  WORK_TILE_M, WORK_TILE_N, RASTER_GROUP, WAVE_SIZE; HAS_WHOLE_TILES and HAS_SLICES, if either may occur
 //   sizes      rows(), columns(), row_tiles(), column_tiles(), tiles() of all batches, k_tiles(), splits()
-//   with HAS_SLICES, partials(): room for SLICE_ROWS x WORK_TILE_N sums for each slice
-//   ROW_GROUPS, and unless that is 0, group_end(group). The rows then come in groups, which are the batch, and
-//   row_tiles() is the most tiles that all the groups can touch. A tile is made once for each group with rows in it
+//   ROW_GROUPS. Unless that is 0 the rows come in groups, which are the batch, and row_tiles() is the most tiles that
+//   all the groups can touch. A tile is made once for each group with rows in it
+
+#include "problem.cuh"
 
 namespace ls {
 
@@ -32,6 +33,13 @@ struct TilePlace {
 template <class Problem>
 struct WorkTile {
   using Index = typename Problem::Index;
+  using Accumulator = typename Problem::Accumulator;
+  LS_HOOK(Problem::HAS_SLICES, partials, Accumulator*());  // SLICE_ROWS x WORK_TILE_N sums for each slice
+  LS_HOOK(Problem::ROW_GROUPS > 0, group_end, Index(int group));
+  LS_HOOK(Problem::RESIDUAL_STEP > 0, request_residual, void(int batch, Index row, Index column));
+  // Called once for each vector of results that exists. `column` counts those vectors.
+  LS_HOOK(Problem::HAS_WHOLE_TILES && !Problem::STORES_BY_TMA, store,
+          void(int batch, Index row, Index column, Vec<Accumulator, Problem::STORE_WIDTH> acc));
   int batch;
   Index row, column;  // where the tile starts
   int first_k_tile, end_k_tile;
@@ -89,7 +97,7 @@ struct WorkTile {
 };
 
 // One thread for each STORE_WIDTH results of the last wave. It loads SUM_UNROLL slices at a time, and hands their
-// sum to the `store` hook of gemm/result_tile.cuh.
+// sum to the `store` hook.
 template <class Problem>
 LS_DEVICE void finish_split(const Problem& problem) {
   using Accumulator = typename Problem::Accumulator;

@@ -1,6 +1,8 @@
-"""The epilogue of a matrix product, and its hook for gemm/result_tile.cuh."""
+"""The epilogue of a matrix product, and its hooks for gemm/result_tile.cuh and gemm/warp_epilogue.cuh."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import attrs
 
@@ -8,8 +10,9 @@ from lightsched.analysis.index.addresses import Store, at, unflatten, volume
 from lightsched.analysis.index.simplify import simplify
 from lightsched.analysis.index.vectors import lane_axis
 from lightsched.ir import dtypes
-from lightsched.ir.expr import Expr, axis, slot
+from lightsched.ir.expr import Expr, axis, cast, slot
 from lightsched.kernels.codegen.body import Body, variable
+from lightsched.kernels.codegen.half2 import Half2
 from lightsched.kernels.codegen.problem import Problem, parameter
 from lightsched.kernels.codegen.syntax import STORED_TYPES
 from lightsched.kernels.gemm.loaders import Loader
@@ -69,7 +72,7 @@ def total_slot(dtype: str) -> Expr:
 
 
 def add_epilogue(problem: Problem, epilogue: GemmEpilogue, a: Loader, b: Loader) -> None:
-    """Add the `store` hook of gemm/result_tile.cuh."""
+    """Add the `store` hook."""
     problem.constants(STORE_WIDTH=epilogue.width, STORE_UNROLL=epilogue.unroll)
     (batch, row, column), lane, stores = epilogue.at_vector(a, b, epilogue.width)
     place = f"int batch, {parameter(row, 'row')}, {parameter(column, 'column')}"
@@ -82,6 +85,29 @@ def add_epilogue(problem: Problem, epilogue: GemmEpilogue, a: Loader, b: Loader)
         body.store_lanes(lane, stores)
     if resum:
         _add_sum_as_written(problem, epilogue, resum, a, b)
+
+
+def add_result(problem: Problem, epilogue: GemmEpilogue, a: Loader, b: Loader, column_inputs: Sequence[Expr]) -> None:
+    """Add `result` and `column_inputs`, which finish a pair of accumulators for a TMA store."""
+    (batch, row, column), lane, (store,) = epilogue.at_vector(a, b, 2)
+    held = {fetch: f"{problem.argument(fetch.value)}_v{i}" for i, fetch in enumerate(column_inputs)}
+    fields = "".join(f"Vec<{STORED_TYPES[fetch.dtype]}, 2> {field}; " for fetch, field in held.items())
+    problem.members(f"using Output = {STORED_TYPES[store.buffer.dtype]};", f"struct ColumnInputs {{ {fields}}};")
+    names, place = {batch: "batch", row: "row", column: "column"}, parameter(column, "column")
+    if held:
+        with problem.method(f"ColumnInputs column_inputs(int batch, {place})", names) as body:
+            body.line("ColumnInputs inputs;")
+            with body.lanes(lane, held):
+                body.line(*(f"inputs.{field}[lane] = {body.stored(fetch)};" for fetch, field in held.items()))
+            body.line("return inputs;")
+
+    acc = variable("acc", epilogue.total.dtype, lane)
+    given = {fetch: f"inputs.{field}" for fetch, field in held.items()}
+    if acc.dtype == "float32":
+        given |= {cast(acc, half): f"round_half2<{STORED_TYPES[half]}>(acc)" for half in dtypes.HALVES}
+    parameters = f"int batch, {parameter(row, 'row')}, {place}, Vec<Accumulator, 2> acc, const ColumnInputs& inputs"
+    with problem.method(f"Vec<Output, 2> result({parameters})", names, "`column` counts pairs.") as body:
+        body.line(f"return {Half2(body, lane, given).stored(store.value)};")
 
 
 def add_residuals(problem: Problem, epilogue: GemmEpilogue, a: Loader, b: Loader) -> None:

@@ -8,15 +8,11 @@ from lightsched.analysis.index.linear import bounds
 from lightsched.analysis.tma.boxes import Boxes
 from lightsched.analysis.tma.im2col import Windows
 from lightsched.ir.expr import Expr, binary, ceil_div
-from lightsched.kernels.gemm.epilogue import GemmEpilogue, add_epilogue, add_residuals
+from lightsched.kernels.gemm.epilogue import GemmEpilogue, add_epilogue, add_residuals, add_result
 from lightsched.kernels.gemm.loaders import Loader, add_loader
 from lightsched.kernels.gemm.promotion import BlockScales, add_promotion
 from lightsched.kernels.gemm.tma import LINE_BYTES, add_mapped_operand, add_output_coordinates
-from lightsched.kernels.gemm.tma import OUTPUT_BOX_ROWS as OUTPUT_BOX_ROWS
-from lightsched.kernels.gemm.tma import PANEL as PANEL
 from lightsched.kernels.gemm.warp_specialised import CONSUMER_WARPS, SHARED_OVERHEAD, THREADS, add_roles
-from lightsched.kernels.gemm.warp_specialised import consumer_registers as consumer_registers
-from lightsched.kernels.gemm.wgmma_epilogue import add_result
 from lightsched.kernels.gemm.work_tiles import WorkTiles, start_product
 from lightsched.kernels.pointwise.elementwise import add_parts
 from lightsched.plan import Launch

@@ -16,16 +16,9 @@ from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr, JoinedBuffer
 from lightsched.ir.traverse import postorder
 from lightsched.kernels.gemm.epilogue import GemmEpilogue
-from lightsched.kernels.gemm.wgmma import (
-    LINE_BYTES,
-    OUTPUT_BOX_ROWS,
-    PANEL,
-    THREADS,
-    WgmmaLoad,
-    WgmmaMatmul,
-    WgmmaTile,
-    emit_wgmma,
-)
+from lightsched.kernels.gemm.tma import LINE_BYTES, OUTPUT_BOX_ROWS, PANEL
+from lightsched.kernels.gemm.warp_specialised import THREADS
+from lightsched.kernels.gemm.wgmma import WgmmaLoad, WgmmaMatmul, WgmmaTile, emit_wgmma
 from lightsched.kernels.gemm.work_tiles import WorkTiles
 from lightsched.plan import Launch
 from lightsched.rules.common.cost import GemmShape, Timer

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import attrs
 
-from lightsched.kernels.gemm.wgmma import LINE_BYTES, WgmmaTile, consumer_registers
+from lightsched.kernels.gemm.tma import LINE_BYTES
+from lightsched.kernels.gemm.warp_specialised import LAUNCH_REGISTERS, LEAST_PRODUCER_REGISTERS, consumer_registers
+from lightsched.kernels.gemm.wgmma import WgmmaTile
 from lightsched.rules.common.cost import Config, GemmShape, Timer, ceil_div
 from lightsched.target import Target
 
@@ -29,7 +31,6 @@ WGMMA_TILES = tuple(
 _STAGES = range(3, 9)
 _EPILOGUE_BYTES = (8192, 4096)  # for each consumer warp: four or two boxes of a TMA store
 _PARTIAL_OPERATIONS = 3  # to pass a partial sum through the subtile
-_LEAST_PRODUCER_REGISTERS = 40
 _LOOP_REGISTERS = 32  # of a producer that copies, besides its cursors, and of a consumer's main loop
 _EPILOGUE_REGISTERS = 64  # of a consumer, besides its accumulators
 
@@ -77,7 +78,7 @@ def wgmma_config(
     block_k = LINE_BYTES // shape.math.element_bytes
     copies = [(load, outer * block_k // (128 * load.loader.width)) for load, outer, is_copied in sides if is_copied]
     cursors = sum(load.registers * count for load, count in copies)
-    registers = max(ceil_div(int(cursors) + _LOOP_REGISTERS, 16) * 16 + 8 if copies else 0, _LEAST_PRODUCER_REGISTERS)
+    registers = max(ceil_div(int(cursors) + _LOOP_REGISTERS, 16) * 16 + 8 if copies else 0, LEAST_PRODUCER_REGISTERS)
     memory, held = _divide_memory(shape, tile, target), tile.accumulator_registers + _EPILOGUE_REGISTERS
     if shape.scales:  # one wgmma's sums and the scales, which are gone by the epilogue
         promoting = tile.block_n // 2 + shape.scales.registers(tile.block_m // 8, tile.block_n) + _LOOP_REGISTERS
@@ -85,7 +86,7 @@ def wgmma_config(
     if (
         memory is None
         or target.sms < tile.cluster
-        or registers >= 168
+        or registers >= LAUNCH_REGISTERS
         or consumer_registers(registers) < held
         or (shape.scales and tile.ping_pong)
     ):

@@ -109,7 +109,8 @@ LS_DEVICE void matmul(const Problem& problem) {
   wait_copies<0>();
   __syncthreads();
   using Subtile = EpilogueSubtile<Accumulator, WARP_N>;
-  static_assert(STAGES * STAGE_BYTES <= Problem::SHARED_BYTES && THREADS / 32 * Subtile::BYTES <= Problem::SHARED_BYTES);
+  static_assert(STAGES * STAGE_BYTES <= Problem::SHARED_BYTES);
+  static_assert(THREADS / 32 * Subtile::BYTES <= Problem::SHARED_BYTES);
   const Subtile subtile{reinterpret_cast<Accumulator*>(shared_memory + warp * Subtile::BYTES)};
 #pragma unroll
   for (int i = 0; i < WARP_M / Subtile::ROWS; ++i) {

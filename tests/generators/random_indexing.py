@@ -48,6 +48,11 @@ OPERATORS = {
     "nll_loss": lambda x, i, d: functional.nll_loss(_rows(x, i, d), i, ignore_index=x.shape[d], reduction="none"),
     "nll_loss2d": lambda x, i, d: functional.nll_loss(_rows(x, i, d).T[None, :, None], i[None, None]),
     "multi_margin_loss": lambda x, i, d: functional.multi_margin_loss(_rows(x, i, d), i),
+    "multilabel_margin_loss": lambda x, i, d: functional.multilabel_margin_loss(
+        _rows(x, i, d)[:2],
+        functional.pad(torch.stack([i, i.flip(0)]), (0, x.shape[d] - len(i)), value=-1),
+        reduction="none",
+    ),
     "max_unpool2d": lambda x, i, d: torch.ops.aten.max_unpool2d(
         (i * x[0, 0]).expand(2, 1, -1), torch.stack([i, i * 0])[:, None], [1, x.shape[d]]
     ),

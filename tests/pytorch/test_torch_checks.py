@@ -118,6 +118,28 @@ def test_an_exported_assert_fires_in_a_saved_model_and_its_text_is_no_code(tmp_p
     assert f"_assert_async: {message}" in str(raised.value)
 
 
+@pytest.mark.parametrize("how", ["compile", "export"])
+def test_an_assert_with_no_message_fires(how):
+    def function(x, i):
+        torch._assert_async(i[0] >= 0)
+        return x + 1
+
+    ours = built(how, function, x := torch.ones(4), torch.tensor([1, 2]))
+    ours(x, torch.tensor([0, -1]))
+    with pytest.raises((ls.Error, RuntimeError), match="it does not hold"):
+        ours(x, torch.tensor([-1, 0]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("how", "shape"), [("compile", (4,)), ("export", (1, 4))])
+def test_a_row_of_labels_ends_at_its_first_minus_one(how, shape):
+    def losses(x, i):
+        return [functional.multilabel_margin_loss(x, i, reduction=kind) for kind in ("none", "mean", "sum")]
+
+    x, i = torch.tensor([0.1, 0.2, 0.4, 0.8]).view(shape), torch.tensor([3, 0, -1, 1]).view(shape)
+    torch.testing.assert_close(list(built(how, losses, x, i)(x, i)), losses(x, i))
+
+
 def test_an_exported_check_of_an_item_fires():
     def function(x, i):
         torch._check(i.max().item() < 5)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.nn import _reduction, functional
 
 from lightsched import te
 from lightsched.frontend.builder import tensor as builder
@@ -27,6 +28,7 @@ from lightsched.pytorch.lowering.table import Call, arguments_of, aten, lowers
 
 Range = tuple[Tensor, Any, Any]  # indices, the least that is allowed, and the first that is too large
 _ANY_COUNT = 2**62
+_NO_MESSAGE = "it does not hold"
 _IS_CHECKED: ContextVar[bool] = ContextVar("within an operator whose indices are checked", default=False)
 
 
@@ -103,7 +105,16 @@ def with_index_checks(table: Mapping[Any, Callable[..., Any]], lowered: Mapping[
             checked[op] = _checking(packet.__name__.removesuffix("_forward"), _RANGES[packet], table.get(op))
         elif packet is not None and op in table and packet.__name__.startswith(_TRUSTED):
             checked[op] = _checking(packet.__name__, lambda *_, **__: (), table[op])
-    return checked | {aten.one_hot.default: one_hot}
+    return checked | {
+        aten.one_hot.default: one_hot,
+        aten.multilabel_margin_loss_forward.default: _label_margins,
+        aten._assert_async.default: _assert_with_a_message,
+    }
+
+
+def _assert_with_a_message(condition: Tensor) -> None:
+    """PyTorch drops the overload that has none as dead code."""
+    aten._assert_async.msg(condition, _NO_MESSAGE)
 
 
 def _checking(name: str, ranges: Callable[..., Any], decomposition: Callable[..., Any] | None) -> Callable[..., Any]:
@@ -128,7 +139,27 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return aten.one_hot.default._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, tensor, num_classes)  # type: ignore[no-any-return]
 
 
-REPLACEMENTS = {torch.nn.functional.one_hot: one_hot}
+def _label_margins(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+    """A row's labels end at its first -1. PyTorch's decomposition counts those from there on as class 0."""
+    scores, labels = torch.atleast_2d(x), torch.atleast_2d(target)
+    check_index(labels, -1, scores.shape[1], "multilabel_margin_loss")
+    counts = ((labels < 0).cumsum(1) == 0)[..., None]
+    is_label = ((labels[..., None] == torch.arange(scores.shape[1], device=x.device)) & counts).any(1)
+    margins = (1 - scores.gather(1, labels.clamp(min=0))[..., None] + scores[:, None]).relu()
+    losses = margins.where(counts & ~is_label[:, None], 0).mean(2).sum(1).reshape(x.shape[:-1])
+    return (torch.clone, torch.mean, torch.sum)[reduction](losses), is_label.to(x.dtype).reshape(target.shape)
+
+
+def multilabel_margin_loss(
+    input: Tensor, target: Tensor, size_average: Any = None, reduce: Any = None, reduction: str = "mean"
+) -> Tensor:
+    """`torch.compile` applies PyTorch's decomposition of this too before any table."""
+    if size_average is not None or reduce is not None:
+        reduction = _reduction.legacy_get_string(size_average, reduce)
+    return _label_margins(input, target, _reduction.get_enum(reduction))[0]
+
+
+REPLACEMENTS = {functional.one_hot: one_hot, functional.multilabel_margin_loss: multilabel_margin_loss}
 
 _KEEP_VALUES = (aten._to_copy.default, aten.clone.default)
 _PICKS = {aten.sort.default: 1, aten.sort.stable: "dim", aten.topk.default: 2, aten.max.dim: 1, aten.min.dim: 1}
@@ -165,15 +196,15 @@ def _lower_check_index(call: Call, index: Array, low: Size, high: Size, name: st
     return Checked(te.compute(index.tensor.shape, holds, call.name), _message(name))
 
 
-@lowers(aten._assert_async.default, aten._assert_async.msg, aten._assert_scalar.default)
+@lowers(aten._assert_async.msg, aten._assert_scalar.default)
 def _assert(call: Call, condition: Any, message: str = "") -> Checked:
     value = condition[(0,) * condition.ndim] if isinstance(condition, Array) else as_value(condition)
     name = call.node.target.overloadpacket.__name__  # type: ignore[union-attr]
-    return Checked(te.compute((), lambda: cast(value, "bool"), call.name), f"{name}: {message or 'it does not hold'}")
+    return Checked(te.compute((), lambda: cast(value, "bool"), call.name), f"{name}: {message or _NO_MESSAGE}")
 
 
 def is_assert(node: Node) -> bool:
     """Whether a node checks what only the data can tell. A call checks the conditions on its sizes on the host."""
     if node.target is aten._assert_scalar.default:
         return has_free_unbacked_symbols(fake_of(node.args[0]))
-    return node.target in (check_index, aten._assert_async.default, aten._assert_async.msg)
+    return node.target in (check_index, aten._assert_async.msg)

@@ -12,13 +12,14 @@ from lightsched.describe import program_of
 from lightsched.errors import Error
 from lightsched.frontend.source import from_object
 from lightsched.ir.function import Function, Module
+from lightsched.plan import Rule
 from lightsched.reference import reference_of
+from lightsched.rules import DEFAULT_RULES
 from lightsched.runtime.constants import Constants
 from lightsched.runtime.executable import Executable, check_device
 from lightsched.runtime.program import (
     Program,
 )
-from lightsched.schedule.chain import Rule
 from lightsched.schedule.constants import parameter_name
 from lightsched.schedule.driver import schedule_module
 from lightsched.schedule.result import Schedule
@@ -59,8 +60,8 @@ def apply_default_schedule(
     may round their operands to tf32 and use tensor cores. `constants` names the inputs that are the
     same at every call: what depends on them alone runs once.
     """
-    module = as_module(mod)
-    return schedule_module(module, as_target(target), function=function, rules=rules, tf32=tf32, constants=constants)
+    module, gpu = as_module(mod), as_target(target)
+    return schedule_module(module, gpu, DEFAULT_RULES, function=function, rules=rules, tf32=tf32, constants=constants)
 
 
 def reference(mod: Any, inputs: Mapping[str, Any], function: str | None = None) -> dict[str, Any]:

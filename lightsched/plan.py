@@ -1,17 +1,19 @@
-"""What a rule answers: a plan of launches, or a decline."""
+"""What a rule answers, a plan of launches or a decline, and the fusions that it may propose."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import attrs
 
+from lightsched.analysis.group import Group
 from lightsched.ir.dtypes import INDEX
 from lightsched.ir.expr import TRUE, Buffer, Expr, as_index
 from lightsched.ir.function import Stage
+from lightsched.target import Target
 
 MAX_BLOCKS = 2**31 - 1
 
@@ -129,16 +131,18 @@ class Plan:
 class Decline:
     """Why a rule does not take a group. Naming a stage asks the driver to cut the group before it."""
 
-    reason: str
+    reason: str  # left out of reports if empty
     stage: Stage | None = None
 
 
-# Stages that a rule wants in one group. No other stage reads any but the last, and no output is among the others.
-Claim = tuple[Stage, ...]
+Rule = Callable[[Group, Target], Plan | Decline]
 
 
-@runtime_checkable
-class ClaimingRule(Protocol):
-    """A rule for more than partitioning would put in one group. It is offered the groups of its claims alone."""
+@attrs.frozen
+class Fusion:
+    """Work that a rule wants in one group. A rule's `propose_fusions(graph)`, if it has one, yields these."""
 
-    def claims(self, stages: Sequence[Stage], outputs: Sequence[Buffer]) -> Iterable[Claim]: ...
+    group: Group
+    replaces: tuple[Group, ...] = ()  # with none, it claims its stages, and the partition forms around them
+    plan: Rule | None = None  # by default the chain. If the first group replaced has an equal one, that fusion grows
+    rows: Expr | None = None  # if given, the cost model chooses between fused and apart, for each range of this size

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from itertools import pairwise
 
 import attrs
 
 from lightsched.analysis.fusion.epilogue import Obstacle, find_epilogue
+from lightsched.analysis.fusion.graph import GroupGraph
+from lightsched.analysis.fusion.partition import is_too_large_to_inline
 from lightsched.analysis.fusion.rows import Rows, find_rows
 from lightsched.analysis.group import Group
 from lightsched.analysis.index.addresses import volume
 from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.index.linear import bounds
 from lightsched.analysis.index.vectors import SECTOR_BYTES, VECTOR_BYTES, varies_with_any, widths_dividing
+from lightsched.analysis.match.contraction import is_contraction
 from lightsched.ir import dtypes
 from lightsched.ir.expr import TRUE, Buffer
 from lightsched.ir.function import Stage
 from lightsched.ir.traverse import loads_in
 from lightsched.kernels.reduce.rows import RowTile
-from lightsched.plan import Decline, Plan
+from lightsched.plan import Decline, Fusion, Plan
 from lightsched.rules.rowwise.launches import decline_unless_parallel, plain_tile, plan_variants
 from lightsched.rules.rowwise.scans import find_prefix, plan_scan
 from lightsched.rules.rowwise.sorts import plan_sort
@@ -34,6 +39,12 @@ _LARGE_OUTPUT = 2**17  # elements; below this a launch costs more than scattered
 @attrs.frozen
 class Reduction:
     """Threads reduce rows together, hold them in registers between passes, and split long ones over blocks."""
+
+    def propose_fusions(self, graph: GroupGraph) -> Iterator[Fusion]:
+        """A stored value and the norm over its rows, as a residual sum and the RMS norm after it."""
+        for before, norm in pairwise(graph.groups()):
+            if not before.reductions and norm.reductions and (joined := _with_prologue(graph, before, norm)):
+                yield Fusion(joined, (before, norm))
 
     def __call__(self, group: Group, target: Target) -> Plan | Decline:
         if not group.reductions:
@@ -59,6 +70,20 @@ class Reduction:
             return Decline(f"'{anchor.name}' reduces so few values that one thread does it best")
         variants = plan_variants(rows, _traversal, _tile, target, "rows" if rows.column_stores else "reduce")
         return Plan(launch for launches in variants for launch in launches)
+
+
+def _with_prologue(graph: GroupGraph, before: Group, norm: Group) -> Group | None:
+    if before.patches or any(patch.destination.waits_for for patch in norm.patches if patch.destination):
+        return None
+    term = norm.inline((anchor := norm.reductions[0]).values[0])
+    is_read = {load.value for load in loads_in([term])}.issuperset(before.outputs)
+    if not (is_read and anchor.reduction and anchor.reduction.combiner.associative) or is_contraction(anchor, term):
+        return None
+    is_large = any(is_too_large_to_inline(before.definitions[each][1]) for each in before.outputs)
+    if is_large or not isinstance(alone := find_rows(norm), Rows) or not alone.column_stores:
+        return None
+    rows = find_rows(joined := graph.merged([before, norm]))
+    return joined if isinstance(rows, Rows) and not rows.borders else None
 
 
 def _decline_serial(group: Group, stage: Stage) -> Decline | None:

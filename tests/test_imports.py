@@ -40,7 +40,7 @@ NEVER_IMPORTS = {
     "reference": {"analysis"},
     "kernels": {"runtime", "simulator", "frontend"},
     "rules": {"runtime", "simulator", "frontend"},
-    "schedule": {"runtime", "simulator"},
+    "schedule": {"runtime", "simulator", "rules"},
 }
 
 

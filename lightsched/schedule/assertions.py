@@ -78,6 +78,7 @@ def carry(
     planned: Sequence[ScheduledLaunch],
     each_call: Collection[ScheduledLaunch],
     kernels: KernelTable,
+    rule: str,  # that an empty launch is reported as
 ) -> list[ScheduledLaunch]:
     """The planned launches with the assertions in them. Only those that run in `each_call` carry any."""
     launches, repeated = [each.launch for each in planned], set(map(id, each_call))
@@ -98,7 +99,7 @@ def carry(
     result = []
     for position in range(len(planned) + 1):
         for launch in _merged(alone.get(position, {})):
-            result.append(ScheduledLaunch(kernels.kernel_for(launch, function, ()), launch, "Fallback", (), ()))
+            result.append(ScheduledLaunch(kernels.kernel_for(launch, function, ()), launch, rule, (), ()))
         for each in planned[position : position + 1]:
             if position in carried:
                 launch = with_assertions(each.launch, carried[position])

@@ -1,24 +1,22 @@
-"""The rule chain: each group goes to the first rule that takes it."""
+"""The rule chain: rules propose fusions, and each other group goes to the first rule that takes it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
 
+from lightsched.analysis.fusion.graph import GroupGraph
 from lightsched.analysis.group import Group
 from lightsched.errors import Error
 from lightsched.ir.expr import FALSE, Buffer
 from lightsched.ir.function import Stage
-from lightsched.plan import Claim, ClaimingRule, Decline, Plan
-from lightsched.rules import DEFAULT_RULES, Matmul
+from lightsched.plan import Fusion, Plan, Rule
 from lightsched.schedule.checks import check_answer
-from lightsched.schedule.combining import find_clusters, only_at, readers_of, sizes_to_combine
-from lightsched.schedule.partition import partition
+from lightsched.schedule.combining import only_at, sizes_to_combine
 from lightsched.target import Target
 
-Rule = Callable[[Group, Target], Plan | Decline]
 Declines = tuple[tuple[str, str], ...]
 
 
@@ -29,93 +27,108 @@ class Planned(NamedTuple):
     declined: Declines
 
 
+class _Declined(NamedTuple):
+    declined: Declines
+    stage: Stage | None = None  # before which the last of them cut the group
+    halves: tuple[Group, Group] | None = None
+
+
+def name_of(rule: Rule) -> str:
+    return getattr(rule, "__name__", type(rule).__name__)
+
+
 @attrs.define
 class Chain:
     rules: Sequence[Rule]
     target: Target
     constants: frozenset[Buffer]
-    _claimants: dict[Stage, Rule] = attrs.field(factory=dict, init=False)  # by each claim's last stage
+    _refused: tuple[int, ...] = ()  # the places of rules that declined their own fusion of this work
+    _fusions: dict[Group, tuple[int, Fusion]] = attrs.field(factory=dict, init=False)  # with the proposer's place
 
-    def run(self, whole: Group) -> Iterator[Planned]:
+    def run(self, whole: Group, declined: Declines = ()) -> Iterator[Planned]:
         """Plans for all of `whole`, in order."""
-        claims = self._claims(whole)
-        self._claimants = {claim[-1]: rule for claim, rule in claims.items()}
-        groups = partition(whole.stages, whole.outputs, claims)
-        if (matmul := self._combining_rule()) is None:
-            yield from self._plans(groups)
-            return
-        readers = readers_of(groups)
-        for cluster in find_clusters(groups, whole.outputs):
-            # Apart, each row of a run would read its matrix by itself, so that needs no comparing.
-            if cluster.numbering and (combined := self._combined(matmul, cluster.combined(whole, readers))):
-                yield from combined
-                continue
-            apart = list(self._plans(cluster.groups))
-            can_gain = cluster.products and len(apart) > 1
-            if not can_gain or not (combined := self._combined(matmul, cluster.combined(whole, readers))):
-                yield from apart
-                continue
-            plans = [each.plan for each in combined], [each.plan for each in apart]
-            verdicts = sizes_to_combine(cluster.products[0], *plans, self.constants, self.target)
-            for sizes, planned in zip(verdicts, (combined, apart), strict=True):
-                yield from (each._replace(plan=only_at(sizes, each.plan)) for each in planned if sizes is not FALSE)
+        return self._plans(self._groups(whole, self._refused, {}), declined)
 
-    def _claims(self, whole: Group) -> dict[Claim, Rule]:
-        """The stages that some rule wants in one group. Of two that want the same, the earlier gets them."""
-        claims: dict[Claim, Rule] = {}
-        for rule in self.rules:
-            wanted: Iterable[Claim] = rule.claims(whole.stages, whole.outputs) if isinstance(rule, ClaimingRule) else ()
-            claims |= {claim: rule for claim in wanted if claim not in claims}
-        return claims
+    def _groups(self, whole: Group, done: tuple[int, ...], claims: dict[Stage, tuple[int, Fusion]]) -> list[Group]:
+        """The partition, fused by each rule in turn. A claim to stages changes the partition, so all start again."""
+        graph, claimed = GroupGraph(whole, {fusion.group.stages for _, fusion in claims.values()}), len(claims)
+        for place, rule in enumerate(self.rules):
+            for fusion in rule.propose_fusions(graph) if hasattr(rule, "propose_fusions") and place not in done else ():
+                if not fusion.replaces and claims.keys().isdisjoint(fusion.group.stages):
+                    claims |= dict.fromkeys(fusion.group.stages, (place, fusion))
+                elif fusion.replaces and graph.replace(fusion.replaces, fusion.group):
+                    _, earlier = self._fusions.get(fusion.replaces[0], (place, None))
+                    grown = earlier.replaces if earlier and earlier.plan == fusion.plan else fusion.replaces[:1]
+                    self._fusions[fusion.group] = place, attrs.evolve(fusion, replaces=grown + fusion.replaces[1:])
+            if len(claims) > claimed:
+                return self._groups(whole, done if graph.position else (*done, place), claims)
+        self._fusions |= {g: claims[stage] for g in graph.partitioned for stage in g.reductions if stage in claims}
+        return graph.groups()
 
-    def _combining_rule(self) -> Matmul | None:
-        """Matmul, unless a rule of the user's comes first, which may want to see or steer each product."""
-        for rule in self.rules:
-            if type(rule) not in map(type, DEFAULT_RULES):
-                break
-            if isinstance(rule, Matmul):
-                return rule if rule.combine else None
-        return None
-
-    def _combined(self, matmul: Matmul, group: Group) -> list[Planned]:
-        """One product for the group, and the chain's plans for any consumers that it cannot take; or nothing."""
-        rest: list[Group] = []
-        while True:
-            group = attrs.evolve(group, constants=self.constants)
-            if isinstance(answer := matmul.plan_combined(group, self.target), Plan):
-                check_answer(answer, group, self.target, "Matmul")
-                return [Planned(group, "Matmul", answer, ()), *self._plans(rest)]
-            halves = group.cut(answer.stage) if answer.stage in group.stages and answer.stage else None
-            if halves is None or len(group.reductions) < 2 or halves[0].reductions != group.reductions:
-                return []
-            group, rest = halves[0], [halves[1], *rest]
-
-    def _plans(self, groups: Sequence[Group]) -> Iterator[Planned]:
-        """A decline that names a stage cuts the group there, and both parts start again.
-
-        A claimed group goes to its claimant alone. If that declines, it is partitioned as if nobody had claimed it.
-        """
-        others = [rule for rule in self.rules if not isinstance(rule, ClaimingRule)]
-        pending: list[tuple[Group, Declines]] = [(group, ()) for group in reversed(groups)]
+    def _plans(self, groups: Sequence[Group], declined: Declines = ()) -> Iterator[Planned]:
+        """A decline that names a stage cuts the group there, and both parts start again."""
+        pending = [(group, declined) for group in reversed(groups)]
         while pending:
             group, cuts = pending.pop()
-            group, declined = attrs.evolve(group, constants=self.constants), cuts
-            claimed = next((stage for stage in group.reductions if stage in self._claimants), None)
-            for rule in others if claimed is None else [self._claimants[claimed]]:
-                name, answer = getattr(rule, "__name__", type(rule).__name__), rule(group, self.target)
-                check_answer(answer, group, self.target, name)
-                if isinstance(answer, Plan):
-                    yield Planned(group, name, answer, declined)
-                    break
-                declined += ((name, answer.reason),)
-                if answer.stage is not None and (halves := group.cut(answer.stage)) is not None:
-                    pending += [(halves[1], declined[-1:]), (halves[0], cuts + declined[-1:])]
-                    break
-                if claimed is not None:
-                    del self._claimants[claimed]
-                    pending += [(part, declined) for part in reversed(partition(group.stages, group.outputs))]
-                    break
+            if group in self._fusions:
+                yield from self._fused_or_apart(group, *self._fusions.pop(group), cuts)
+            elif isinstance(answer := self._ask(self.rules, group, cuts), Planned):
+                yield answer
+            elif answer.halves:
+                pending += [(answer.halves[1], answer.declined[-1:]), (answer.halves[0], cuts + answer.declined[-1:])]
             else:
-                reasons = "".join(f"; {name}: {reason}" for name, reason in declined)
-                stage = group.stages[-1]
-                raise Error(f"no rule takes '{stage.name}' (end the chain with Fallback){reasons}", stage.location)
+                stage, reasons = group.stages[-1], "".join(f"; {name}: {reason}" for name, reason in answer.declined)
+                raise Error(f"no rule takes '{stage.name}' (end the chain with DEFAULT_RULES){reasons}", stage.location)
+
+    def _ask(self, rules: Sequence[Rule], group: Group, declined: Declines = (), by: str = "") -> Planned | _Declined:
+        """Up to the first rule that takes the group or cuts it."""
+        group = attrs.evolve(group, constants=self.constants)
+        for rule in rules:
+            name, answer = by or name_of(rule), rule(group, self.target)
+            check_answer(answer, group, self.target, name)
+            if isinstance(answer, Plan):
+                return Planned(group, name, answer, declined)
+            declined += ((name, answer.reason),) if answer.reason else ()
+            if answer.stage is not None and (halves := group.cut(answer.stage)) is not None:
+                return _Declined(declined, answer.stage, halves)
+        return _Declined(declined)
+
+    def _fused_or_apart(self, group: Group, place: int, fusion: Fusion, cuts: Declines) -> Iterator[Planned]:
+        def plan_apart(declined: Declines) -> list[Planned]:
+            again = attrs.evolve(self, refused=(*self._refused, place))
+            return list(self._plans(fusion.replaces, declined) if fusion.replaces else again.run(group, declined))
+
+        apart = [] if fusion.rows is None else plan_apart(cuts)
+        fused = cuts if len(apart) == 1 else self._fused(group, place, fusion, cuts)
+        if not isinstance(fused, list):
+            yield from apart or plan_apart(fused)
+        elif fusion.rows is None:
+            yield from fused
+        else:
+            plans = [each.plan for each in fused], [each.plan for each in apart]
+            verdicts = sizes_to_combine(fusion.rows, *plans, self.constants, self.target)
+            for sizes, planned in zip(verdicts, (fused, apart), strict=True):
+                yield from (each._replace(plan=only_at(sizes, each.plan)) for each in planned if sizes is not FALSE)
+
+    def _fused(self, group: Group, place: int, fusion: Fusion, declined: Declines) -> list[Planned] | Declines:
+        """The fusion's plan and the chain's for any consumers that are cut off; or why there is none."""
+        if fusion.plan is None:
+            return list(self._plans([group], declined))
+        cuts: dict[Stage | None, Declines] = {}
+        for part in fusion.replaces:  # the rules ahead keep their say
+            while isinstance(answer := self._ask(self.rules[:place], part), _Declined) and answer.halves:
+                cuts[answer.stage], part = answer.declined[-1:], answer.halves[0]
+            if isinstance(answer, Planned):
+                return declined
+        rest: list[Planned] = []
+        while True:
+            if stage := next((stage for stage in group.stages if stage in cuts), None):
+                answer = _Declined(declined + cuts[stage], stage, group.cut(stage))
+            else:
+                answer = self._ask([fusion.plan], group, declined, name_of(self.rules[place]))
+            if isinstance(answer, Planned):
+                return [answer, *rest]
+            if not answer.halves or answer.halves[0].reductions != group.reductions:
+                return answer.declined
+            group, declined = answer.halves[0], answer.declined
+            rest[:0] = self._plans(answer.halves[1:], declined[-1:])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
 
 import attrs
 
@@ -12,10 +11,9 @@ from lightsched.analysis.inplace.updates import with_patches
 from lightsched.analysis.normalise import normalise
 from lightsched.errors import Error, warn
 from lightsched.ir.function import Function, Module
-from lightsched.plan import Launch
-from lightsched.rules import DEFAULT_RULES, Fallback
+from lightsched.plan import Rule
 from lightsched.schedule.assertions import assertions_of, carry, operands_of
-from lightsched.schedule.chain import Chain, Rule
+from lightsched.schedule.chain import Chain, name_of
 from lightsched.schedule.checks import check_arguments
 from lightsched.schedule.constants import checked_names, fixed_buffers, split_launches, split_stages
 from lightsched.schedule.explain import format_bytes
@@ -30,18 +28,21 @@ from lightsched.target import Target
 def schedule_module(
     module: Module,
     target: Target,
+    defaults: Sequence[Rule],
     *,
     function: str | None = None,
     rules: Sequence[Rule] | None = None,
     tf32: bool = False,
     constants: Iterable[str] | None = None,
 ) -> Schedule:
-    """What `apply_default_schedule` does, once it has a Module and a Target."""
+    """What `apply_default_schedule` does, once it has a Module and a Target. The last of `defaults` plans copies."""
     if tf32 not in (True, False):
         raise Error(f"tf32= takes True or False, not {tf32!r}")
     if tf32:
         target = attrs.evolve(target, tf32=True)
-    chain = DEFAULT_RULES if rules is None else _checked_chain(rules)
+    if not isinstance(rules := defaults if rules is None else rules, Sequence) or not all(map(callable, rules)):
+        raise Error(f"rules= takes a list of rules, such as [mine, *ls.rules.DEFAULT_RULES], not {rules!r}")
+    chain = [rule() if isinstance(rule, type) else rule for rule in rules]
     functions = module.functions if function is None else (module.function(function),)
     refused = {name: str(error) for name, error in module.refused.items() if function is None}
     for name, cause in refused.items():
@@ -49,18 +50,12 @@ def schedule_module(
     # A name may be that of a TensorIR function's neighbour, so that one dict serves a whole module.
     names = checked_names(module.functions if functions[0] in module.functions else functions, constants)
     kernels = SHARED_KERNELS.get() or KernelTable()
-    scheduled = tuple(_schedule(each, {*names, *each.bound}, target, chain, kernels) for each in functions)
-    return Schedule(target, scheduled, refused)
-
-
-def _checked_chain(rules: Any) -> list[Rule]:
-    if not isinstance(rules, Sequence) or not all(map(callable, rules)):
-        raise Error(f"rules= takes a list of rules, such as [ls.rules.Matmul(), ls.rules.Fallback()], not {rules!r}")
-    return [rule() if isinstance(rule, type) else rule for rule in rules]
+    scheduled = (_schedule(each, {*names, *each.bound}, target, chain, defaults[-1], kernels) for each in functions)
+    return Schedule(target, tuple(scheduled), refused)
 
 
 def _schedule(
-    function: Function, names: Collection[str], target: Target, chain: Sequence[Rule], kernels: KernelTable
+    function: Function, names: Collection[str], target: Target, chain: Sequence[Rule], plain: Rule, kernels: KernelTable
 ) -> ScheduledFunction:
     check_arguments(function)
     function = with_channels_last(function)
@@ -73,35 +68,29 @@ def _schedule(
     constants = frozenset({*given, *ahead.outputs})
     groups: list[Group] = []
 
-    def launches_for(work: Group, rules: Sequence[Rule] = (Fallback(),)) -> list[ScheduledLaunch]:
+    def launches_for(work: Group, rules: Sequence[Rule] = (plain,)) -> list[ScheduledLaunch]:
         launches = []
-        for group, rule, plan, declined in Chain(rules, target, constants).run(work):
-            groups.append(group)
-            for launch in plan.launches:
-                stages = _stage_names(launch, group)
+        for each in Chain(rules, target, constants).run(work):
+            groups.append(each.group)
+            for launch in each.plan.launches:
+                stages = tuple(stage.name for stage in each.group.stages) if launch.stages is None else launch.stages
                 kernel = kernels.kernel_for(launch, function, stages)
-                launches.append(ScheduledLaunch(kernel, launch, launch.rule or rule, stages, declined))
+                launches.append(ScheduledLaunch(kernel, launch, launch.rule or each.rule, stages, each.declined))
         return launches
 
     planned = [each for part in (ahead, call) for each in launches_for(with_patches(function, part), chain)]
     if assertions:
         _, repeated = split_launches(planned, function.outputs, given)
-        planned = carry(assertions, function, groups, planned, repeated, kernels)
-    launches, in_place = share_versions(function, tuple(groups), planned, launches_for)
+        planned = carry(assertions, function, groups, planned, repeated, kernels, name_of(plain))
+    launches, in_place = share_versions(function, tuple(groups), planned, launches_for, name_of(plain))
     setup, each_call = split_launches(launches, function.outputs, given)
     own_names = tuple(parameter.name for parameter in function.parameters if parameter.name in names)
     scheduled = ScheduledFunction(function, each_call, own_names, setup, in_place)
     # With symbolic sizes, only what even the smallest call needs is certain.
-    if (
-        target.memory_bytes
-        and (needed := scheduled.workspace_bytes(dict.fromkeys(function.dims, 1))) > target.memory_bytes
-    ):
+    smallest = dict.fromkeys(function.dims, 1)
+    if target.memory_bytes and (needed := scheduled.workspace_bytes(smallest)) > target.memory_bytes:
         warn(
             f"'{function.name}' needs a workspace of {format_bytes(needed)}, and {target.name} has "
             f"{format_bytes(target.memory_bytes)} of memory; explain() shows what each launch writes"
         )
     return scheduled
-
-
-def _stage_names(launch: Launch, group: Group) -> tuple[str, ...]:
-    return tuple(stage.name for stage in group.stages) if launch.stages is None else launch.stages

@@ -10,11 +10,11 @@ from typing import Any
 from lightsched.analysis.index.estimates import NOMINAL_SIZE, estimate
 from lightsched.ir.expr import TRUE, Buffer
 from lightsched.ir.function import Function
-from lightsched.schedule.scheduled import ScheduledFunction, ScheduledLaunch
+from lightsched.schedule.scheduled import ScheduledFunction, ScheduledLaunch, bytes_moved
 from lightsched.target import Target
 
 _WIDTH = 100
-_COLOURS = {"Matmul": "#cfe3f7", "GEMV": "#d9f0d3", "Reduction": "#fde6c4", "Fallback": "#e8e8e8"}
+_COLOURS = ("#cfe3f7", "#d9f0d3", "#fde6c4", "#e8e8e8", "#f3d9ef")  # for rules, in the order of their first launches
 
 
 class Explanation(str):
@@ -54,7 +54,7 @@ def _describe_function(function: ScheduledFunction, target: Target, dims: Mappin
         yield _field("writes", ", ".join(buffer.name for buffer in launch.writes))
         shared = f", {launch.shared_bytes} bytes of shared memory" if launch.shared_bytes else ""
         yield _field("launch", f"{estimate(launch.blocks, dims)} x {launch.threads} threads{shared}")
-        read, written = map(format_bytes, scheduled.bytes_moved(dims))
+        read, written = map(format_bytes, bytes_moved(scheduled.launch, dims))
         operations = f", {count:,} operations" if (count := scheduled.operations(dims)) else ""
         yield _field("work", f"reads {read}, writes {written}{operations}")
         if launch.when is not TRUE:
@@ -117,6 +117,7 @@ def _draw_buffer(node: str, name: str, buffer: Buffer) -> str:
 def _draw_function(function: Function, launches: Sequence[ScheduledLaunch], prefix: str) -> Iterator[str]:
     """A box of stages per launch. An inlined stage appears in each box that computes it."""
     stored: dict[Buffer, str] = {}
+    colours: dict[str, str] = {}
     for number, parameter in enumerate(function.parameters):
         if parameter.input:
             stored[parameter.input] = f"{prefix}_in{number}"
@@ -127,7 +128,7 @@ def _draw_function(function: Function, launches: Sequence[ScheduledLaunch], pref
         stages = [stage for stage in function.stages if stage.name in scheduled.stages]
         local = {buffer: f"{box}_s{i}" for i, stage in enumerate(stages) for buffer in stage.outputs}
         nodes = [f"{box}_s{i}" for i in range(len(stages))] or [f"{box}_s0"]
-        colour = _COLOURS.get(scheduled.rule, "#f3d9ef")
+        colour = colours.setdefault(scheduled.rule, _COLOURS[len(colours) % len(_COLOURS)])
         yield f"  subgraph cluster_{box} {{"
         yield f'    label={_quoted(f"{scheduled.rule}: {scheduled.kernel.name}")}; style=filled; color="{colour}";'
         for node, label in zip(nodes, [stage.name for stage in stages] or [scheduled.launch.label], strict=True):

@@ -13,7 +13,7 @@ from lightsched.errors import Error
 from lightsched.ir.expr import MAX_DIM
 from lightsched.kernels.source import assemble
 from lightsched.schedule.explain import Explanation, as_dot, as_text
-from lightsched.schedule.scheduled import ScheduledFunction, modelled_seconds
+from lightsched.schedule.scheduled import ScheduledFunction, bytes_moved, modelled_seconds
 from lightsched.target import Target
 
 
@@ -37,7 +37,7 @@ class Schedule:
                 "grid": [estimate(scheduled.launch.blocks, dims), 1, 1],
                 "block": [scheduled.launch.threads, 1, 1],
                 "shared_bytes": scheduled.launch.shared_bytes,
-                **dict(zip(("read_bytes", "written_bytes"), scheduled.bytes_moved(dims), strict=True)),
+                **dict(zip(("read_bytes", "written_bytes"), bytes_moved(scheduled.launch, dims), strict=True)),
                 "operations": scheduled.operations(dims),
                 "modelled_us": 1e6 * modelled_seconds(scheduled.launch, self.target, dims),
                 "declined": [{"rule": rule, "reason": reason} for rule, reason in scheduled.declined],

@@ -33,14 +33,11 @@ class ScheduledLaunch:
         is_wanted = self.unless_in_place is None and bool(estimate(self.launch.when, dims))
         return is_wanted and estimate(self.launch.blocks, dims) > 0
 
-    def bytes_moved(self, dims: Mapping[str, int]) -> tuple[int, int]:
-        return _bytes_moved(self.launch, dims)
-
     def operations(self, dims: Mapping[str, int]) -> int:
         return estimate(self.launch.operations or ZERO, dims)
 
 
-def _bytes_moved(launch: Launch, dims: Mapping[str, int]) -> tuple[int, int]:
+def bytes_moved(launch: Launch, dims: Mapping[str, int]) -> tuple[int, int]:
     """The bytes read and the bytes written, each counted once. A slice or a gather counts only its part."""
     touched: dict[Buffer, int] = {}
     for buffer, offset in launch.accesses:
@@ -57,7 +54,7 @@ def _bytes_moved(launch: Launch, dims: Mapping[str, int]) -> tuple[int, int]:
 def modelled_seconds(launch: Launch, target: Target, dims: Mapping[str, int]) -> float:
     if launch.model is not None:
         return launch.model.seconds(dims)
-    moved, operations = sum(_bytes_moved(launch, dims)), estimate(launch.operations or ZERO, dims)
+    moved, operations = sum(bytes_moved(launch, dims)), estimate(launch.operations or ZERO, dims)
     blocks = estimate(launch.blocks, dims)
     return launch_seconds(target, moved, operations=operations, math=launch.math or "fma", blocks=blocks)
 

@@ -23,7 +23,7 @@ Planner = Callable[[Group], list[ScheduledLaunch]]
 
 
 def share_versions(
-    function: Function, groups: Sequence[Group], planned: Sequence[ScheduledLaunch], plan: Planner
+    function: Function, groups: Sequence[Group], planned: Sequence[ScheduledLaunch], plan: Planner, rule: str
 ) -> tuple[list[ScheduledLaunch], tuple[str, ...]]:
     """The launches, and the parameters for which they are right even if input and output are one memory."""
     launches = list(planned)
@@ -48,14 +48,8 @@ def share_versions(
             launches[first:first] = [attrs.evolve(each, copies=before) for each in plan(_copy(patch, before, after))]
     launches = [_in_last_version(each, successors) for each in launches] if successors else launches
 
-    in_place = []
-    for parameter in function.parameters:
-        if (
-            parameter.input
-            and parameter.output
-            and _allows_one_memory(parameter.input, parameter.output, launches, groups)
-        ):
-            in_place.append(parameter)
+    updated = ((p, p.input, p.output) for p in function.parameters)
+    in_place = [p for p, old, new in updated if old and new and _allows_one_memory(old, new, launches, groups, rule)]
     skipped = {(p.input, p.output): p.name for p in in_place}
     for position, each in enumerate(launches):
         if each.copies and (name := skipped.get((each.copies, each.launch.writes[0]))):
@@ -101,7 +95,7 @@ def _in_last_version(scheduled: ScheduledLaunch, successors: Mapping[Buffer, Buf
 
 
 def _allows_one_memory(
-    source: Buffer, target: Buffer, launches: Sequence[ScheduledLaunch], groups: Sequence[Group]
+    source: Buffer, target: Buffer, launches: Sequence[ScheduledLaunch], groups: Sequence[Group], rule: str
 ) -> bool:
     """Whether `source` is read only before `target` changes, or by the very thread that overwrites the element."""
     others = [each for each in launches if each.copies != source or target not in each.launch.writes]
@@ -110,7 +104,7 @@ def _allows_one_memory(
     if late != others[first : first + 1] or not late:
         return not late
     group = next((group for group in groups if target in group.outputs), None)
-    if group is None or group.reductions or late[0].rule != "Fallback":
+    if group is None or group.reductions or late[0].rule != rule:  # only of `plan`'s rule are the threads known
         return False
     own = simplify(load(source, group.definitions[target][0]))
     places = [e for s in group.patches if s.destination for e in (*s.destination.indices, s.destination.where)]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 
 import attrs
 
+from lightsched.analysis.fusion.graph import GroupGraph
 from lightsched.analysis.group import Group
 from lightsched.analysis.index.addresses import volume
 from lightsched.analysis.index.estimates import estimate
@@ -16,7 +17,7 @@ from lightsched.analysis.match.attention import find_attention
 from lightsched.ir.expr import ONE, ZERO, Buffer, all_of, at_most, ceil_div, const, if_then_else, less
 from lightsched.ir.function import Stage
 from lightsched.kernels.attention.hooks import AttentionForm, Split, emit_merge
-from lightsched.plan import Claim, Decline, Launch, Plan
+from lightsched.plan import Decline, Fusion, Launch, Plan
 from lightsched.rules.attention.choices import AttentionChoices
 from lightsched.rules.attention.mma_sync import MmaSync
 from lightsched.rules.attention.operands import plan_operands
@@ -40,18 +41,18 @@ class Attention:
 
     _tile: object = attrs.field(default=None, kw_only=True, alias="_tile")
 
-    def claims(self, stages: Sequence[Stage], outputs: Sequence[Buffer]) -> Iterator[Claim]:
+    def propose_fusions(self, graph: GroupGraph) -> Iterator[Fusion]:
         """Each attention whose scores and weights nothing else wants."""
-        readers: dict[Buffer, set[Stage]] = defaultdict(set)
-        for stage in stages:
-            for buffer in stage.reads:
-                readers[buffer].add(stage)
-        for found in find_attention(stages):
-            inner = [stage.outputs[0] for stage in found.stages[:-1]]
-            if all(buffer not in outputs and readers[buffer].issubset(found.stages) for buffer in inner):
-                yield found.stages
+        reads = Counter(buffer for stage in graph.whole.stages for buffer in stage.reads) + Counter(graph.whole.outputs)
+        for found in find_attention(graph.whole.stages):
+            own = Counter(buffer for stage in found.stages for buffer in stage.reads)
+            if all(reads[stage.outputs[0]] == own[stage.outputs[0]] for stage in found.stages[:-1]):
+                yield Fusion(Group(found.stages, found.result.outputs), plan=self._plan_fused)
 
-    def __call__(self, group: Group, target: Target) -> Plan | Decline:
+    def __call__(self, group: Group, target: Target) -> Decline:
+        return Decline("")  # it plans only what it proposes
+
+    def _plan_fused(self, group: Group, target: Target) -> Plan | Decline:
         found = next(find_attention(group.stages), None)
         if found is None or any(stage.outputs[0] in group.outputs for stage in found.stages[:-1]):
             return Decline("this is not a product, a softmax and a second product")

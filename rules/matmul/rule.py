@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import attrs
 
 from lightsched.analysis.fusion.epilogue import Epilogue, Obstacle, find_epilogue
+from lightsched.analysis.fusion.graph import GroupGraph
 from lightsched.analysis.group import Group
 from lightsched.analysis.index.addresses import volume
 from lightsched.analysis.index.estimates import estimate
@@ -15,11 +18,11 @@ from lightsched.analysis.index.ranges import SizeRange, dims_of
 from lightsched.analysis.match.contraction import Contraction
 from lightsched.errors import Error
 from lightsched.ir.expr import ZERO, all_of
-from lightsched.plan import Decline, Launch, Plan
+from lightsched.plan import Decline, Fusion, Launch, Plan
 from lightsched.rules.common.delegation import delegate
 from lightsched.rules.common.ranking import Candidate, MainLoop, choose
 from lightsched.rules.gemv import plan_gemv
-from lightsched.rules.matmul.combined import find_combined
+from lightsched.rules.matmul.combined import plan_product, propose_products
 from lightsched.rules.matmul.launches import plan_candidate
 from lightsched.rules.matmul.mma_sync import MmaSync
 from lightsched.rules.matmul.packed import PACKED_MMA_SYNC, PACKED_WGMMA
@@ -52,7 +55,7 @@ class Matmul:
 
     `choice` takes the cost model's n-th best tile instead of its best, so that a benchmark can judge it. With
     `split_k=False` each tile makes its whole sum, however many SMs that leaves idle. With `combine=False` each
-    product has launches of its own.
+    product has launches of its own, and no gated epilogue.
     """
 
     choice: int = attrs.field(default=0, kw_only=True, validator=_check_choice)
@@ -82,26 +85,8 @@ class Matmul:
             return Decline(f"'{anchor.name}' is {batch} products of {m} x {n} x {k}, which plain threads make sooner")
         return self._plan(problem, launches, None)
 
-    def plan_combined(self, group: Group, target: Target) -> Plan | Decline:
-        """One product for what would otherwise be several launches: horizontal fusion, a gated epilogue or groups."""
-        combined = find_combined(group)
-        if isinstance(combined, Decline):
-            return combined
-        group, product, epilogue, row_groups = combined.group, combined.product, combined.epilogue, combined.row_groups
-        if not product.rows:
-            single_row = delegate("Matmul", "GEMV", plan_gemv(group, target, {}, epilogue))
-            return Plan(single_row) if single_row else Decline("GEMV declines its single row")
-        problem, launches = prepare_problem(group, Rewrite(product), epilogue, target, row_groups)
-        if not combined.is_kept_by(problem.product):
-            return Decline("a rewrite reorders its rows or columns")
-        plan = self._plan(problem, launches, epilogue)
-        if (
-            row_groups
-            and isinstance(plan, Plan)
-            and any(row_groups.numbers in launch.buffers for launch in plan.launches)
-        ):
-            return Decline(f"it reads '{row_groups.numbers.name}' at other rows than its own")
-        return plan
+    def propose_fusions(self, graph: GroupGraph) -> Iterator[Fusion]:
+        return propose_products(graph, partial(plan_product, self._plan, self.combine), self.combine)
 
     def _plan(self, problem: GemmProblem, launches: list[Launch], epilogue: Epilogue | None) -> Plan | Decline:
         """`launches`, and then a kernel for each range of sizes."""

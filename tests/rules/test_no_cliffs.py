@@ -3,9 +3,11 @@
 import math
 
 import pytest
+from kernel_cases import choices_of, rules_of
 
 import lightsched as ls
 from lightsched import ops, te
+from lightsched.rules.matmul.choices import Gemm
 from lightsched.target.gpus import as_target
 
 TARGETS = ("sm_75", "sm_80", "sm_86", "sm_90a")
@@ -86,3 +88,57 @@ def test_no_size_or_target_falls_off_its_rule(case):
             working = [launch for launch in schedule.report() if launch["stages"]]
             assert {launch["rule"] for launch in working} <= rules, schedule.explain()
             assert working[0]["grid"][0] >= target.sms // 5, schedule.explain()
+
+
+def grouped(rows=512):
+    """Two products that share their groups of rows, as an expert's gate and up do."""
+    x, ends = half(rows, 256), te.placeholder((8,), "int32", "ends")
+    weights = [half(8, 256, 256, name=name) for name in ("gate", "up")]
+    gate, up = (ops.grouped_mm(x, w, ends, transpose_b=True) for w in weights)
+    return [x, ends, *weights, ops.silu(gate) * up]
+
+
+def gated(rows):
+    x, gate, up = half(rows, 256), half(512, 256, name="gate"), half(512, 256, name="up")
+    return [x, gate, up, ops.silu(ops.dense(x, gate)) * ops.dense(x, up)]
+
+
+def attention(head):
+    q, k, v = (half(1, 2, 64, head, name=name) for name in "qkv")
+    return [q, k, v, ops.attention(q, k, v)]
+
+
+def residual_norm():
+    x, residual = half(8, 256), half(8, 256, name="residual")
+    return [x, residual, (total := x + residual), ops.rms_norm(total)]
+
+
+FUSIONS = {
+    "grouped": (grouped, ["Matmul", "Matmul"]),
+    "gated": (lambda: gated(8), ["Matmul"]),
+    "gated, one row": (lambda: gated(1), ["GEMV"]),
+    "attention": (lambda: attention(64), ["Attention"]),
+    "attention that is declined": (lambda: attention(1024), ["Matmul", "Reduction", "Matmul"]),
+    "residual and norm": (residual_norm, ["Reduction"]),
+}
+
+
+@pytest.mark.parametrize("case", FUSIONS)
+def test_a_rule_that_declines_changes_no_kernel_at_any_place(case):
+    def never(group, target):
+        return ls.rules.Decline("not mine")
+
+    make, expected = FUSIONS[case]
+    module, rules = te.function(make()), ls.rules.DEFAULT_RULES
+    plain = ls.apply_default_schedule(module, "h100")
+    assert rules_of(plain) == expected
+    for place in range(len(rules) + 1):
+        schedule = ls.apply_default_schedule(module, "h100", rules=[*rules[:place], never, *rules[place:]])
+        assert (rules_of(schedule), schedule.source()) == (expected, plain.source())
+
+
+@pytest.mark.parametrize("gpu", ["a100", "h100"])
+def test_a_grouped_product_stays_on_tensor_cores_without_combining(gpu):
+    rules = [ls.rules.Matmul(combine=False), *ls.rules.DEFAULT_RULES[2:]]
+    gemms = choices_of(ls.apply_default_schedule(te.function(grouped()), gpu, rules=rules), Gemm)
+    assert [gemm.is_grouped and gemm.math.uses_tensor_cores for gemm in gemms] == [True, True]

@@ -15,6 +15,7 @@ from kernel_cases import assert_exact, rules_of
 import lightsched as ls
 from lightsched import ops, te
 from lightsched.rules import DEFAULT_RULES, GEMV, Attention, Decline, Fallback, Launch, Matmul, Plan, Reduction
+from lightsched.target.cuda_driver import current_gpu
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "conv_bias_relu_pad.py"
@@ -133,7 +134,7 @@ def test_a_rule_that_always_cuts_runs_stage_by_stage(device):
 
 
 def test_the_custom_rule_example(capsys):
-    with pytest.warns(match="simulator") if not ls.driver.current_gpu() else pytest.MonkeyPatch.context():
+    with pytest.warns(match="simulator") if not current_gpu() else pytest.MonkeyPatch.context():
         names = runpy.run_path(str(ROOT / "examples" / "custom_rule.py"), run_name="__main__")
     assert rules_of(names["schedule"]) == ["WarpPerRow", "Fallback"]
     assert "matches the reference" in capsys.readouterr().out

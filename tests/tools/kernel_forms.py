@@ -6,7 +6,7 @@ import attrs
 
 from lightsched.plan import SymbolicTensorMap
 from lightsched.rules.attention.choices import AttentionChoices
-from lightsched.rules.common.delegation import Delegation, Preparation
+from lightsched.rules.common.delegation import Purpose
 from lightsched.rules.common.ranking import PassedOver
 from lightsched.rules.matmul.choices import Gemm
 from lightsched.rules.matmul.packed import PackedConfig
@@ -42,7 +42,7 @@ def forms_of(launch):
 def _forms_of_choice(choice):
     if isinstance(choice, Gemm):
         yield from _forms_of_product(choice)
-    elif not isinstance(choice, Delegation | Preparation | PassedOver):
+    elif not isinstance(choice, Purpose | PassedOver):
         fields = attrs.asdict(choice, recurse=False)
         yield type(choice).__name__
         yield from (f"{name} is {value}" for name, value in fields.items() if isinstance(value, bool | str))

@@ -21,21 +21,16 @@ from lightsched.ir.function import Stage
 from lightsched.ir.traverse import loads_in, replace
 
 
-def plain_product(group: Group) -> Stage | None:
-    """The group's one reduction, if that is a product over one axis."""
+def plain_product(group: Group) -> tuple[Stage, Expr, Hashable] | None:
+    """The group's one reduction, if that is a product over one axis; its term; and what a fusion's products share."""
     if len(group.reductions) != 1:
         return None
-    (stage,) = group.reductions
+    (stage,), term = group.reductions, group.inline(group.reductions[0].values[0])
     assert stage.reduction is not None
-    is_plain = stage.axes and len(long_axes(stage.reduction.axes)) == 1
-    return stage if is_plain and is_contraction(stage, group.inline(stage.values[0])) else None
-
-
-def family_of(stage: Stage, term: Expr) -> Hashable:
-    """What products must share to be fused: their rows, their sum, and the loads that no column changes."""
-    assert stage.reduction is not None
+    if not stage.axes or len(long_axes(stage.reduction.axes)) != 1 or not is_contraction(stage, term):
+        return None
     shared = frozenset(read for read in loads_in([term]) if not varies(read, stage.axes[-1]))
-    return stage.axes[:-1], stage.reduction.axes, dtypes.compute_type(stage.outputs[0].dtype), shared
+    return stage, term, (stage.axes[:-1], stage.reduction.axes, dtypes.compute_type(stage.outputs[0].dtype), shared)
 
 
 def fuse_horizontally(group: Group) -> Group | None:

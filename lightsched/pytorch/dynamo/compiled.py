@@ -13,6 +13,7 @@ from lightsched.ir.function import Module
 from lightsched.pytorch.dynamo.freezing import Frozen
 from lightsched.pytorch.dynamo.program_cache import cached_build
 from lightsched.pytorch.options import Options
+from lightsched.rules import DEFAULT_RULES
 from lightsched.runtime.executable import Executable
 from lightsched.runtime.sizes import Size, evaluate, names_in
 from lightsched.schedule.driver import schedule_module
@@ -80,7 +81,7 @@ class CompiledRegion(torch.nn.Module):
     def _schedule_with(self, constants: Iterable[str]) -> Schedule:
         options = self._options
         with KERNELS.shared():
-            return schedule_module(self.module, options.target, tf32=options.tf32, constants=constants)
+            return schedule_module(self.module, options.target, DEFAULT_RULES, tf32=options.tf32, constants=constants)
 
     def _build(self, weights: Mapping[str, torch.Tensor]) -> Executable:
         def schedule() -> Schedule:

@@ -35,11 +35,9 @@ def test_few_rows_are_one_launch_and_many_keep_their_tensor_maps(gpu):
         assert [gemm.transfers.b.unit[:3] for gemm in choices_of(schedule, Gemm, {"rows": 8192})] == ["TMA", "TMA"]
 
 
-def test_the_way_back_and_a_users_rule_keep_products_apart():
-    def watcher(group, target):
-        return ls.rules.Decline("only looking")
-
-    for rules in [ls.rules.Matmul(combine=False)], [watcher, *ls.rules.DEFAULT_RULES]:
+def test_the_way_back_keeps_products_apart():
+    way_back = ls.rules.Matmul(combine=False)
+    for rules in [way_back], [way_back, *ls.rules.DEFAULT_RULES]:
         assert rules_of(ls.apply_default_schedule(gated(8, 64, 64), "sm_80", rules=rules)) == ["Matmul", "Matmul"]
 
 

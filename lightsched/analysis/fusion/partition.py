@@ -14,10 +14,12 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
-from lightsched.analysis.fusion.rows import Rows, find_rows, shares_rows
+from lightsched.analysis.fusion.rows import shares_rows
 from lightsched.analysis.group import Definition, Group, cheapest_to_store, define, inline
 from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.match.contraction import is_contraction
+from lightsched.analysis.ordering import gives, needs
+from lightsched.errors import Error
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Buffer, Expr
 from lightsched.ir.function import Stage
@@ -34,12 +36,12 @@ class _Home:
     """A group while it grows."""
 
     position: int
+    is_claimed: bool
     stages: list[Stage] = attrs.Factory(list)
     reductions: list[Stage] = attrs.Factory(list)
     terms: list[Expr] = attrs.Factory(list)  # what the reductions reduce, inlined
     outputs: list[Buffer] = attrs.Factory(list)
     definitions: dict[Buffer, Definition] = attrs.Factory(dict)  # of the members that can be inlined
-    is_claimed: bool = False
 
 
 class _Partitioner:
@@ -54,11 +56,12 @@ class _Partitioner:
         self.floating: dict[Buffer, Definition] = {}
         self.sealed: set[Buffer] = set()  # too large to inline: always read from memory
 
-    def add(self, stage: Stage) -> None:
+    def add(self, stage: Stage, claim: _Home | None) -> None:
         level = max((self.level.get(buffer, -1) for buffer in stage.reads), default=-1)
-        home = self._home_for_reduction(stage, level) if stage.reduction else self._home_for_map(stage, level)
+        home = claim or (self._home_for_reduction if stage.reduction else self._home_for_map)(stage, level)
         if home is not None:
             home.stages.append(stage)
+            home.reductions += [stage] if stage.reduction else []
             if stage.destination:
                 self.level[stage.destination.after] = home.position
                 self.earliest[stage.destination.after] = home.position + 1
@@ -71,18 +74,8 @@ class _Partitioner:
                 if buffer in self.outputs:
                     home.outputs.append(buffer)
 
-    def add_claimed(self, stages: Sequence[Stage]) -> None:
-        """Stages of which only the last is read by any other."""
-        home = self._open()
-        home.is_claimed = True
-        home.stages += stages
-        home.reductions += (stage for stage in stages if stage.reduction)
-        for buffer in (buffer for stage in stages for buffer in stage.outputs):
-            self.level[buffer], self.home_of[buffer] = home.position, home
-        home.outputs += (buffer for buffer in stages[-1].outputs if buffer in self.outputs)
-
-    def _open(self) -> _Home:
-        self.homes.append(_Home(len(self.homes)))
+    def open(self, is_claimed: bool = False) -> _Home:
+        self.homes.append(_Home(len(self.homes), is_claimed))
         return self.homes[-1]
 
     def _visible(self, stage: Stage, home: _Home | None) -> dict[Buffer, Definition]:
@@ -116,10 +109,9 @@ class _Partitioner:
                 if is_small and shares_rows(home.reductions, home.terms, stage, expressions):
                     break
         else:
-            home = self._open()
+            home = self.open()
             visible = self._visible(stage, None)
             expressions = [inline(expr, visible) for expr in stage.expressions]
-        home.reductions.append(stage)
         home.terms += expressions[: len(stage.values)]
         return home
 
@@ -129,8 +121,7 @@ class _Partitioner:
         if home and not (any(self.home_of.get(read) is home for read in stage.reads) and self._can_join(stage, home)):
             home = None
         definition = define(stage, self._visible(stage, home))
-        nodes = postorder([definition[1]])
-        is_large = len(nodes) > _MOST_INLINED_NODES or sum(node.op == "load" for node in nodes) > _MOST_INLINED_LOADS
+        is_large = is_too_large_to_inline(definition[1])
         if home is None and not is_large and buffer not in self.outputs:
             self.floating[buffer] = definition
             return None
@@ -138,7 +129,7 @@ class _Partitioner:
             last = self.homes[-1] if self.homes else None
             has_room = last and not last.reductions and len(last.outputs) < _MOST_OUTPUTS
             has_room = has_room and last and last.position >= self._earliest(stage)
-            home = last if last and has_room and level < last.position and not is_large else self._open()
+            home = last if last and has_room and level < last.position and not is_large else self.open()
         if is_large or len(home.outputs) >= _MOST_OUTPUTS:
             self.sealed.add(buffer)
         else:
@@ -176,25 +167,6 @@ class _Partitioner:
         """What a claim's reductions read from other groups. A mask between them may be far larger than its inputs."""
         outside = [read for stage in home.reductions for read in stage.reads if self.home_of.get(read) is not home]
         return self._members(home, outside, stored=None)[1]
-
-    def join_prologue(self, before: Group, norm: Group) -> Group | None:
-        """One group for a stored value and the norm over its rows, as for a residual sum and the RMS norm after it."""
-        if before.reductions or not norm.reductions or not self.sealed.isdisjoint(before.outputs):
-            return None
-        if before.patches or any(patch.destination.waits_for for patch in norm.patches if patch.destination):
-            return None
-        anchor = norm.reductions[0]
-        assert anchor.reduction is not None
-        term = norm.inline(anchor.values[0])
-        is_read = {load.value for load in loads_in([term])}.issuperset(before.outputs)
-        if not is_read or not anchor.reduction.combiner.associative or is_contraction(anchor, term):
-            return None
-        stages = sorted({*before.stages, *norm.stages}, key=self.order.__getitem__)
-        joined = Group(tuple(stages), before.outputs + norm.outputs)
-        if not isinstance(alone := find_rows(norm), Rows) or not alone.column_stores:
-            return None
-        rows = find_rows(joined)
-        return joined if isinstance(rows, Rows) and not rows.borders else None
 
     def _members(
         self, home: _Home, outputs: Sequence[Buffer], stored: set[Buffer] | None
@@ -257,20 +229,25 @@ def _is_view(value: Expr) -> bool:
     return True
 
 
-def partition(
-    stages: Sequence[Stage], outputs: Sequence[Buffer], claims: Iterable[Sequence[Stage]] = ()
-) -> list[Group]:
+def is_too_large_to_inline(value: Expr) -> bool:
+    nodes = postorder([value])
+    return len(nodes) > _MOST_INLINED_NODES or sum(node.op == "load" for node in nodes) > _MOST_INLINED_LOADS
+
+
+def partition(stages: Sequence[Stage], outputs: Sequence[Buffer], claims: Iterable[Sequence[Stage]]) -> list[Group]:
     partitioner = _Partitioner(stages, outputs)
     claim_of = {stage: claim for claim in claims for stage in claim}
-    for stage in stages:
-        if stage not in claim_of:
-            partitioner.add(stage)
-        elif stage is claim_of[stage][-1]:
-            partitioner.add_claimed(claim_of[stage])
-    groups: list[Group] = []
-    for group in partitioner.groups():
-        joined = partitioner.join_prologue(groups[-1], group) if groups else None
-        if joined:
-            groups.pop()
-        groups.append(joined or group)
-    return groups
+    missing, claimed = ({buffer for stage in some for buffer in gives(stage)} for some in (stages, claim_of))
+    waiting: dict[Sequence[Stage], set[Buffer]] = {}  # what reads a claimed stage waits for the whole claim
+    for unit in [claim_of.get(each, (each,)) for each in stages if claim_of.get(each, (each,))[-1] is each]:
+        needed = {buffer for each in unit for buffer in needs(each) if buffer in each.reads or buffer not in claimed}
+        waiting[unit] = needed.difference(*map(gives, unit))
+        while ready := next((each for each in waiting if missing.isdisjoint(waiting[each])), None):
+            del waiting[ready]
+            home = partitioner.open(is_claimed=True) if ready[0] in claim_of else None
+            for stage in ready:
+                partitioner.add(stage, home)
+                missing.difference_update(gives(stage))
+    if waiting:
+        raise Error(f"a fusion leaves out a stage between its own, so '{next(iter(waiting))[0].name}' cannot run")
+    return partitioner.groups()

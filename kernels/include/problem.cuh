@@ -17,7 +17,7 @@ struct Defaults {
   // reduce/
   static constexpr bool ACROSS = false, SPLIT = false, HAS_SPARE_ROWS = false, WHOLE_ROUNDS = false;
   static constexpr bool STORES_PARTIAL = false, STORES_ROW = false, STORES_COLUMNS = false;
-  static constexpr int GATHERED = 0, HELD = 0;
+  static constexpr int GATHERED = 0, HELD = 0, EXCHANGE_WORDS = 0, SHARED_BYTES = 0;
 };
 
 template <class T> __device__ T value_of();

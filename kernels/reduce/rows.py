@@ -255,20 +255,16 @@ class _Emitter:
         self.problem.members(
             f"using Row = {index_type(bounds(rows)[1] + sharing.threads)};", f"using Step = {step_type};"
         )
-        flags = {
-            "ACROSS": tile.across,
-            "SPLIT": sharing.splits is not ONE,
-            "STORES_PARTIAL": stores_partial,
-            "STORES_ROW": bool(self.work.row_stores),
-            "STORES_COLUMNS": bool(self.work.column_stores),
-            "HAS_SPARE_ROWS": spare_rows,
-            "WHOLE_ROUNDS": whole_rounds,
-        }
-        self.problem.members(
-            *(f"static constexpr bool {name} = {str(flag).lower()};" for name, flag in flags.items()),
-            f"static constexpr bool CACHES[] = {{{', '.join(str(bool(values)).lower() for values in self.kept)}}};",
-        )
+        caches = ", ".join(str(bool(values)).lower() for values in self.kept)
+        self.problem.members(f"static constexpr bool CACHES[] = {{{caches}}};")
         self.problem.constants(
+            ACROSS=tile.across,
+            SPLIT=sharing.splits is not ONE,
+            STORES_PARTIAL=stores_partial,
+            STORES_ROW=bool(self.work.row_stores),
+            STORES_COLUMNS=bool(self.work.column_stores),
+            HAS_SPARE_ROWS=spare_rows,
+            WHOLE_ROUNDS=whole_rounds,
             THREADS=sharing.threads,
             THREAD_BITS=sharing.threads.bit_length() - 1,
             ROWS=tile.row_lane.extent.value,
@@ -332,7 +328,7 @@ class _Emitter:
             for place, load in enumerate(self.tile.staged if number == 0 else ()):
                 assert load.vector is not None
                 source = body.pointer(load.fetch.value, at(load.vector.start, {self.tile.step: ZERO}))
-                body.line(f"Staged{place}::copy<THREADS>({source});")
+                body.line(f"Staged{place}::copy<THREADS, SHARED_BYTES>({source});")
             values = {self.places[value]: value for value in self.prepared[number]}
             if number < len(self.work.passes):
                 each = self.work.passes[number]

@@ -49,8 +49,9 @@ struct Staged {
   static constexpr int PIECES = N * sizeof(T) / 16;
   static constexpr int PITCH = (STEPS + 7) / 8 * 8 + (PIECES < 8 ? 8 / PIECES : 1);  // spreads the copy over all banks
 
-  template <int THREADS>
+  template <int THREADS, int SHARED_BYTES>
   static LS_DEVICE void copy(const T* source) {
+    static_assert(16 * (FIRST + (PIECES - 1) * PITCH + STEPS) <= SHARED_BYTES);
 #pragma unroll 4
     for (int first = 0; first < STEPS * PIECES; first += THREADS) {
       const u32 i = first + threadIdx.x;
@@ -238,6 +239,7 @@ struct RowReducer {
       traverse<P>();
     }
     // Passes alternate between two areas, so one barrier a pass is enough.
+    static_assert(4 * (P % 2 + 1) * Problem::EXCHANGE_WORDS <= Problem::SHARED_BYTES);
     u32* const shared = reinterpret_cast<u32*>(reduce_shared) + P % 2 * Problem::EXCHANGE_WORDS;
     constexpr bool FOR_EVERYONE = P + 1 < PASSES || Problem::STORES_COLUMNS;
     threads.template merge<FOR_EVERYONE>(problem, Problem::totals(Pass<P>(), state), shared);

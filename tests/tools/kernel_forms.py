@@ -16,7 +16,7 @@ from lightsched.rules.rowwise.launches import RowChoices
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
 _HELPERS = ("arch/unpack.cuh", "joined.cuh", "gemm/resum.cuh", "activations.cuh", "arch/fp8.cuh")
 _ONLY_IN_THE_CODE = (
-    r"(STREAMS_OUTPUT|HEAVY_EPILOGUE|IS_PERSISTENT) = 1",
+    r"(STREAMS_OUTPUT|HEAVY_EPILOGUE|IS_PERSISTENT) = true",
     r"(LAST_K_BLOCKS) = [123]",
     r"void (border|request_residual|store_partial)\(",
     r"(\w+)>?\(problem\);",

@@ -22,6 +22,7 @@ from lightsched.kernels.codegen.syntax import OR, STORED_TYPES, SUM, Text, liter
 
 _LONGEST_UNNAMED = 8  # operations on one line
 _READ_LENGTH = 2  # the name of something read takes the room of this many
+_KEEP_BITS = {"fetch", "if", "reinterpret"}
 _LEAVES = ("const", "axis", "dim", "size", "scalar", "slot")
 
 
@@ -155,9 +156,16 @@ class Body:
         if expr.op == "slot":
             return Text(expr.value + "".join(f"[{self.text(subscript).code}]" for subscript in expr.args))
         assert expr.op not in ("axis", "fetch", "load"), f"{expr} has no name here"
+        if expr.op == "reinterpret":
+            bits = self._reinterpreted(expr)
+            return Text(f"to_float({bits})" if expr.dtype in NARROW_FLOATS else bits)
         if expr.op in ACTIVATIONS:
             self.headers["activations.cuh"] = None
         return operation(expr, [self.text(arg) for arg in expr.args])
+
+    def _reinterpreted(self, expr: Expr) -> str:
+        """Stored bits. A narrow float that went by way of a `float` would lose a NaN's payload."""
+        return f"bit_cast<{STORED_TYPES[expr.dtype]}>({self.stored(expr.args[0])})"
 
     def value(self, expr: Expr) -> str:
         """C for the value, in its compute type."""
@@ -174,10 +182,12 @@ class Body:
             return self.names[expr]
         if expr in self._unpacked:
             return self._unpacked[expr]
+        if expr.op == "reinterpret" and (expr not in self.names or expr.args[0] in self.names):
+            return self._reinterpreted(expr)
         if expr.op == "const":
             size = dtypes.size_of(expr.dtype)
             return f"{ctype}{{{np.array(expr.value, dtypes.to_numpy(expr.dtype)).view(f'u{size}'):#0{2 + 2 * size}x}}}"
-        if expr not in self.names and expr.op in ("if", "select") and {a.op for a in expr.args[1:]} & {"fetch", "if"}:
+        if expr not in self.names and expr.op in ("if", "select") and {a.op for a in expr.args[1:]} & _KEEP_BITS:
             return f"({self.text(expr.args[0]).within(OR)} ? {self.stored(expr.args[1])} : {self.stored(expr.args[2])})"
         source = expr.args[0] if expr.op == "cast" and expr not in self.names else expr
         return f"to<{ctype}>({to_floating(source, self.text(source), expr.dtype).code})"

@@ -111,11 +111,6 @@ def operation(expr: Expr, operands: Sequence[Text]) -> Text:
         return _as_own_type(expr, choice, expr.args[1:])
     if op == "cast":
         return _cast(expr, operands[0])
-    if op == "reinterpret":
-        source = expr.args[0].dtype
-        bits = f"to<{STORED_TYPES[source]}>({operands[0].code})" if source in NARROW_FLOATS else operands[0].code
-        result = f"bit_cast<{STORED_TYPES[expr.dtype]}>({bits})"
-        return Text(f"to_float({result})" if expr.dtype in NARROW_FLOATS else result)
     if op in COMPARISONS:
         return Text(f"{operands[0].within(SUM)} {_INFIX[op][0]} {operands[1].within(SUM)}", COMPARISON)
     if expr.dtype in FLOATS:

@@ -159,3 +159,15 @@ def test_scalar_parameters(device):
     out = te.compute((4,), lambda i: te.select(flag, x[i] * half, x[i]) + (count >> 32).astype("float32"))
     inputs = {"half": ml_dtypes.bfloat16(1.5), "count": 2**34, "flag": True}
     assert_exact(te.function([x, half, count, flag, out]), device, inputs=inputs)
+
+
+@pytest.mark.parametrize("dtype", ["float8_e5m2", "bfloat16"])
+def test_reinterpreting_keeps_the_bits_of_a_nan(dtype, device):
+    unsigned = f"uint{8 * dtypes.size_of(dtype)}"
+    bits = ~np.arange(32, dtype=unsigned)
+    x, y = te.placeholder((32,), dtype, "x"), te.placeholder((32,), unsigned, "y")
+    from_float = te.compute((32,), lambda i: te.reinterpret(x[i], unsigned), "from_float")
+    to_float = te.compute((32,), lambda i: te.reinterpret(y[31 - i], dtype), "to_float")
+    exe = ls.build(te.function([x, y, from_float, to_float]), "sm_80", device)
+    got = exe.run({"x": bits.view(dtypes.to_numpy(dtype)), "y": bits})
+    assert got["from_float"].tolist() == got["to_float"].view(unsigned)[::-1].tolist() == bits.tolist()

@@ -31,7 +31,7 @@ from lightsched.target import Target
 MAIN_LOOPS: tuple[MainLoop, ...] = (Wgmma(), MmaSync())  # the newest first
 
 _ROW_BANDS = ((16, (16,)), (None, (2048, 512, 8192)))
-_KEY_BANDS, _BATCH_BANDS = [(None, (8192,))], [(None, (64, 8))]
+_KEY_BANDS, _BATCH_BANDS = [(None, (8192,))], [(None, (64, 8, 1024))]  # where they are free
 _REREADING_ROWS = 512  # from so many on, a repack of the keys costs little beside the tiles that read it
 
 

@@ -42,6 +42,12 @@ def test_an_attention_is_rated_by_the_keys_that_it_visits(gpu):
     assert 0.6 < 4 * 32 * 4096**2 * 128 / (full * 1e-6) / as_target(gpu).tensor_flops < 0.8
 
 
+@pytest.mark.parametrize("batch", [1, 256])
+def test_an_attention_for_any_batch_is_rated_near_the_one_for_each(batch):
+    general, own = (attention(shapes(128, 128, batch=each, heads=12)) for each in (te.var("b"), batch))
+    assert sum(times(general, "a100", {"b": batch})) < 1.15 * sum(times(own, "a100"))
+
+
 def test_costs_steer_an_attention_too():
     decoding, prefill = attention(shapes(1, 8192, 128, heads=8)), attention(shapes(4096, 4096, 128, heads=32))
     assert len(times(decoding, "a100")) == 2

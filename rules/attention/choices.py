@@ -24,7 +24,7 @@ class AttentionChoices:
     rows: Expr  # queries, times the heads that share their keys
     keys: Expr
     head: tuple[int, int]  # of queries and keys, and of values
-    math: MmaAtom
+    atom: MmaAtom
     loop: str
     config: Config
     transfers: tuple[str, ...]  # how Q, K and V reach shared memory
@@ -33,9 +33,9 @@ class AttentionChoices:
 
     def notes(self) -> list[str]:
         batch, tile = "" if self.batch is ONE else f"{self.batch} of ", self.config.tile
-        unit = f"{self.math.name} tensor cores" if self.math.uses_tensor_cores else "float32 FMA"
+        unit = f"{self.atom.name} tensor cores" if self.atom.uses_tensor_cores else "float32 FMA"
         head = " and ".join(map(str, dict.fromkeys(self.head)))
-        words = [f"tile {tile.block_m} x {tile.block_n}", *[self.loop] * self.math.uses_tensor_cores]
+        words = [f"tile {tile.block_m} x {tile.block_n}", *[self.loop] * self.atom.uses_tensor_cores]
         if self.skips_keys:
             words.append("skips the keys that a tile cannot see")
         if self.splits is not ONE:

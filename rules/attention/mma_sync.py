@@ -44,7 +44,7 @@ class MmaSync(AttentionLoop):
 
     def candidates(self, problem: AttentionProblem, tiles: Sequence[AttentionTile]) -> Iterator[Candidate]:
         """The tiles within the target's limits. If all would spill registers, the smallest is taken."""
-        target, shape, size = problem.target, problem.shape(problem.layout), problem.qk_math.element_bytes
+        target, shape, size = problem.target, problem.shape(problem.layout), problem.qk_atom.element_bytes
         legal = {
             tile: _registers(problem, tile)
             for tile in tiles or [tile for tile in TILES if tile.block_m < 2 * max(shape.m, 16)]
@@ -53,7 +53,7 @@ class MmaSync(AttentionLoop):
         }
         for tile in [tile for tile in legal if legal[tile] <= _MOST_REGISTERS] or list(legal)[-1:]:
             queries, registers = tile.warp_m * problem.head.head_dim * size // 128, legal[tile] + _SPARE_REGISTERS
-            holds = problem.qk_math.uses_tensor_cores and registers + queries <= _MOST_REGISTERS
+            holds = problem.qk_atom.uses_tensor_cores and registers + queries <= _MOST_REGISTERS
             registers = min(int(registers) + holds * queries, _MOST_REGISTERS)
             resident = max(target.resident_blocks(tile.threads, registers, tile.shared_bytes(problem.head, size))[0], 1)
             cost = _kv_tile_cost(problem, tile, holds)
@@ -70,9 +70,9 @@ class MmaSync(AttentionLoop):
             strides=(key_stride(k, form.key), key_stride(v, form.key)),
             head=problem.head,
             tile=config.tile,
-            shared_bytes=config.tile.shared_bytes(problem.head, problem.qk_math.element_bytes),
+            shared_bytes=config.tile.shared_bytes(problem.head, problem.qk_atom.element_bytes),
             resident=config.resident,
-            uses_tensor_cores=problem.qk_math.uses_tensor_cores,
+            uses_tensor_cores=problem.qk_atom.uses_tensor_cores,
             holds_queries=config.has_spare_registers,
             has_wide_weights=problem.has_wide_weights,
         )
@@ -81,13 +81,13 @@ class MmaSync(AttentionLoop):
 
 def _kv_tile_cost(problem: AttentionProblem, tile: AttentionTile, holds_queries: bool) -> KTileCost:
     """Each warp reads all of K and V. Those two wait for memory in turn, so half a KV tile is in flight."""
-    head, target, math, warps = problem.head, problem.target, problem.qk_math, tile.block_m // tile.warp_m
+    head, target, atom, warps = problem.head, problem.target, problem.qk_atom, tile.block_m // tile.warp_m
     elements, loads = tile.block_n * (head.head_dim + head.columns), [each.load for each in problem.layout]
     multiplies = tile.block_m * (elements + problem.has_wide_weights * tile.block_n * head.columns)
-    read = ((warps + 1) * elements + (not holds_queries) * tile.block_m * head.head_dim) * math.element_bytes
+    read = ((warps + 1) * elements + (not holds_queries) * tile.block_m * head.head_dim) * atom.element_bytes
     copying = elements / 64 * sum(load.instructions / load.loader.width for load in loads)
-    cycles = 2 * multiplies * target.sms * target.clock_hz / math.flops(target)
-    issued = multiplies / (128 * math.k if math.uses_tensor_cores else 32) + read / 512 + copying
+    cycles = 2 * multiplies * target.sms * target.clock_hz / atom.flops(target)
+    issued = multiplies / (128 * atom.k if atom.uses_tensor_cores else 32) + read / 512 + copying
     loaded = elements / 2 * sum(load.global_bytes for load in loads)
     return KTileCost(cycles, read / target.costs.shared_bytes_per_cycle, issued, loaded, warps, in_flight=0.5)
 
@@ -101,6 +101,6 @@ def _registers(problem: AttentionProblem, tile: AttentionTile) -> float:
         copies = max(tile.block_n * pitch / (load.loader.width * tile.threads), 1)
         cursors += 6 if load.is_ideal and not load.loader.matrix.value.args[0].has_load else load.registers * copies
     copies_of_scores = 1 + is_heavy(problem.form.scores, problem.form.key) + problem.has_wide_weights / 2
-    fragments = 16 if problem.qk_math.uses_tensor_cores else 8 * mma_tiles + 32
+    fragments = 16 if problem.qk_atom.uses_tensor_cores else 8 * mma_tiles + 32
     edges = 8 * problem.form.has_edges(tile.block_n)
     return acc + scores * copies_of_scores + cursors + fragments + edges + 8 * mma_tiles + 16

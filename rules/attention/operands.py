@@ -14,8 +14,8 @@ from lightsched.analysis.tma.boxes import stride_of
 from lightsched.ir.expr import MAX_DIM, Buffer, Expr, axis, less
 from lightsched.kernels.attention.mma_sync import pitch_of
 from lightsched.rules.attention.problem import AttentionProblem
+from lightsched.rules.common.atoms import as_element
 from lightsched.rules.common.loads import Layout, Operand, OperandLoad, choose_load
-from lightsched.rules.common.math import as_element
 from lightsched.target.atoms import TF32, MmaAtom
 
 
@@ -38,25 +38,25 @@ def key_stride(operand: Operand, key: Expr) -> int:
 def plan_operands(problem: AttentionProblem, is_reread: bool) -> Layout:
     """If many tiles of rows read the same keys, any work on those is done once, by a repack."""
     form = problem.form
-    k = _operand(problem, "keys", _element(problem.key, problem.qk_math), form.head_dim, problem.qk_math, is_reread)
-    v = _operand(problem, "values", _element(problem.value, problem.pv_math), form.columns, problem.pv_math, is_reread)
+    k = _operand(problem, "keys", _element(problem.key, problem.qk_atom), form.head_dim, problem.qk_atom, is_reread)
+    v = _operand(problem, "values", _element(problem.value, problem.pv_atom), form.columns, problem.pv_atom, is_reread)
     return k, v
 
 
 def load_queries(problem: AttentionProblem, pitch: int) -> OperandLoad:
     """To its loader this is an operand whose sum is one k-tile."""
     form = problem.form
-    padded, query = _padded(_element(problem.query, problem.qk_math), form.head_dim, pitch)
-    return choose_load(Matrix(query, form.batch, form.rows, (padded,)), _reading(problem.qk_math), problem.target)
+    padded, query = _padded(_element(problem.query, problem.qk_atom), form.head_dim, pitch)
+    return choose_load(Matrix(query, form.batch, form.rows, (padded,)), _reading(problem.qk_atom), problem.target)
 
 
-def _element(operand: Expr, math: MmaAtom) -> Expr:
-    return as_copy(lower(as_element(operand, math.b_type)))
+def _element(operand: Expr, atom: MmaAtom) -> Expr:
+    return as_copy(lower(as_element(operand, atom.b_type)))
 
 
-def _reading(math: MmaAtom) -> MmaAtom:
+def _reading(atom: MmaAtom) -> MmaAtom:
     """Lines of float32 must run along K, whichever units multiply them."""
-    return math if math.uses_tensor_cores else TF32
+    return atom if atom.uses_tensor_cores else TF32
 
 
 def _padded(value: Expr, head: Sequence[Expr], length: int) -> tuple[Expr, Expr]:
@@ -66,17 +66,17 @@ def _padded(value: Expr, head: Sequence[Expr], length: int) -> tuple[Expr, Expr]
 
 
 def _operand(
-    problem: AttentionProblem, name: str, value: Expr, head: tuple[Expr, ...], math: MmaAtom, is_reread: bool
+    problem: AttentionProblem, name: str, value: Expr, head: tuple[Expr, ...], atom: MmaAtom, is_reread: bool
 ) -> Operand:
-    direct = Operand(_load(problem, value, head, math), value)
+    direct = Operand(_load(problem, value, head, atom), value)
     if not is_reread or direct.load.is_ideal:
         return direct
-    width = VECTOR_BYTES // math.element_bytes
+    width = VECTOR_BYTES // atom.element_bytes
     padded, value = _padded(value, head, -(-volume(head).value // width) * width)
     axes = (*(each for each in problem.form.batch if varies(value, each)), problem.form.key, padded)
-    buffer = Buffer(f"repacked {name} of {problem.name}", tuple(each.extent for each in axes), math.b_type)
+    buffer = Buffer(f"repacked {name} of {problem.name}", tuple(each.extent for each in axes), atom.b_type)
     store = Store(buffer, flatten(axes, buffer.shape), value)
-    load = _load(problem, fetch(buffer, store.offset), (padded,), math)
+    load = _load(problem, fetch(buffer, store.offset), (padded,), atom)
     if 2 * _instructions(load) > _instructions(direct.load):
         return direct
     return Operand(load, direct.source, Region(long_axes(axes), (store,)))
@@ -86,12 +86,12 @@ def _instructions(load: OperandLoad) -> float:
     return load.instructions / load.loader.width
 
 
-def _load(problem: AttentionProblem, value: Expr, head: Sequence[Expr], math: MmaAtom) -> OperandLoad:
+def _load(problem: AttentionProblem, value: Expr, head: Sequence[Expr], atom: MmaAtom) -> OperandLoad:
     """To its loader this is an operand whose sum runs over the keys, as each KV tile brings new ones."""
     form = problem.form
     padded, value = _padded(value, head, pitch_of(volume(head).value))
     matrix = Matrix(value, form.batch, (padded,), (form.key,))
-    if math.element_bytes == 2:
-        return choose_load(matrix, math, problem.target)
-    load = choose_load(Matrix(value, form.batch, (form.key,), (padded,)), _reading(math), problem.target)
+    if atom.element_bytes == 2:
+        return choose_load(matrix, atom, problem.target)
+    load = choose_load(Matrix(value, form.batch, (form.key,), (padded,)), _reading(atom), problem.target)
     return attrs.evolve(load, loader=attrs.evolve(load.loader, matrix=matrix, k_major=False))

@@ -24,9 +24,9 @@ from lightsched.kernels.attention.hooks import MOST_KEYS, AttentionForm, Place, 
 from lightsched.kernels.attention.mma_sync import Head
 from lightsched.plan import Decline
 from lightsched.rules.attention.scores import plan_scores
+from lightsched.rules.common.atoms import narrow_atom, wide_atom
 from lightsched.rules.common.cost import GemmShape, bytes_read, repack_seconds
 from lightsched.rules.common.loads import Layout
-from lightsched.rules.common.math import narrow_atom, wide_atom
 from lightsched.target import Target
 from lightsched.target.atoms import MmaAtom
 
@@ -47,8 +47,8 @@ class AttentionProblem:
     key: Expr
     value: Expr
     head: Head
-    qk_math: MmaAtom  # of the first product
-    pv_math: MmaAtom  # of the second, whose A operand is the weights
+    qk_atom: MmaAtom  # of the first product
+    pv_atom: MmaAtom  # of the second, whose A operand is the weights
     has_wide_weights: bool
     borders: tuple[Region, ...]
     target: Target
@@ -66,7 +66,7 @@ class AttentionProblem:
         inputs += bytes_read([mask.edge_score], sizes, batch * m * k)
         outputs = sum(dtypes.size_of(store.buffer.dtype) for store in form.stores)
         flags = estimate(form.key.extent, sizes) >= FEWEST_KEYS_TO_SPLIT, form.key.extent.op == "const"
-        numbers = batch, m, n, k, self.qk_math, layout[0].load, layout[1].load, inputs, outputs, *flags
+        numbers = batch, m, n, k, self.qk_atom, layout[0].load, layout[1].load, inputs, outputs, *flags
         return GemmShape(*numbers, repack_seconds(layout, sizes, self.target), is_attention=True)
 
 
@@ -114,11 +114,11 @@ def prepare_problem(group: Group, found: Attended, target: Target) -> AttentionP
     form = _with_widest_stores(AttentionForm(*boxes, found.head_dim, key, scores, serial, total, stores, side_by_side))
 
     is_coarse = all(dtypes.size_of(store.buffer.dtype) < 4 for store in stores) or result.outputs[0].dtype != "float32"
-    qk_math, pv_math = _choose_atoms(q, k, v, found.weight_type != "float32" or is_coarse, target)
-    has_wide_weights = pv_math.element_bytes == 2 and found.weight_type not in (pv_math.b_type, "bfloat16")
+    qk_atom, pv_atom = _choose_atoms(q, k, v, found.weight_type != "float32" or is_coarse, target)
+    has_wide_weights = pv_atom.element_bytes == 2 and found.weight_type not in (pv_atom.b_type, "bfloat16")
     head = Head(*(-(-volume(box).value // 16) * 16 for box in (form.head_dim, form.columns)))
     name = result.outputs[0].name
-    return AttentionProblem(name, form, q, k, v, head, qk_math, pv_math, has_wide_weights, epilogue.borders, target)
+    return AttentionProblem(name, form, q, k, v, head, qk_atom, pv_atom, has_wide_weights, epilogue.borders, target)
 
 
 def _factors_along(term: Expr, summed_axes: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:

@@ -93,7 +93,7 @@ def _plan(candidate: Candidate, served: SizeRange, group: Group, result: Stage) 
         rows=rows,
         keys=keys,
         head=(volume(form.head_dim).value, volume(form.columns).value),
-        math=problem.qk_math,
+        atom=problem.qk_atom,
         loop=candidate.loop.name,
         config=config,
         transfers=transfers,
@@ -101,7 +101,7 @@ def _plan(candidate: Candidate, served: SizeRange, group: Group, result: Stage) 
         splits=count,
     )
     operations = simplify(batch * rows * keys * (2 * sum(choices.head)))
-    main = attrs.evolve(main, operations=operations, math=choices.math.name)
+    main = attrs.evolve(main, operations=operations, math=choices.atom.name)
     main, consumers = candidate.timed(main.described("attention", choices), count), group.downstream([result])
     if count is ONE:
         return [main]

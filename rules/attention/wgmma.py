@@ -42,8 +42,8 @@ class Wgmma(AttentionLoop):
 
     def candidates(self, problem: AttentionProblem, tiles: Sequence[WgmmaAttentionTile]) -> list[Candidate] | str:
         form, head, target, shape = problem.form, problem.head, problem.target, problem.shape(problem.layout)
-        atom = problem.qk_math.by(self.name, target)
-        if atom is None or problem.pv_math != problem.qk_math or problem.has_wide_weights:
+        atom = problem.qk_atom.by(self.name, target)
+        if atom is None or problem.pv_atom != problem.qk_atom or problem.has_wide_weights:
             return "it takes operands and weights that are all float16 or all bfloat16"
         if target.threads_per_block < THREADS:
             return f"it needs {THREADS} threads in a block, and the target allows {target.threads_per_block}"

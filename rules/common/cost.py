@@ -62,7 +62,7 @@ class GemmShape:
     m: int
     n: int
     k: int
-    math: MmaAtom
+    atom: MmaAtom
     a: OperandLoad
     b: OperandLoad
     input_bytes: int  # distinct bytes of both operands
@@ -95,7 +95,7 @@ class GemmShape:
 
 def block_timer(shape: GemmShape, config: Config, cycles: Callable[[int, int, int], float]) -> Timer:
     """From the `cycles` of so many blocks, which each run so many k-tiles and move so many bytes for each result."""
-    k_tiles, partial_bytes = ceil_div(shape.k, config.block_k), dtypes.size_of(shape.math.accumulator_type)
+    k_tiles, partial_bytes = ceil_div(shape.k, config.block_k), dtypes.size_of(shape.atom.accumulator_type)
     return lambda whole, slices, slice_k_tiles: (
         (whole and cycles(whole, k_tiles, shape.output_bytes))
         + (slices and cycles(slices, slice_k_tiles, partial_bytes))
@@ -117,7 +117,7 @@ class KTileCost:
     def timer(self, shape: GemmShape, config: Config, target: Target) -> Timer:
         (height, width, _), costs, issue = config.block, target.costs, self.instructions / _SCHEDULERS
         latency, results = shape.latency(height, width, target), min(height, shape.m) * min(width, shape.n)
-        turning = height * width * 2 * dtypes.size_of(shape.math.accumulator_type) / costs.shared_bytes_per_cycle
+        turning = height * width * 2 * dtypes.size_of(shape.atom.accumulator_type) / costs.shared_bytes_per_cycle
 
         def cycles(blocks: int, k_tiles: int, output_bytes: int) -> float:
             waves = ceil_div(blocks, target.sms)  # blocks on the busiest SM

@@ -56,13 +56,13 @@ class Operand:
 Layout = tuple[Operand, ...]  # the two that a main loop streams: A and B, or keys and values
 
 
-def choose_load(matrix: Matrix, math: MmaAtom, target: Target) -> OperandLoad:
-    size = math.element_bytes
+def choose_load(matrix: Matrix, atom: MmaAtom, target: Target) -> OperandLoad:
+    size = atom.element_bytes
     widest, k = VECTOR_BYTES // size, _PROBE_K_BYTES // size
     fetches = loads_in([matrix.value])
     main = max(fetches, key=lambda fetch: estimate(fetch.value.size), default=None)
     along_k, along_outer = (_stride(main, axes) for axes in (matrix.k, matrix.outer))
-    majors = [True] if not math.can_transpose else [True, False] if along_k <= along_outer else [False, True]
+    majors = [True] if not atom.can_transpose else [True, False] if along_k <= along_outer else [False, True]
 
     if target.has("cp.async") and matrix.value.op == "fetch":
         for width in (widest, widest // 2, widest // 4):

@@ -63,7 +63,7 @@ class KernelModel:
         split_tiles = tiles % self.config.wave_size(target) if splits > 1 else 0
         cycles = self.timer(tiles - split_tiles, split_tiles * splits, ceil_div(self.k_tiles, splits))
         split_results = shape.results * split_tiles / max(self.tiles, tiles)
-        partials = split_results * splits * dtypes.size_of(shape.math.accumulator_type)
+        partials = split_results * splits * dtypes.size_of(shape.atom.accumulator_type)
         evicted = max(partials - target.l2_bytes / 2, 0)
         moved = shape.input_bytes + (shape.results - split_results) * shape.output_bytes + evicted
         product = costs.launch_seconds + costs.overlapped(cycles / target.clock_hz, memory_seconds(target, moved))

@@ -47,7 +47,7 @@ class Gemm:
 
     batch: Expr
     shape: tuple[Expr, ...]  # M, N and K
-    math: MmaAtom
+    atom: MmaAtom
     scale_block: int | None  # the terms of K whose sum takes each scale, if they change along K
     planned_for: Mapping[str, int]
     loop: str
@@ -62,9 +62,9 @@ class Gemm:
     joins: bool  # several products' columns
 
     def notes(self) -> list[str]:
-        math, config, transfers = self.math, self.config, self.transfers
+        atom, config, transfers = self.atom, self.config, self.transfers
         batch = "" if self.batch is ONE else f"{self.batch} of "
-        unit = f"{math.name} tensor cores" if math.uses_tensor_cores else f"{math.accumulator_type} FMA"
+        unit = f"{atom.name} tensor cores" if atom.uses_tensor_cores else f"{atom.accumulator_type} FMA"
         planned_for = "".join(f", planned for {name} = {size}" for name, size in self.planned_for.items())
         ways = "if that pays" if self.splits is None else f"{self.splits} ways"
         split = [f"K split {ways}{' in the last wave' * self.has_whole_tiles}"] * (self.splits != 1)

@@ -40,7 +40,7 @@ def plan_candidate(candidate: Candidate, served: SizeRange) -> list[Launch]:
     terms = problem.batch * volume(product.rows + product.columns + product.k)
     assert product.stage.reduction is not None
     operations = simplify(binary("min", terms, volume(product.stage.axes + product.stage.reduction.axes)) * 2)
-    main = candidate.timed(attrs.evolve(main, operations=operations, math=problem.math.name), work_tiles.splits)
+    main = candidate.timed(attrs.evolve(main, operations=operations, math=problem.atom.name), work_tiles.splits)
     if not work_tiles.has_slices:
         return [*repacks, main]
 
@@ -74,7 +74,7 @@ def _choices(candidate: Candidate, work_tiles: WorkTiles, transfers: Transfers) 
     return Gemm(
         batch=problem.batch,
         shape=tuple(volume(axes) for axes in (product.rows, product.columns, product.k)),
-        math=problem.math,
+        atom=problem.atom,
         scale_block=scales.block if (scales := problem.block_scales) and not scales.are_ones else None,
         planned_for=problem.sizes,
         loop=candidate.loop.name,

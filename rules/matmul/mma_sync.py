@@ -95,22 +95,22 @@ class MmaSync:
         config, problem = candidate.config, candidate.problem
         assert isinstance(config, MmaSyncConfig)
         a, b = (operand.load.loader for operand in candidate.layout)
-        math = problem.math.uses_tensor_cores, problem.block_scales
-        plan = MmaSyncMatmul(a, b, work_tiles, epilogue, config.tile, config.stages, config.resident, *math)
+        arithmetic = problem.atom.uses_tensor_cores, problem.block_scales
+        plan = MmaSyncMatmul(a, b, work_tiles, epilogue, config.tile, config.stages, config.resident, *arithmetic)
         return emit_mma_sync(plan), Transfers(Transfer.by(a), Transfer.by(b), epilogue.width)
 
 
 def _configs(shape: GemmShape, target: Target, tiles: Sequence[MmaTile]) -> Iterator[Config]:
     """Every legal choice."""
-    accumulator_bytes = dtypes.size_of(shape.math.accumulator_type)
+    accumulator_bytes = dtypes.size_of(shape.atom.accumulator_type)
     own_tiles = PROMOTING_TILES if shape.scales else TENSOR_CORE_TILES
-    for tile in tiles or (own_tiles if shape.math.uses_tensor_cores else FMA_TILES):
+    for tile in tiles or (own_tiles if shape.atom.uses_tensor_cores else FMA_TILES):
         registers = _registers(shape, tile)
         if registers > _MOST_REGISTERS or tile.threads > target.threads_per_block:
             continue
         if not tiles and (tile.block_m >= 4 * max(shape.m, 32) or tile.block_n >= 4 * max(shape.n, 32)):
             continue
-        block_k = tile.k_bytes // shape.math.element_bytes
+        block_k = tile.k_bytes // shape.atom.element_bytes
         for stages in _stage_counts(shape, tile, max(ceil_div(shape.k, block_k), 1), target):
             shared = tile.shared_bytes(stages, accumulator_bytes)
             with_spare = min(int(registers) + _SPARE_REGISTERS, _MOST_REGISTERS)
@@ -120,7 +120,7 @@ def _configs(shape: GemmShape, target: Target, tiles: Sequence[MmaTile]) -> Iter
 
 def _least_seconds(shape: GemmShape, target: Target) -> float:
     """A floor under every choice's estimate."""
-    multiplying = 2 * shape.results * shape.k / shape.math.flops(target)
+    multiplying = 2 * shape.results * shape.k / shape.atom.flops(target)
     waiting = target.costs.memory_latency * 3 / target.clock_hz
     return target.costs.launch_seconds + max(multiplying, shape.memory_seconds(target), waiting)
 
@@ -131,14 +131,14 @@ def _copies(load: OperandLoad, outer: int, tile: MmaTile, element_bytes: int) ->
 
 
 def _registers(shape: GemmShape, tile: MmaTile) -> float:
-    accumulators = tile.warp_m * tile.warp_n * dtypes.size_of(shape.math.accumulator_type) // 128
+    accumulators = tile.warp_m * tile.warp_n * dtypes.size_of(shape.atom.accumulator_type) // 128
     if shape.scales:  # the totals, and the scales; ptxas keeps more of both alive when a k-tile has several blocks
-        overlap = 8 * (shape.scales.promotions(tile.k_bytes // shape.math.element_bytes) - 1)
+        overlap = 8 * (shape.scales.promotions(tile.k_bytes // shape.atom.element_bytes) - 1)
         accumulators += accumulators + shape.scales.registers(tile.warp_m, tile.warp_n) + overlap
-    fragments = (tile.warp_m + tile.warp_n) // 2 if shape.math.uses_tensor_cores else 2 * tile.warp_m + tile.warp_n
+    fragments = (tile.warp_m + tile.warp_n) // 2 if shape.atom.uses_tensor_cores else 2 * tile.warp_m + tile.warp_n
     sides = ((shape.a, tile.block_m), (shape.b, tile.block_n))
     cursors = sum(
-        load.registers * max(_copies(load, outer, tile, shape.math.element_bytes), 1) for load, outer in sides
+        load.registers * max(_copies(load, outer, tile, shape.atom.element_bytes), 1) for load, outer in sides
     )
     return accumulators + fragments + cursors + 24
 
@@ -148,16 +148,16 @@ def _stage_counts(shape: GemmShape, tile: MmaTile, k_tiles: int, target: Target)
     is_async = shape.a.loader.is_async or shape.b.loader.is_async
     wanted = (3, 4, 6) if is_async else (2,)
     counts = sorted({min(count, k_tiles + 1) if shape.k_is_known else count for count in wanted})
-    accumulator_bytes = dtypes.size_of(shape.math.accumulator_type)
+    accumulator_bytes = dtypes.size_of(shape.atom.accumulator_type)
     return [count for count in counts if tile.shared_bytes(count, accumulator_bytes) <= target.shared_per_block]
 
 
 def _k_tile_cost(shape: GemmShape, config: Config, target: Target) -> KTileCost:
-    tile, k, size = config.tile, config.block_k, shape.math.element_bytes
+    tile, k, size = config.tile, config.block_k, shape.atom.element_bytes
     multiplies = tile.block_m * tile.block_n * k
-    math = 2 * multiplies * target.sms * target.clock_hz / shape.math.flops(target)
+    math = 2 * multiplies * target.sms * target.clock_hz / shape.atom.flops(target)
     fragment_bytes = tile.warps * (tile.warp_m + tile.warp_n) * tile.k_bytes
-    if shape.math.uses_tensor_cores:
+    if shape.atom.uses_tensor_cores:
         instructions = multiplies * size / (16 * 8 * 32) + fragment_bytes / 512 * (13 if size == 4 else 1)
         shared = fragment_bytes / target.costs.shared_bytes_per_cycle
     else:

@@ -22,8 +22,8 @@ from lightsched.analysis.quant.quantised import find_quantised
 from lightsched.ir.dtypes import HALVES
 from lightsched.ir.expr import ONE, ZERO, Buffer, Expr, axis, ceil_div, const, if_then_else, less, load, slot
 from lightsched.ir.traverse import loads_in, postorder, replace
+from lightsched.rules.common.atoms import as_element
 from lightsched.rules.common.loads import Layout, Operand, choose_load
-from lightsched.rules.common.math import as_element
 from lightsched.target import Target
 from lightsched.target.atoms import MmaAtom
 
@@ -38,14 +38,14 @@ class _KOrder:
     channel: Expr | None  # the contraction's axis that comes last, if its lines are whole vectors
 
 
-def find_layouts(group: Group, product: Contraction, math: MmaAtom, target: Target) -> list[Layout]:
+def find_layouts(group: Group, product: Contraction, atom: MmaAtom, target: Target) -> list[Layout]:
     """Pairs of operands that agree on the order of the sum. The first needs no repack."""
     sides = [
-        _Side(group, product, math, target, "a", product.a, product.rows, math.a_type),
-        _Side(group, product, math, target, "b", product.b, product.columns, math.b_type),
+        _Side(group, product, atom, target, "a", product.a, product.rows, atom.a_type),
+        _Side(group, product, atom, target, "b", product.b, product.columns, atom.b_type),
     ]
     layouts = []
-    for k in _k_orders(product.k, [side.lowered for side in sides], VECTOR_BYTES // math.element_bytes):
+    for k in _k_orders(product.k, [side.lowered for side in sides], VECTOR_BYTES // atom.element_bytes):
         a, b = (side.operands(k) for side in sides)
         layouts += [(first, second) for first in a for second in b]
         if a[0].load.is_ideal and b[0].load.is_ideal:
@@ -87,7 +87,7 @@ def _below(index: Expr, limit: Expr) -> Expr:
 class _Side:
     group: Group
     product: Contraction
-    math: MmaAtom
+    atom: MmaAtom
     target: Target
     name: str
     value: Expr
@@ -121,7 +121,7 @@ class _Side:
     def _operand(self, value: Expr, k: _KOrder, repack: Region | None = None) -> Operand:
         matrix = Matrix(value, self.product.batch, self.outer, k.axes)
         is_constant = self.group.is_constant(repack.stores[0].value if repack else value)
-        return Operand(choose_load(matrix, self.math, self.target), self.lowered, repack, is_constant)
+        return Operand(choose_load(matrix, self.atom, self.target), self.lowered, repack, is_constant)
 
     def _scratch(self, shape: Sequence[Expr]) -> Buffer:
         # Repacks of a constant all stay in memory, so those for different sizes must not be one buffer.
@@ -134,7 +134,7 @@ class _Side:
         """The whole matrix, K-major. For a convolution's input that repeats each element once per tap."""
         lines = (*self.product.batch, *self.outer)
         # Lines start on a sector. The gap after one is neither written nor read.
-        pitch = _round_up(volume(k.axes), SECTOR_BYTES // self.math.element_bytes)
+        pitch = _round_up(volume(k.axes), SECTOR_BYTES // self.atom.element_bytes)
         buffer = self._scratch([*(line.extent for line in lines), pitch])
         offset = flatten([*lines, flatten(k.axes, [axis.extent for axis in k.axes])], buffer.shape)
         region = Region((*lines, *k.axes), (Store(buffer, offset, value),))

@@ -85,7 +85,7 @@ class Packed:
         return target.has("wgmma") if self.tile_type is PackedWgmmaTile else target.has("cp.async")
 
     def candidates(self, problem: GemmProblem, tiles: Sequence[PackedTile]) -> list[Candidate] | str:
-        if problem.math.element_bytes != 2 or problem.block_scales:
+        if problem.atom.element_bytes != 2 or problem.block_scales:
             return []
         found: list[Candidate] = []
         reason = ""
@@ -211,7 +211,7 @@ def _cycles(
     else:
         is_paired_anew = loads.packing.along_k and loads.packing.code.order[1] != 2
         issued += tile.block_m * (tile.warp_n / 16 + (2.5 if is_paired_anew else 0.5))
-        multiplied, flops = tile.block_m, shape.math.flops(target)
+        multiplied, flops = tile.block_m, shape.atom.flops(target)
         activation_reads = tile.block_n // tile.warp_n
     math = tile.sliced_k_groups * 2 * multiplied * tile.block_n * PACKED_K_TILE * target.sms * target.clock_hz / flops
     shared_bytes = tile.block_m * PACKED_K_TILE * 2 * (activation_reads + 1) + 2 * tile.weight_bytes(bits)

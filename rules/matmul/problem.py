@@ -18,10 +18,10 @@ from lightsched.ir.expr import ONE, ZERO, Expr, all_of, cast, const, slot
 from lightsched.kernels.gemm.epilogue import Resum, total_slot
 from lightsched.kernels.gemm.promotion import BlockScales
 from lightsched.plan import Launch
+from lightsched.rules.common.atoms import choose_atom, may_be_coarse
 from lightsched.rules.common.cost import GemmShape, bytes_read, ceil_div, repack_seconds
 from lightsched.rules.common.delegation import delegate, preparing
 from lightsched.rules.common.loads import Layout
-from lightsched.rules.common.math import choose_atom, may_be_coarse
 from lightsched.rules.fallback import Fallback
 from lightsched.rules.matmul.operands import find_layouts
 from lightsched.rules.matmul.rewrites.block_scales import block_scales, split_block_scales
@@ -40,7 +40,7 @@ class GemmProblem:
 
     group: Group
     product: Contraction
-    math: MmaAtom
+    atom: MmaAtom
     total: Expr  # the slot through which the stores read the sum
     stores: tuple[Store, ...]
     borders: tuple[Region, ...]
@@ -65,7 +65,7 @@ class GemmProblem:
         outputs = min(sum(dtypes.size_of(store.buffer.dtype) for store in self.stores), ceil_div(stored, batch * m * n))
         outputs += bytes_read([store.value for store in self.stores], sizes, batch * m * n) // (batch * m * n)
         flags = self.can_split, extents[3].op == "const"
-        numbers = batch, m, n, k, self.math, a, b, inputs, outputs, *flags, repack_seconds(layout, sizes, self.target)
+        numbers = batch, m, n, k, self.atom, a, b, inputs, outputs, *flags, repack_seconds(layout, sizes, self.target)
         return GemmShape(*numbers, row_groups=row_groups, scales=self.block_scales)
 
     def extents(self) -> tuple[int, ...]:

@@ -126,7 +126,7 @@ def _untiled_seconds(problem: GemmProblem) -> float:
     stage = problem.product.stage  # as written, without the zeros that a rewrite adds
     assert stage.reduction is not None
     terms = estimate(volume(stage.axes + stage.reduction.axes))
-    rate = min(target.costs.untiled_terms_per_cycle * target.sms * target.clock_hz, shape.math.flops(target) / 2)
+    rate = min(target.costs.untiled_terms_per_cycle * target.sms * target.clock_hz, shape.atom.flops(target) / 2)
     start = 2 * target.costs.launch_seconds + 6 * target.costs.memory_latency / target.clock_hz
     return start + target.costs.overlapped(terms / rate, shape.memory_seconds(target))
 

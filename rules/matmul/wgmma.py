@@ -55,8 +55,8 @@ class Wgmma:
 
     def candidates(self, problem: GemmProblem, tiles: Sequence[WgmmaTile]) -> list[Candidate] | str:
         target, (m, n, k) = problem.target, problem.extents()
-        if problem.math.by(self.name, target) is None:
-            return f"it takes operands of 8 and 16 bits, and this product is in {problem.math.a_type}"
+        if problem.atom.by(self.name, target) is None:
+            return f"it takes operands of 8 and 16 bits, and this product is in {problem.atom.a_type}"
         if target.threads_per_block < THREADS:
             return f"it needs {THREADS} threads in a block, and the target allows {target.threads_per_block}"
         if min(m, n) < _FEWEST_ROWS and not tiles:

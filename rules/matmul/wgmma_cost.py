@@ -75,7 +75,7 @@ def wgmma_config(
 ) -> WgmmaConfig | None:
     """The choices for a tile, if it fits. `copied` says whether cp.async, rather than TMA, loads A and B."""
     sides = zip((shape.a, shape.b), (tile.block_m, tile.block_n), copied, strict=True)
-    block_k = LINE_BYTES // shape.math.element_bytes
+    block_k = LINE_BYTES // shape.atom.element_bytes
     copies = [(load, outer * block_k // (128 * load.loader.width)) for load, outer, is_copied in sides if is_copied]
     cursors = sum(load.registers * count for load, count in copies)
     registers = max(ceil_div(int(cursors) + _LOOP_REGISTERS, 16) * 16 + 8 if copies else 0, LEAST_PRODUCER_REGISTERS)
@@ -118,18 +118,18 @@ def _divide_memory(shape: GemmShape, tile: WgmmaTile, target: Target) -> tuple[i
         for epilogue in _EPILOGUE_BYTES
         if tile.shared_bytes(stages, epilogue) <= target.shared_per_block
     ]
-    is_short = shape.k_is_known and shape.k * shape.math.element_bytes <= 2 * LINE_BYTES
+    is_short = shape.k_is_known and shape.k * shape.atom.element_bytes <= 2 * LINE_BYTES
     return max(options, key=lambda option: option[::-1] if is_short else option, default=None)
 
 
 def wgmma_timer(shape: GemmShape, config: WgmmaConfig, target: Target) -> Timer:
     tile, costs, k_tiles = config.tile, target.costs, ceil_div(shape.k, config.block_k)
     rows, columns = min(tile.block_m, shape.m), min(tile.block_n, shape.n)
-    line_bytes = min(LINE_BYTES, shape.math.element_bytes * shape.k)
+    line_bytes = min(LINE_BYTES, shape.atom.element_bytes * shape.k)
 
     # One k-tile of one block, in cycles. Each wgmma reads its 64 rows of A and the whole of B.
     operations = 2 * tile.block_m * tile.block_n * config.block_k
-    atom = shape.math.by("wgmma", target)
+    atom = shape.atom.by("wgmma", target)
     assert atom is not None
     math = operations * target.sms * target.clock_hz / atom.flops(target)
     passes = shape.scales.promotions(config.block_k) * (1 + (shape.scales.span == 1)) if shape.scales else 0

@@ -90,7 +90,7 @@ def working_launches(schedule):
 
 
 def tensor_core_products(schedule):
-    return sum(gemm.math.uses_tensor_cores for gemm in choices_of(schedule, Gemm))
+    return sum(gemm.atom.uses_tensor_cores for gemm in choices_of(schedule, Gemm))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_llama_layer_keeps_every_product_on_tensor_cores(harness):
     model, x = LlamaLayer().eval().bfloat16(), torch.randn(2, 19, 32, dtype=torch.bfloat16)
     (schedule,) = schedules(harness.check(model, x), x)
     assert tensor_core_products(schedule) == 4  # Q, K and V are one, and so are gate and up
-    assert [each.math.name for each in choices_of(schedule, AttentionChoices)] == ["bfloat16"]
+    assert [each.atom.name for each in choices_of(schedule, AttentionChoices)] == ["bfloat16"]
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

@@ -55,7 +55,7 @@ def test_every_convolution_of_resnet50_is_fused_on_tensor_cores(harness, layout,
     working = [launch for launch in schedule.report() if has(launch, "convolution")]
     launches = list({next(s for s in launch["stages"] if "convolution" in s): launch for launch in working}.values())
     assert len(launches) == 53 and {launch["rule"] for launch in working} == {"Matmul"}
-    assert {gemm.math.name for gemm in choices_of(schedule, Gemm)} == {"float16"}
+    assert {gemm.atom.name for gemm in choices_of(schedule, Gemm)} == {"float16"}
     for word, count in [("batch_norm", 53), ("relu", 49), ("add", 16)]:
         assert sum(has(launch, word) for launch in launches) == count
 

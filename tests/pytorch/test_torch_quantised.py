@@ -106,7 +106,7 @@ def test_each_format_matches_eager(harness, name, rows, target):
         lambda *x: function(*x), *inputs, compiled=harness.compile(lambda *x: function(*x), target=target)
     )
     (schedule,) = schedules(compiled, *inputs)
-    assert "GEMV" in rules_of(schedule) if rows == 1 else choices_of(schedule, Gemm)[0].math.uses_tensor_cores
+    assert "GEMV" in rules_of(schedule) if rows == 1 else choices_of(schedule, Gemm)[0].atom.uses_tensor_cores
 
 
 def test_scaled_mm_takes_fp8_tensor_cores_even_for_a_float32_result(harness):
@@ -118,4 +118,4 @@ def test_scaled_mm_takes_fp8_tensor_cores_even_for_a_float32_result(harness):
 
     inputs = *(torch.randint(-3, 4, (rows, K)).to(FP8) for rows in (48, 64)), torch.tensor(0.5)
     compiled = harness.check(product, *inputs, compiled=harness.compile(product, target="sm_89"))
-    assert choices_of(schedules(compiled, *inputs)[0], Gemm)[0].math.name == "fp8"
+    assert choices_of(schedules(compiled, *inputs)[0], Gemm)[0].atom.name == "fp8"

@@ -141,4 +141,4 @@ def test_a_rule_that_declines_changes_no_kernel_at_any_place(case):
 def test_a_grouped_product_stays_on_tensor_cores_without_combining(gpu):
     rules = [ls.rules.Matmul(combine=False), *ls.rules.DEFAULT_RULES[2:]]
     gemms = choices_of(ls.apply_default_schedule(te.function(grouped()), gpu, rules=rules), Gemm)
-    assert [gemm.is_grouped and gemm.math.uses_tensor_cores for gemm in gemms] == [True, True]
+    assert [gemm.is_grouped and gemm.atom.uses_tensor_cores for gemm in gemms] == [True, True]

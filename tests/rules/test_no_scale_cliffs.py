@@ -26,7 +26,7 @@ def scaled_product(block, span=1, size=3072):
 @pytest.mark.parametrize("block", [16, 32, slow(48), 64, 96, slow(128), 256])
 def test_every_block_stays_on_tensor_cores(block, target):
     gemm = gemm_of(ls.apply_default_schedule(scaled_product(block), target))
-    assert gemm.math.name == ("fp8" if block % 32 == 0 and target != "sm_80" else "float16")
+    assert gemm.atom.name == ("fp8" if block % 32 == 0 and target != "sm_80" else "float16")
     assert gemm.scale_block == min(block & -block, 128) and (gemm.loop == "wgmma") == (target == "sm_90a")
 
 
@@ -41,4 +41,4 @@ def test_short_blocks_spill_nothing(block, span, target):
 
 @pytest.mark.parametrize("seed", [*range(6), *map(slow, range(6, 80))])
 def test_random_blocks_are_exact(seed, device):
-    assert random_block_scales.check(seed, device).math.uses_tensor_cores
+    assert random_block_scales.check(seed, device).atom.uses_tensor_cores

@@ -43,7 +43,7 @@ def test_each_addend_of_a_complex_product_gets_tensor_cores(device):
     k = te.reduce_axis(24)
     real = te.compute((20, 16), lambda i, j: te.sum(a[i, k] * c[k, j] - b[i, k] * d[k, j], k, init=a[i, j]))
     schedule = assert_exact(te.function([a, b, c, d, real]), device)
-    assert [gemm.math.name for gemm in choices_of(schedule, Gemm)] == ["float16", "float16"]
+    assert [gemm.atom.name for gemm in choices_of(schedule, Gemm)] == ["float16", "float16"]
 
 
 def test_a_convolution_to_one_channel_reads_along_its_channels():

@@ -17,7 +17,7 @@ from lightsched.analysis.match.contraction import Contraction, factors_of
 from lightsched.analysis.match.operands import Matrix
 from lightsched.ir.expr import Expr, axis, binary, cast, ceil_div, const
 from lightsched.kernels.gemm.promotion import BlockScales
-from lightsched.rules.common.math import choose_atom, narrow_atom
+from lightsched.rules.common.atoms import choose_atom, narrow_atom
 from lightsched.target import Target
 
 _MOST_FACTORS = 6

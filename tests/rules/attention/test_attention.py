@@ -135,8 +135,8 @@ def test_its_error_is_no_more_than_the_unfused_forms(dtype, target, head, device
 
 def test_float32_takes_tensor_cores_only_with_tf32(device):
     module = attention(shapes(20, 70, 24), "float32", is_causal=True)
-    assert attention_of(ls.apply_default_schedule(module, "sm_80")).math.name == "fma"
-    assert attention_of(assert_matches_reference(module, device, "sm_80", tf32=True)).math.name == "tf32"
+    assert attention_of(ls.apply_default_schedule(module, "sm_80")).atom.name == "fma"
+    assert attention_of(assert_matches_reference(module, device, "sm_80", tf32=True)).atom.name == "tf32"
 
 
 def test_scores_of_any_size_and_rows_that_see_nothing(device):

@@ -37,7 +37,7 @@ def test_an_atom_is_what_its_kernel_issues(atom):
     module = te.function([x, w, ops.dense(x.astype(atom.accumulator_type), w.astype(atom.accumulator_type))])
     rules = [ls.rules.Matmul(_tiles=(TILES[atom.instruction],), split_k=False)]
     schedule = ls.apply_default_schedule(module, OLDEST[atom.needs], rules=rules, tf32=True)
-    assert gemm_of(schedule).math.by(atom.instruction, schedule.target) == atom
+    assert gemm_of(schedule).atom.by(atom.instruction, schedule.target) == atom
     a, b = ("tf32" if atom.name == "tf32" else PTX_TYPES[each] for each in (atom.a_type, atom.b_type))
     pattern = rf"{atom.instruction}\S*k{atom.k}(\.row\.col)?\.{PTX_TYPES[atom.accumulator_type]}\.{a}\.{b}\b"
     assert any(re.search(pattern, each.ptx) for each in compile_schedule(schedule).values())

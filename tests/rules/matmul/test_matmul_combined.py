@@ -72,7 +72,7 @@ def experts(rows, groups, width, depth):
 @pytest.mark.parametrize(("rows", "groups"), [(16, 8), (8192, 8), (32768, 128)])
 def test_a_grouped_product_runs_on_tensor_cores(rows, groups, gpu):
     schedule = ls.apply_default_schedule(experts(rows, groups, 1536, 2048), gpu)
-    assert gemm_of(schedule).is_grouped and gemm_of(schedule).math.uses_tensor_cores
+    assert gemm_of(schedule).is_grouped and gemm_of(schedule).atom.uses_tensor_cores
     assert set(rules_of(schedule)) == {"Matmul"}
 
 

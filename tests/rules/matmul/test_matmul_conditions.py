@@ -50,7 +50,7 @@ def with_infinities(module):
 def test_skipped_infinities_leave_no_trace(device, name, as_branch):
     module = conditioned(CONDITIONS[name], as_branch=as_branch)
     schedule = assert_exact(module, device, inputs=with_infinities(module))
-    assert name == "never" or gemm_of(schedule).math.name == "float16"
+    assert name == "never" or gemm_of(schedule).atom.name == "float16"
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])

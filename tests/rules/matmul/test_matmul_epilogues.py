@@ -65,7 +65,7 @@ def test_a_consumer_that_cannot_be_inlined_is_cut_off_and_named(kind, device):
     product, rest = schedule.report()
     assert (product["rule"], product["stages"]) == ("Matmul", ["matmul", "relu"])
     assert (rest["rule"], rest["stages"][0]) == ("Fallback", "culprit")
-    assert gemm_of(schedule).math.uses_tensor_cores
+    assert gemm_of(schedule).atom.uses_tensor_cores
     for launch in (product, rest):
         assert launch["declined"][0]["rule"] == "Matmul" and "'culprit'" in launch["declined"][0]["reason"]
 

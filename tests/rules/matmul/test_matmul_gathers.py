@@ -46,7 +46,7 @@ def test_a_symbolic_batch_of_long_sums_is_split_while_it_is_small(device):
 def test_a_divisor_in_every_term_keeps_the_tensor_cores(device):
     a, k = te.placeholder((20, 32), "float16", "a"), te.reduce_axis(32)
     gram = te.compute((20, 20), lambda i, j: te.sum(a[i, k].astype("float32") * a[j, k] / 32, k))
-    assert gemm_of(assert_exact(te.function([a, gram]), device)).math.uses_tensor_cores
+    assert gemm_of(assert_exact(te.function([a, gram]), device)).atom.uses_tensor_cores
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])

@@ -35,7 +35,7 @@ def test_an_infinity_stays_in_its_group(groups, device):
 def test_integers_with_zero_points(device):
     module = grouped((2, 9, 9, 56), 7, "uint8", lambda operand: operand.astype("int32") - 120)
     gemm = gemm_of(assert_exact(module, device, free_launches(sms=2)))
-    assert gemm.math.uses_tensor_cores and not gemm.resums
+    assert gemm.atom.uses_tensor_cores and not gemm.resums
 
 
 def test_a_transposed_convolution(device):

@@ -86,7 +86,7 @@ RESNET_50 = [(56, 64, 64, 1, 1)] + [
 def test_every_resnet_convolution_gets_tensor_cores(layers, dtype, layout):
     for layer in STEM + layers:
         schedule = ls.apply_default_schedule(conv(*layer, layout=layout, dtype=dtype), "sm_80")
-        assert gemm_of(schedule).math.name == dtype, layer
+        assert gemm_of(schedule).atom.name == dtype, layer
 
 
 def test_a_long_sum_over_few_results_is_split_over_the_gpu():
@@ -96,7 +96,7 @@ def test_a_long_sum_over_few_results_is_split_over_the_gpu():
 
 @pytest.mark.parametrize("shape", [(2, 4096, 4096), (64, 4096, 4096), (8192, 8192, 16), (8192, 8, 4096)])
 def test_thin_products_keep_tensor_cores(shape):
-    assert gemm_of(ls.apply_default_schedule(gemm(*shape), "sm_80")).math.uses_tensor_cores
+    assert gemm_of(ls.apply_default_schedule(gemm(*shape), "sm_80")).atom.uses_tensor_cores
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"])

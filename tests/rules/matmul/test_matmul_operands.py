@@ -41,8 +41,8 @@ def product(rows, columns, depth, dtype="float16", out_dtype="float32", other=No
     ],
 )
 def test_the_unit_follows_from_the_types(dtype, other, out_dtype, target, unit, device):
-    math = gemm_of(assert_exact(product(19, 35, 45, dtype, out_dtype, other), device, target)).math
-    assert ((math.name, "tensor cores") if math.uses_tensor_cores else (math.accumulator_type, "FMA")) == unit
+    atom = gemm_of(assert_exact(product(19, 35, 45, dtype, out_dtype, other), device, target)).atom
+    assert ((atom.name, "tensor cores") if atom.uses_tensor_cores else (atom.accumulator_type, "FMA")) == unit
 
 
 def test_float32_keeps_its_digits_unless_tf32_is_asked_for(device):
@@ -103,7 +103,7 @@ def test_factors_that_do_not_vary_along_the_sum_leave_the_tensor_cores_alone(dev
     out = te.compute(
         (20, 28), lambda i, j: te.sum(-(a[i, k].astype("float32") * 0.5 * (b[j, k] * scale[j])), k, init=3)
     )
-    assert gemm_of(assert_exact(te.function([a, b, scale, out]), device)).math.name == "float16"
+    assert gemm_of(assert_exact(te.function([a, b, scale, out]), device)).atom.name == "float16"
 
 
 def test_two_products_in_one_block_get_the_rule(device):
@@ -135,7 +135,7 @@ def convolution(channels, dtype="float16", before=lambda x: x, out_dtype="float3
 @pytest.mark.parametrize("channels", [6, 32])
 def test_convolutions(kind, channels, device):
     schedule = assert_exact(convolution(channels, **CONVOLUTIONS[kind]), device, free_launches(sms=1))
-    assert set(rules_of(schedule)) == {"Matmul"} and gemm_of(schedule).math.name == "float16"
+    assert set(rules_of(schedule)) == {"Matmul"} and gemm_of(schedule).atom.name == "float16"
     if channels == 32:
         assert "registers" not in units_of(gemm_of(schedule))
         assert ("repack" in labels_of(schedule)) == kind.startswith("NCHW")
@@ -164,7 +164,7 @@ def test_zero_points_keep_the_tensor_cores(device):
 
     sums = te.compute((30, 40), lambda i, j: te.sum(term(i, j), k))
     requantised = ops.clip(sums // 1024 + 5, -128, 127).astype("int8")
-    assert gemm_of(assert_exact(te.function([a, b, zeros, sums, requantised]), device)).math.name == "int8"
+    assert gemm_of(assert_exact(te.function([a, b, zeros, sums, requantised]), device)).atom.name == "int8"
 
 
 @pytest.mark.parametrize("kind", ["NHWC", "NCHW"])
@@ -172,7 +172,7 @@ def test_a_padded_convolution_with_a_zero_point(kind, device):
     x = te.placeholder((1, 16, 16, 16), "uint8", "x")
     w = te.placeholder((3, 3, 16, 24) if kind == "NHWC" else (24, 16, 3, 3), "int8", "w")
     out = ops.conv2d(x.astype("int32") - 7, w.astype("int32"), **CONVOLUTIONS[kind])
-    assert gemm_of(assert_exact(te.function([x, w, out]), device, free_launches(sms=1))).math.name == "int8"
+    assert gemm_of(assert_exact(te.function([x, w, out]), device, free_launches(sms=1))).atom.name == "int8"
 
 
 def test_four_bit_weights_are_unpacked_in_the_loader(device):
@@ -180,7 +180,7 @@ def test_four_bit_weights_are_unpacked_in_the_loader(device):
     scale = te.placeholder((72, 8), "float16", "scale")
     out = ops.dense(x, ops.dequantize_packed(packed, scale), out_dtype="float32")
     schedule = assert_exact(te.function([x, packed, scale, out]), device)
-    assert labels_of(schedule) == ["matmul"] and gemm_of(schedule).math.name == "float16"
+    assert labels_of(schedule) == ["matmul"] and gemm_of(schedule).atom.name == "float16"
 
 
 def test_a_symbolic_row_count_picks_its_kernel_at_launch(device):
@@ -204,4 +204,4 @@ def test_every_size_symbolic(target, device):
 
 def test_a_batch_of_short_products_with_two_rows_keeps_its_tensor_cores(device):
     a, b = te.placeholder((8, 2, 16), "float16", "a"), te.placeholder((8, 16, 64), "float16", "b")
-    assert gemm_of(assert_exact(te.function([a, b, a @ b]), device)).math.name == "float16"
+    assert gemm_of(assert_exact(te.function([a, b, a @ b]), device)).atom.name == "float16"

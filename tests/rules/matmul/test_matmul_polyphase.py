@@ -38,7 +38,7 @@ def transposed(data, weight, dtype="float16", **options):
 def test_only_the_taps_that_meet_an_input_are_summed(device, data, weight, options, shape):
     schedule = assert_exact(transposed(data, weight, **options), device)
     assert set(rules_of(schedule)) == {"Matmul"}
-    assert shape_of(gemm_of(schedule)) == shape and gemm_of(schedule).math.name == "float16"
+    assert shape_of(gemm_of(schedule)) == shape and gemm_of(schedule).atom.name == "float16"
     assert "relu" in schedule.report()[-1]["stages"]
 
 
@@ -84,7 +84,7 @@ def test_integers_need_no_search_for_infinities(device):
 def test_symbolic_length(device):
     module = transposed((2, te.var("n"), 16), (16, 4, 8), stride=2, padding=1, layout="NWC")
     schedule = assert_exact(module, device, dims=[{"n": n} for n in (0, 1, 7, 70)])
-    assert shape_of(gemm_of(schedule))[-2:] == (16, 32) and gemm_of(schedule).math.name == "float16"
+    assert shape_of(gemm_of(schedule))[-2:] == (16, 32) and gemm_of(schedule).atom.name == "float16"
 
 
 def test_wgmma(device):
@@ -103,4 +103,4 @@ def test_written_by_hand_with_unflipped_weights(device, stride):
         return te.sum(x[at // stride, c] * w[r, c, o], [r, c], where=(at % stride == 0) & (at >= 0) & (at < 9 * stride))
 
     schedule = assert_exact(te.function([x, w, te.compute((8 * stride + 4, 8), element)]), device)
-    assert shape_of(gemm_of(schedule))[-2:] == (8 * stride, 96 // stride) and gemm_of(schedule).math.name == "float16"
+    assert shape_of(gemm_of(schedule))[-2:] == (8 * stride, 96 // stride) and gemm_of(schedule).atom.name == "float16"

@@ -42,7 +42,7 @@ def test_16_bit_tiles(tile, turn, device):
     # The two turns give each operand of each tile both majors.
     layout = tuple(flipped != bool(turn) for flipped in LAYOUTS[TENSOR_CORE_TILES.index(tile) % 4])
     dtype = ("float16", "bfloat16")[turn]
-    assert check_tile(tile, ragged_product(tile, dtype, "float32", layout, 2), device).math.name == dtype
+    assert check_tile(tile, ragged_product(tile, dtype, "float32", layout, 2), device).atom.name == dtype
 
 
 @pytest.mark.parametrize("tile", TENSOR_CORE_TILES, ids=tile_id)
@@ -50,15 +50,15 @@ def test_8_and_32_bit_tiles(tile, device):
     """These share the 16-bit tiles' layouts byte for byte, so each tile runs one of the two."""
     if TENSOR_CORE_TILES.index(tile) % 3 == 2:
         module = ragged_product(tile, "float32", "float32", (False, True), 4)
-        assert check_tile(tile, module, device, tf32=True).math.name == "tf32"
+        assert check_tile(tile, module, device, tf32=True).atom.name == "tf32"
     else:
-        assert check_tile(tile, ragged_product(tile, "int8", "int32", (False, True), 1), device).math.name == "int8"
+        assert check_tile(tile, ragged_product(tile, "int8", "int32", (False, True), 1), device).atom.name == "int8"
 
 
 @pytest.mark.parametrize("tile", FMA_TILES, ids=tile_id)
 def test_fma_tiles(tile, device):
     layout = LAYOUTS[FMA_TILES.index(tile) % 4]
-    assert check_tile(tile, ragged_product(tile, "float32", "float32", layout, 4), device).math.name == "fma"
+    assert check_tile(tile, ragged_product(tile, "float32", "float32", layout, 4), device).atom.name == "fma"
 
 
 @pytest.mark.parametrize(
@@ -67,4 +67,4 @@ def test_fma_tiles(tile, device):
 def test_turing_has_tensor_cores_without_cp_async(dtype, accumulator_type, size, device):
     tile = next(tile for tile in TENSOR_CORE_TILES if (tile.block_m, tile.block_n) == (64, 64))
     gemm = check_tile(tile, ragged_product(tile, dtype, accumulator_type, (False, size == 1), size), device, "sm_75")
-    assert gemm.math.uses_tensor_cores and "cp.async" not in units_of(gemm)
+    assert gemm.atom.uses_tensor_cores and "cp.async" not in units_of(gemm)

@@ -81,7 +81,7 @@ def test_a_long_fp8_sum_does_not_drift(target, device):
     inputs = {each.name: np.full(each.shape, 1.125, each.dtype) for each in (x, w)}
     module = te.function([x, w, ops.dense(x, w, out_dtype="float32")])
     schedule = assert_exact(module, device, target, inputs=inputs, rules=[ls.rules.Matmul(split_k=False)], tf32=True)
-    assert (gemm_of(schedule).math.name == "fp8") == (target not in ("sm_80", "sm_75"))
+    assert (gemm_of(schedule).atom.name == "fp8") == (target not in ("sm_80", "sm_75"))
 
 
 @pytest.mark.parametrize("producer", [ops.rms_norm, lambda x: ops.dense(x, x)], ids=["norm", "product"])
@@ -94,12 +94,12 @@ def test_a_quantising_cast_fuses_into_the_launch_before_it(producer, device):
 
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 60))])
 def test_activations_quantised_in_the_call_reach_the_tensor_cores_as_codes(seed, device):
-    assert random_quantised.check_dynamic(seed, device).math.uses_tensor_cores
+    assert random_quantised.check_dynamic(seed, device).atom.uses_tensor_cores
 
 
 @pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 40))])
 def test_a_float32_product_of_fp8_values_has_all_its_bits(seed, device):
-    assert random_quantised.check_wide(seed, device).math.name == "float16"
+    assert random_quantised.check_wide(seed, device).atom.name == "float16"
 
 
 @pytest.mark.parametrize("target", ["sm_89", "sm_90a"])
@@ -120,4 +120,4 @@ def test_a_float32_product_of_fp8_values_has_all_its_bits(seed, device):
 def test_fp8_tensor_cores_make_only_what_is_rounded_to_16_bits_or_fewer(results, math, target):
     x, w = te.placeholder((256, 256), FP8, "x"), te.placeholder((256, 256), FP8, "w")
     module = te.function([x, w, *results(ops.dense(x, w, out_dtype="float32"))])
-    assert gemm_of(ls.apply_default_schedule(module, target)).math.name == math
+    assert gemm_of(ls.apply_default_schedule(module, target)).atom.name == math

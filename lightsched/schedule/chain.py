@@ -110,16 +110,27 @@ class Chain:
             for sizes, planned in zip(verdicts, (fused, apart), strict=True):
                 yield from (each._replace(plan=only_at(sizes, each.plan)) for each in planned if sizes is not FALSE)
 
-    def _fused(self, group: Group, place: int, fusion: Fusion, declined: Declines) -> list[Planned] | Declines:
-        """The fusion's plan and the chain's for any consumers that are cut off; or why there is none."""
+    def _fused(self, group: Group, place: int, fusion: Fusion, given: Declines) -> list[Planned] | Declines:
+        """The fusion's plan and the chain's for any producers and consumers that are cut off; or why there is none."""
         if fusion.plan is None:
-            return list(self._plans([group], declined))
+            return list(self._plans([group], given))
+        declined = given
         cuts: dict[Stage | None, Declines] = {}
+        operands: list[Buffer] = []  # that are cut off in front
         for part in fusion.replaces:  # the rules ahead keep their say
             while isinstance(answer := self._ask(self.rules[:place], part), _Declined) and answer.halves:
-                cuts[answer.stage], part = answer.declined[-1:], answer.halves[0]
+                first, second = answer.halves
+                if second.reductions and not first.reductions:
+                    operands, part, declined = [*operands, *first.outputs], second, declined + answer.declined[-1:]
+                else:
+                    cuts[answer.stage], part = answer.declined[-1:], first
             if isinstance(answer, Planned):
-                return declined
+                return given
+        before = Group.computing(operands, group.stages)
+        if before.reductions or before.patches or not before.definitions.keys() >= {*operands}:
+            return given
+        if operands:
+            group = Group.computing((each for each in group.outputs if each not in operands), group.stages, operands)
         rest: list[Planned] = []
         while True:
             if stage := next((stage for stage in group.stages if stage in cuts), None):
@@ -127,7 +138,7 @@ class Chain:
             else:
                 answer = self._ask([fusion.plan], group, declined, name_of(self.rules[place]))
             if isinstance(answer, Planned):
-                return [answer, *rest]
+                return [*self._plans([before] if operands else [], given), answer, *rest]
             if not answer.halves or answer.halves[0].reductions != group.reductions:
                 return answer.declined
             group, declined = answer.halves[0], answer.declined

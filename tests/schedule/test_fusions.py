@@ -67,6 +67,30 @@ def test_a_cut_by_a_rule_ahead_leaves_the_rest_of_a_fusion(device):
     assert rules_of(schedule) == ["Matmul", "Fallback"] and choices_of(schedule, Gemm)[0].is_grouped
 
 
+def no_prologue(group, target):
+    return Decline("operands are stored first", group.reductions[0] if group.reductions else None)
+
+
+@pytest.mark.parametrize("is_returned", [False, True])
+@pytest.mark.parametrize("ahead", [[no_prologue], [no_epilogue, no_prologue], [no_prologue, no_epilogue]])
+def test_a_cut_before_a_grouped_product_leaves_it_on_tensor_cores(ahead, is_returned, device):
+    x, w, ends = half(64, 64), half(4, 64, 64, name="w"), te.placeholder((4,), "int32", "ends")
+    operand = ops.relu(x, name="operand")
+    module = te.function([x, w, ends, *[operand] * is_returned, ops.relu(ops.grouped_mm(operand, w, ends))])
+    schedule = assert_exact(module, device, rules=[*ahead, *DEFAULT_RULES])
+    (gemm,) = choices_of(schedule, Gemm)
+    assert gemm.is_grouped and gemm.atom.uses_tensor_cores
+    assert rules_of(schedule) == ["Fallback", "Matmul", "Fallback"][: 1 + len(ahead)]
+    assert schedule.report()[0]["stages"] == ["operand"]
+
+
+def test_an_operand_that_is_cut_off_two_products_is_stored_once(device):
+    x, w, v = half(8, 64), half(32, 64, name="w"), half(32, 64, name="v")
+    operand = ops.relu(x)
+    module = te.function([x, w, v, ops.dense(operand, w), ops.dense(operand, v)])
+    assert rules_of(assert_exact(module, device, rules=[no_prologue, *DEFAULT_RULES])) == ["Fallback", "Matmul"]
+
+
 def test_attention_is_fused_behind_another_rule_that_fuses():
     q, k, v = (half(1, 2, 64, 64, name=name) for name in "qkv")
     module = te.function([q, k, v, ops.attention(q, k, v)])

@@ -98,10 +98,17 @@ class Case:
         )()
         return binary(pick("lt", "le", "le", "lt", "eq", "ne"), *sides[:: pick(1, -1)])
 
+    def timestamps(self):
+        """Two large numbers, of which only the difference is small."""
+        epoch = self.pick(-1, 1, 1) * 2 ** self.rng.randint(30, 62)
+        start, now = (self.data("int64", lambda: epoch + self.rng.randint(0, 9), at) for at in (None, ROW))
+        return binary(self.pick("lt", "le"), *(start + cast(KEY, "int64"), now)[:: self.pick(1, -1)])
+
     def condition(self):
         pick = self.pick
         return pick(
             *[self.comparison] * 8,
+            self.timestamps,
             lambda: unary("not", self.condition()),
             lambda: binary(pick("and", "and", "or"), self.condition(), self.condition()),
             lambda: binary(pick("eq", "ne"), cast(self.condition(), "int32"), pick(0, 1, 2)),

@@ -45,7 +45,7 @@ struct SwizzledTile {
   static constexpr bool K_MAJOR = K_MAJOR_;
   static constexpr int LINES = K_MAJOR ? OUTER : BLOCK_K, LINE_LENGTH = K_MAJOR ? BLOCK_K : OUTER;
   static constexpr int BYTES = OUTER * 128;
-  static_assert(K_MAJOR || sizeof(T) == 2, "wgmma transposes 16-bit elements only");
+  static_assert(K_MAJOR || sizeof(T) == 2, "tensor cores transpose 16-bit elements only");
 
   LS_DEVICE static constexpr u32 offset(u32 line, u32 position) {
     return (position / BLOCK_K * LINES + line) * 128 + (position % BLOCK_K * u32(sizeof(T)) ^ line % 8 * 16);

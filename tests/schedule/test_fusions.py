@@ -154,3 +154,27 @@ def test_random_fusions_keep_the_values(seed, device):
                 yield Fusion(graph.merged(parts), parts, draw.choice([never, Fallback()]))
 
     assert_matches_reference(Graph(seed).build(), device, rules=proposing(hook))
+
+
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 30))])
+def test_random_cuts_by_a_rule_ahead_keep_the_values(seed, device):
+    draw = random.Random(seed)
+
+    def maybe(value):
+        return draw.choice([value, ops.relu(value), value + 1, ops.relu(value) - 1])
+
+    x, ends = half(24, 32), te.placeholder((3,), "int32", "ends")
+    is_grouped, operand = draw.random() < 0.5, maybe(x)
+    weights = [half(*[3] * is_grouped, 32, 32, name=name) for name in "wv"]
+    first, second = (
+        maybe(ops.grouped_mm(maybe(operand), w, ends) if is_grouped else maybe(operand) @ maybe(w)) for w in weights
+    )
+    kept = [each for each in (operand, first) if each is not x and draw.random() < 0.5]
+    module = te.function([x, ends, *weights, *kept, first + second])
+    marked = {stage.name for stage in module.function().stages if draw.random() < 0.4}
+
+    def cutting(group, target):
+        stages = [stage for stage in group.stages if stage.name in marked]
+        return Decline("cut", draw.choice(stages) if stages else None)
+
+    assert_exact(module, device, rules=[cutting, *DEFAULT_RULES])

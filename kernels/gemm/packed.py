@@ -118,11 +118,11 @@ def emit_packed(plan: PackedMatmul) -> Launch:
     if work_tiles.has_whole_tiles:
         add_epilogue(problem, plan.epilogue, plan.a, plan.b)
 
-    math, header = (
+    mma, header = (
         ("PackedWgmma", "gemm/packed_wgmma.cuh") if tile.uses_wgmma else ("PackedMmaSync", "gemm/packed_mma_sync.cuh")
     )
     statements, blocks = one_block_each(
-        problem, work_tiles, plan.epilogue, tile.threads, f"packed_matmul<{math}>(problem);"
+        problem, work_tiles, plan.epilogue, tile.threads, f"packed_matmul<{mma}>(problem);"
     )
     return problem.launch(
         statements,

@@ -81,7 +81,7 @@ LS_DEVICE void attention(const Problem& problem) {
   // With few rows, as in decoding, the warps that have none only help to load.
   const int warp = threadIdx.x / 32, first_row = warp * Problem::WARP_M % Problem::BLOCK_M;
   const bool has_rows = THREADS / 32 * Problem::WARP_M == Problem::BLOCK_M || warp < Problem::BLOCK_M / Problem::WARP_M;
-  Warp<Problem> math(q_tile, first_row);
+  Warp<Problem> mma(q_tile, first_row);
   Softmax softmax[MMA_TILES];
   typename Tiles::Acc acc = {};
 
@@ -90,7 +90,7 @@ LS_DEVICE void attention(const Problem& problem) {
     typename Tiles::Scores weights = {};
     v.request(problem, v_tile, kv_tile, true);
     commit_copies();
-    if (has_rows) math.multiply_keys(weights, k_tile);
+    if (has_rows) mma.multiply_keys(weights, k_tile);
     v.end(problem, v_tile, kv_tile, true);
     wait_copies<0>();
     __syncthreads();
@@ -106,7 +106,7 @@ LS_DEVICE void attention(const Problem& problem) {
         softmax[i].weigh(problem, work, first_row + 16 * i, kv_tile, weights[i]);
         softmax[i].rescale(acc[i]);
       }
-      math.multiply_values(acc, weights, v_tile);
+      mma.multiply_values(acc, weights, v_tile);
     }
     k.end(problem, k_tile, kv_tile + 1, kv_tile + 1 < work.end_kv_tile);
     wait_copies<0>();

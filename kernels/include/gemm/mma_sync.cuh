@@ -26,8 +26,8 @@ LS_DEVICE void matmul(const Problem& problem) {
   constexpr int WARP_M = Problem::WARP_M, WARP_N = Problem::WARP_N;
   constexpr int WARPS_ACROSS = TileB::OUTER / WARP_N, THREADS = 32 * WARPS_ACROSS * TileA::OUTER / WARP_M;
   constexpr int STAGES = Problem::STAGES, STAGE_BYTES = TileA::BYTES + TileB::BYTES;
-  using Math = Warp<Accumulator, TileA, TileB, WARP_M, WARP_N>;
-  constexpr int K_BLOCKS = Math::K_BLOCKS;
+  using Mma = Warp<Accumulator, TileA, TileB, WARP_M, WARP_N>;
+  constexpr int K_BLOCKS = Mma::K_BLOCKS;
   static_assert(K_BLOCKS % 2 == 0, "the two sets of fragments alternate");
 
   const auto work = WorkTile<Problem>::of(problem, blockIdx.x);
@@ -52,8 +52,8 @@ LS_DEVICE void matmul(const Problem& problem) {
 
   const u32 warp = threadIdx.x / 32;
   const u32 warp_row = warp / WARPS_ACROSS * WARP_M, warp_column = warp % WARPS_ACROSS * WARP_N;
-  Math math(warp_row, warp_column);
-  typename Math::Fragments fragments[2];
+  Mma mma(warp_row, warp_column);
+  typename Mma::Fragments fragments[2];
   Promotion<Problem, WARP_M / 16, 16, WARP_N> promotion;
 
   // Asynchronous loads fill the stages past the end with zeros, so reading ahead needs no test.
@@ -62,7 +62,7 @@ LS_DEVICE void matmul(const Problem& problem) {
   wait_copies<STAGES - 2>();
   __syncthreads();
   if (ALWAYS_FILLED || first_k_tile < end_k_tile) {
-    math.load(fragments[0], shared_memory, shared_memory + TileA::BYTES, 0);
+    mma.load(fragments[0], shared_memory, shared_memory + TileA::BYTES, 0);
   }
 
 #pragma unroll 1
@@ -91,19 +91,19 @@ LS_DEVICE void matmul(const Problem& problem) {
       }
       if (!is_last || ALWAYS_FILLED || k_tile + 1 < end_k_tile) {
         const u8* const tiles = shared_memory + reading;
-        math.load(fragments[(k_block + 1) % 2], tiles, tiles + TileA::BYTES, (k_block + 1) % K_BLOCKS);
+        mma.load(fragments[(k_block + 1) % 2], tiles, tiles + TileA::BYTES, (k_block + 1) % K_BLOCKS);
       }
       if (!is_last) {
         a.template begin<K_BLOCKS - 1>(problem, k_block, stage, ahead, ahead < end_k_tile);
         b.template begin<K_BLOCKS - 1>(problem, k_block, stage + TileA::BYTES, ahead, ahead < end_k_tile);
       }
-      math.multiply(fragments[k_block % 2]);
+      mma.multiply(fragments[k_block % 2]);
       if constexpr (Problem::PROMOTES) {
-        if ((k_block + 1) * Problem::PROMOTIONS % K_BLOCKS == 0) math.promote(promotion);
+        if ((k_block + 1) * Problem::PROMOTIONS % K_BLOCKS == 0) mma.promote(promotion);
       }
     }
   }
-  if constexpr (Problem::PROMOTES) math.take_totals(promotion);
+  if constexpr (Problem::PROMOTES) mma.take_totals(promotion);
 
   // The results leave through the pipeline's memory.
   wait_copies<0>();
@@ -114,7 +114,7 @@ LS_DEVICE void matmul(const Problem& problem) {
   const Subtile subtile{reinterpret_cast<Accumulator*>(shared_memory + warp * Subtile::BYTES)};
 #pragma unroll
   for (int i = 0; i < WARP_M / Subtile::ROWS; ++i) {
-    math.write(subtile, i);
+    mma.write(subtile, i);
     __syncwarp();
     subtile.drain(problem, work, work.row + int(warp_row + i * Subtile::ROWS), work.column + int(warp_column));
     __syncwarp();

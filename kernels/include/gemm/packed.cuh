@@ -1,6 +1,6 @@
 #pragma once
 // A product whose weights stay packed until they are the tensor cores' A operand, so the result comes out transposed.
-// `Math` is PackedMmaSync or PackedWgmma. A block's warps form SLICED_K_GROUPS warp groups, each with a pipeline and a
+// `Mma` is PackedMmaSync or PackedWgmma. A block's warps form SLICED_K_GROUPS warp groups, each with a pipeline and a
 // share of K of its own, and the first adds up their accumulators in order.
 //
 // The Problem supplies
@@ -20,18 +20,18 @@
 
 namespace ls {
 
-template <template <class> class MathOf, class Problem>
+template <template <class> class MmaOf, class Problem>
 struct PackedMatmul {
-  using Math = MathOf<Problem>;
-  using Reader = typename Math::Reader;
-  using TileA = typename Math::TileA;
+  using Mma = MmaOf<Problem>;
+  using Reader = typename Mma::Reader;
+  using TileA = typename Mma::TileA;
   using TileB = PackedTile<Problem>;
   using Tables = typename Problem::Tables;
   using Index = typename Problem::Index;
   static constexpr u32 SLICED_K_GROUPS = Problem::SLICED_K_GROUPS, WARP_N = Problem::WARP_N, COLUMNS = WARP_N / 8;
   static constexpr u32 SLICED_K_WARPS = Problem::BLOCK_N / WARP_N, SLICED_K_THREADS = 32 * SLICED_K_WARPS;
   static constexpr int STAGES = Problem::STAGES, STAGE_BYTES = TileA::BYTES + TileB::BYTES;
-  static constexpr int AHEAD = STAGES - Math::STAGES_IN_USE;
+  static constexpr int AHEAD = STAGES - Mma::STAGES_IN_USE;
   static constexpr int K_BLOCKS = PACKED_K_TILE / PACKED_K_BLOCK, GROUP_K_BLOCKS = Problem::GROUP / PACKED_K_BLOCK;
   static constexpr int TABLE_K_TILES = GROUP_K_BLOCKS * TABLE_GROUPS / K_BLOCKS;
 
@@ -39,7 +39,7 @@ struct PackedMatmul {
   const WorkTile<Problem> work;
   u8* const memory;  // each warp group's stages, then each warp's tables
   const u32 warp, sliced_k_group = warp / SLICED_K_WARPS, warp_column = warp % SLICED_K_WARPS * WARP_N;
-  Math math;
+  Mma mma;
 
   LS_DEVICE void sync_sliced_k_group() const {
     if constexpr (SLICED_K_GROUPS == 1) __syncthreads();
@@ -61,7 +61,7 @@ struct PackedMatmul {
       a.template begin<1>(problem, 0, stages + offset, k_tile, k_tile < end);
       commit_copies();
     };
-    static_assert(SLICED_K_GROUPS * (STAGES * STAGE_BYTES + SLICED_K_WARPS * Tables::BYTES) <= Math::PLANNED_BYTES);
+    static_assert(SLICED_K_GROUPS * (STAGES * STAGE_BYTES + SLICED_K_WARPS * Tables::BYTES) <= Mma::PLANNED_BYTES);
     Tables tables;
     tables.start(problem, memory + SLICED_K_GROUPS * STAGES * STAGE_BYTES + warp * Tables::BYTES, work.batch,
                  work.column + int(warp_column));
@@ -80,14 +80,14 @@ struct PackedMatmul {
 #pragma unroll 1
       do {
         wait_copies<AHEAD - 1>();
-        math.publish_copies();
+        mma.publish_copies();
         sync_sliced_k_group();
         request(k_tile + AHEAD, writing);
         multiply_k_tile(reader, tables, stages + reading, u32(k_tile) % TABLE_K_TILES * K_BLOCKS / GROUP_K_BLOCKS);
         reading = next(reading), writing = next(writing);
       } while (++k_tile < stop);
     }
-    math.finish();
+    mma.finish();
     wait_copies<0>();
   }
 
@@ -104,14 +104,14 @@ struct PackedMatmul {
         const u32 weights = tables.weights(problem, words[i][pair], Reader::field(i, pair), i);
         fragments[i / 2 * 2 + pair / 2][pair % 2 * 2 + i % 2] = weights;
       }
-      math.multiply(fragments, stage, k_block);
+      mma.multiply(fragments, stage, k_block);
     }
   }
 
   // The accumulators, and then the results, pass through the pipelines' memory.
   LS_DEVICE void reduce_sliced_k() {
-    constexpr int VECTORS = sizeof(math.acc) / 16;
-    const auto acc = [&](int i) { return math.acc[i * 8 / Problem::BLOCK_M] + i * 4 % (Problem::BLOCK_M / 2); };
+    constexpr int VECTORS = sizeof(mma.acc) / 16;
+    const auto acc = [&](int i) { return mma.acc[i * 8 / Problem::BLOCK_M] + i * 4 % (Problem::BLOCK_M / 2); };
     const auto place = [&](u32 other, int i) {
       return reinterpret_cast<float*>(memory) +
           (((other - 1) * VECTORS + i) * SLICED_K_THREADS + threadIdx.x % SLICED_K_THREADS) * 4;
@@ -134,8 +134,8 @@ struct PackedMatmul {
   LS_DEVICE void write() const {
     constexpr int ROWS = Problem::BLOCK_M < 16 ? 8 : 16, WIDTH = Reader::ARE_ADJACENT ? 4 : 1;
     using Subtile = EpilogueSubtile<float, WARP_N, ROWS>;
-    constexpr u32 SUBTILES = (SLICED_K_GROUPS - 1) * SLICED_K_THREADS * sizeof(math.acc);
-    static_assert(SUBTILES + SLICED_K_WARPS * Subtile::BYTES <= Math::PLANNED_BYTES);
+    constexpr u32 SUBTILES = (SLICED_K_GROUPS - 1) * SLICED_K_THREADS * sizeof(mma.acc);
+    static_assert(SUBTILES + SLICED_K_WARPS * Subtile::BYTES <= Mma::PLANNED_BYTES);
     const Subtile subtile{reinterpret_cast<float*>(memory + SUBTILES + warp * Subtile::BYTES)};
 #pragma unroll
     for (int first = 0; first < Problem::BLOCK_M; first += ROWS) {
@@ -146,7 +146,7 @@ struct PackedMatmul {
         Vec<float, WIDTH> acc;
 #pragma unroll
         for (int w = 0; w < WIDTH; ++w) {
-          acc[w] = math.acc[(i + w) / 2][(first + row) / 8 * 4 + (i + w) % 2 * 2 + row % 2];
+          acc[w] = mma.acc[(i + w) / 2][(first + row) / 8 * 4 + (i + w) % 2 * 2 + row % 2];
         }
         store_shared(subtile.at(row + threadIdx.x % 4 * 2, Reader::column(i)), acc);
       }
@@ -157,11 +157,11 @@ struct PackedMatmul {
   }
 };
 
-template <template <class> class Math, class Problem>
+template <template <class> class Mma, class Problem>
 LS_DEVICE void packed_matmul(const Problem& problem) {
   const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // which tells ptxas that all lanes agree
-  PackedMatmul<Math, Problem> kernel{
-      problem, WorkTile<Problem>::of(problem, blockIdx.x), Math<Problem>::memory(), warp};
+  PackedMatmul<Mma, Problem> kernel{
+      problem, WorkTile<Problem>::of(problem, blockIdx.x), Mma<Problem>::memory(), warp};
   kernel.multiply();
   __syncthreads();
   if constexpr (Problem::SLICED_K_GROUPS > 1) kernel.reduce_sliced_k();

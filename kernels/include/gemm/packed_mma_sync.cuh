@@ -1,5 +1,5 @@
 #pragma once
-// The Math of gemm/packed.cuh on mma.sync. Each 8 rows of the activations are a B operand.
+// The Mma of gemm/packed.cuh on mma.sync. Each 8 rows of the activations are a B operand.
 
 #include "arch/mma.cuh"
 #include "gemm/packed_tile.cuh"

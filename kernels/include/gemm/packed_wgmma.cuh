@@ -1,5 +1,5 @@
 #pragma once
-// The Math of gemm/packed.cuh on wgmma, which takes the weights from registers and the activations from shared
+// The Mma of gemm/packed.cuh on wgmma, which takes the weights from registers and the activations from shared
 // memory. One k-block is multiplied while the next is unpacked.
 
 #include "gemm/packed_tile.cuh"

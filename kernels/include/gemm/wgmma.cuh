@@ -29,10 +29,10 @@ struct WgmmaMatmul : MatmulProducer<Problem> {
   }
 
   // Starts the cursor's k-tile, and frees the stage of the one before if there is one.
-  template <int K_BLOCKS, class Math>
-  LS_DEVICE void multiply(Math& math, Cursor& cursor, u32& previous, u32 a, u32 b, bool follows) const {
+  template <int K_BLOCKS, class Mma>
+  LS_DEVICE void multiply(Mma& mma, Cursor& cursor, u32& previous, u32 a, u32 b, bool follows) const {
     const u32 shift = wait_for_stage(cursor);
-    math.template multiply<K_BLOCKS>(a + shift, b + shift, follows);
+    mma.template multiply<K_BLOCKS>(a + shift, b + shift, follows);
     wait_wgmmas<1>();
     pipeline().release(previous, follows);
     previous = cursor.stage, cursor.next();
@@ -41,21 +41,21 @@ struct WgmmaMatmul : MatmulProducer<Problem> {
   // A consumer's main loop, with one k-tile in flight while it starts the next.
   template <int ROWS>
   LS_DEVICE auto accumulate(const Work& work, Cursor& cursor, u32 a, u32 b, u32 consumer) const {
-    TensorCoreWarpgroup<typename Problem::Accumulator, TileA, TileB, ROWS> math;
-    if (Problem::MAY_HAVE_NO_K_TILES) math.clear();
+    TensorCoreWarpgroup<typename Problem::Accumulator, TileA, TileB, ROWS> mma;
+    if (Problem::MAY_HAVE_NO_K_TILES) mma.clear();
     u32 previous = 0;
     constexpr bool ENDS_SHORT = Problem::LAST_K_BLOCKS < 4;
 #pragma unroll 1
     for (int k_tile = work.first_k_tile; k_tile < work.end_k_tile - ENDS_SHORT; ++k_tile) {
-      multiply<4>(math, cursor, previous, a, b, k_tile > work.first_k_tile);
+      multiply<4>(mma, cursor, previous, a, b, k_tile > work.first_k_tile);
     }
     if (ENDS_SHORT) {
-      multiply<Problem::LAST_K_BLOCKS>(math, cursor, previous, a, b, work.end_k_tile - 1 > work.first_k_tile);
+      multiply<Problem::LAST_K_BLOCKS>(mma, cursor, previous, a, b, work.end_k_tile - 1 > work.first_k_tile);
     }
     if (PING_PONG) turn(1 - consumer).arrive(threadIdx.x % 32 == 0);
-    wait_wgmmas<0>(), pin(math.acc);
+    wait_wgmmas<0>(), pin(mma.acc);
     pipeline().release(previous, work.first_k_tile < work.end_k_tile);
-    return math;
+    return mma;
   }
 
   // The same where the sums are promoted. The other consumer has the tensor cores meanwhile.
@@ -63,7 +63,7 @@ struct WgmmaMatmul : MatmulProducer<Problem> {
   LS_DEVICE auto accumulate_promoted(const Work& work, Cursor& cursor, u32 a, u32 b, Index row, Index column) const {
     static_assert(!PING_PONG, "both consumers must be in their main loops");
     Promotion<Problem, ROWS / 64, 64, TileB::OUTER> promotion;
-    TensorCoreWarpgroup<float, TileA, TileB, 64> math;
+    TensorCoreWarpgroup<float, TileA, TileB, 64> mma;
 #pragma unroll 1
     for (int k_tile = work.first_k_tile; k_tile < work.end_k_tile; ++k_tile, cursor.next()) {
       constexpr int PARTS = Problem::PROMOTIONS;
@@ -74,10 +74,10 @@ struct WgmmaMatmul : MatmulProducer<Problem> {
         if (part == 0) shift = wait_for_stage(cursor);
 #pragma unroll
         for (int i = 0; i < ROWS / 64; ++i) {
-          math.template multiply<4 / PARTS>(a + shift + i * (64 * 128 / 16), b + shift, false, part * 4 / PARTS);
-          wait_wgmmas<0>(), pin(math.acc);
+          mma.template multiply<4 / PARTS>(a + shift + i * (64 * 128 / 16), b + shift, false, part * 4 / PARTS);
+          wait_wgmmas<0>(), pin(mma.acc);
           if (part == PARTS - 1 && i == ROWS / 64 - 1) pipeline().release(cursor.stage);
-          promotion.add(i, math.acc[0]);
+          promotion.add(i, mma.acc[0]);
         }
       }
     }

@@ -54,7 +54,7 @@ def numbering_of(group: Group, stage: Stage) -> tuple[Expr, Expr] | None:
     rows, understood = key_range([(condition, True)], row)
     if not understood or rows.first is not ZERO:
         return None
-    index = axis("run", listed.extent + 1)
+    index = axis("row group", listed.extent + 1)
     return index, lower(select(less(index, listed.extent), at(rows.end, {listed: index}), row.extent))
 
 

@@ -12,7 +12,7 @@ from lightsched.rules.attention.main_loop import AttentionConfig, AttentionLoop
 from lightsched.rules.attention.operands import key_stride, load_queries
 from lightsched.rules.attention.problem import AttentionProblem
 from lightsched.rules.attention.scores import is_heavy
-from lightsched.rules.common.cost import KTileCost
+from lightsched.rules.common.cost import MOST_REGISTERS, KTileCost
 from lightsched.rules.common.ranking import Candidate
 from lightsched.target import Target
 
@@ -29,7 +29,6 @@ TILES = tuple(
     for block_n in block_ns
 )
 
-_MOST_REGISTERS = 255
 _SPARE_REGISTERS = 24  # beyond the estimate, before ptxas is held to an occupancy
 
 
@@ -51,10 +50,10 @@ class MmaSync(AttentionLoop):
             if tile.shared_bytes(problem.head, size) <= target.shared_per_block
             and tile.threads <= target.threads_per_block
         }
-        for tile in [tile for tile in legal if legal[tile] <= _MOST_REGISTERS] or list(legal)[-1:]:
+        for tile in [tile for tile in legal if legal[tile] <= MOST_REGISTERS] or list(legal)[-1:]:
             queries, registers = tile.warp_m * problem.head.head_dim * size // 128, legal[tile] + _SPARE_REGISTERS
-            holds = problem.qk_atom.uses_tensor_cores and registers + queries <= _MOST_REGISTERS
-            registers = min(int(registers) + holds * queries, _MOST_REGISTERS)
+            holds = problem.qk_atom.uses_tensor_cores and registers + queries <= MOST_REGISTERS
+            registers = min(int(registers) + holds * queries, MOST_REGISTERS)
             resident = max(target.resident_blocks(tile.threads, registers, tile.shared_bytes(problem.head, size))[0], 1)
             cost = _kv_tile_cost(problem, tile, holds)
             yield self.rated(problem, shape, tile, cost, stages=1, resident=resident, has_spare_registers=holds)

@@ -17,6 +17,7 @@ from lightsched.target import Target
 from lightsched.target.atoms import MmaAtom
 from lightsched.target.roofline import launch_seconds, memory_seconds, sm_bytes_per_cycle
 
+MOST_REGISTERS = 255  # of a thread
 _SCHEDULERS = 4  # warp schedulers, each with its share of the tensor cores
 
 # A main loop's cycles for so many whole tiles, then so many slices of so many k-tiles each.

@@ -14,7 +14,7 @@ from lightsched.kernels.gemm.epilogue import GemmEpilogue
 from lightsched.kernels.gemm.mma_sync import MmaSyncMatmul, MmaTile, emit_mma_sync
 from lightsched.kernels.gemm.work_tiles import WorkTiles
 from lightsched.plan import Launch
-from lightsched.rules.common.cost import Config, GemmShape, KTileCost, Timer, ceil_div
+from lightsched.rules.common.cost import MOST_REGISTERS, Config, GemmShape, KTileCost, Timer, ceil_div
 from lightsched.rules.common.loads import OperandLoad
 from lightsched.rules.common.ranking import Candidate
 from lightsched.rules.matmul.choices import Transfer, Transfers
@@ -54,7 +54,6 @@ FMA_TILES = (
     MmaTile(16, 32, 32, 16, 32),
 )
 
-_MOST_REGISTERS = 255
 _SPARE_REGISTERS = 40  # beyond the estimate, before ptxas is held to an occupancy
 
 
@@ -106,14 +105,14 @@ def _configs(shape: GemmShape, target: Target, tiles: Sequence[MmaTile]) -> Iter
     own_tiles = PROMOTING_TILES if shape.scales else TENSOR_CORE_TILES
     for tile in tiles or (own_tiles if shape.atom.uses_tensor_cores else FMA_TILES):
         registers = _registers(shape, tile)
-        if registers > _MOST_REGISTERS or tile.threads > target.threads_per_block:
+        if registers > MOST_REGISTERS or tile.threads > target.threads_per_block:
             continue
         if not tiles and (tile.block_m >= 4 * max(shape.m, 32) or tile.block_n >= 4 * max(shape.n, 32)):
             continue
         block_k = tile.k_bytes // shape.atom.element_bytes
         for stages in _stage_counts(shape, tile, max(ceil_div(shape.k, block_k), 1), target):
             shared = tile.shared_bytes(stages, accumulator_bytes)
-            with_spare = min(int(registers) + _SPARE_REGISTERS, _MOST_REGISTERS)
+            with_spare = min(int(registers) + _SPARE_REGISTERS, MOST_REGISTERS)
             resident = max(target.resident_blocks(tile.threads, with_spare, shared)[0], 1)
             yield MmaSyncConfig(tile=tile, block_k=block_k, stages=stages, resident=resident)
 

@@ -336,7 +336,7 @@ class GpuRunner:
         # Every variant is loaded at once, so that no later size stalls a serving loop or a capture.
         kernels = self.context.load(ordinal, self.program.arch, self.program.kernels)
         gpu = self.context.describe_gpu(ordinal)
-        launches = []
+        launches: list[ReadyLaunch] = []
         for step in plan.steps:
             launch, kernel = step.launch, kernels[step.launch.kernel]
             if (needed := launch.shared_bytes + kernel.static_shared_bytes) > gpu.shared_per_block:

@@ -59,7 +59,7 @@ class MmaAtom:
         return next((atom for atom in alike if atom.instruction == instruction), None)
 
 
-def _mixes(instruction: str, name: str, types: Sequence[str], *rest: Any, **limits: int) -> list[MmaAtom]:
+def _mixes(instruction: str, name: str, types: Sequence[str], *rest: Any, **limits: Any) -> list[MmaAtom]:
     return [MmaAtom(instruction, name, a, b, *rest, **limits) for a, b in product(types, types)]
 
 

@@ -44,7 +44,7 @@ def find_layouts(group: Group, product: Contraction, atom: MmaAtom, target: Targ
         _Side(group, product, atom, target, "a", product.a, product.rows, atom.a_type),
         _Side(group, product, atom, target, "b", product.b, product.columns, atom.b_type),
     ]
-    layouts = []
+    layouts: list[Layout] = []
     for k in _k_orders(product.k, [side.lowered for side in sides], VECTOR_BYTES // atom.element_bytes):
         a, b = (side.operands(k) for side in sides)
         layouts += [(first, second) for first in a for second in b]

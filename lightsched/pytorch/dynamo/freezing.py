@@ -51,7 +51,7 @@ def note_state(tensors: Iterable[torch.Tensor]) -> None:
             _changes += 1
 
 
-def _stamps(tensors: Sequence[torch.Tensor]) -> list[list[int]]:
+def _stamps(tensors: Sequence[torch.Tensor]) -> list[list[Any]]:
     return [[*map(part, tensors)] for part in _STAMP]
 
 

@@ -61,7 +61,7 @@ def _as_autocast_would(x: torch.Tensor | None) -> torch.Tensor | None:
     return x.to(torch.get_autocast_dtype(x.device.type)) if x.is_floating_point() and x.dtype != torch.float64 else x
 
 
-REPLACEMENTS = {scaled_dot_product_attention: _whole_attention}
+REPLACEMENTS: dict[Any, Any] = {scaled_dot_product_attention: _whole_attention}
 
 
 def fix_head_sizes(graph: Graph, inputs: Sequence[Any]) -> None:

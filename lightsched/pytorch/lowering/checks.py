@@ -159,7 +159,7 @@ def multilabel_margin_loss(
     return _label_margins(input, target, _reduction.get_enum(reduction))[0]
 
 
-REPLACEMENTS = {functional.one_hot: one_hot, functional.multilabel_margin_loss: multilabel_margin_loss}
+REPLACEMENTS: dict[Any, Any] = {functional.one_hot: one_hot, functional.multilabel_margin_loss: multilabel_margin_loss}
 
 _KEEP_VALUES = (aten._to_copy.default, aten.clone.default)
 _PICKS = {aten.sort.default: 1, aten.sort.stable: "dim", aten.topk.default: 2, aten.max.dim: 1, aten.min.dim: 1}

@@ -66,13 +66,14 @@ _GPUS: dict[str, tuple[int, int, int, float, float, float, int]] = {
 
 # Other products, as TVM's tags name them, by the architecture that they share.
 _FAMILIES = {
-    r"rtx20\d0\w*|quadrortx\d000|titanrtx|t\d{3,4}": 75,
+    r"rtx20\d0\w*|rtx[345]000|quadrortx\d000|titanrtx|t\d{3,4}": 75,
     r"a100\w+|a800\w*": 80,
     r"rtx30\d0\w*|rtxa\d{3,4}|a16|a2": 86,
     r"jetson\w*orin\w*": 87,
     r"rtx40\d0\w*|l40|l20": 89,
     r"h100\w+|h800\w*|h20|gh200": 90,
     r"b100|gb200": 100,
+    r"jetson\w*thor\w*": 110,
     r"rtx50\d0\w*": 120,
 }
 
@@ -82,6 +83,7 @@ _TVM_LIMITS = {
     "max_threads_per_block": "threads_per_block",
     "max_num_threads": "threads_per_block",
 }
+_SHARED_WITHOUT_OPT_IN = 48 * KIB  # what TVM reports for every GPU, so it is no limit that the user chose
 
 
 def as_target(target: Any = "cuda") -> Target:
@@ -149,7 +151,7 @@ def _from_text(text: str) -> Target:
             return _named(name)
     for pattern, capability in _FAMILIES.items():
         if re.fullmatch(pattern, product, re.ASCII):
-            return _named(_ARCHITECTURES[capability].typical, product)
+            return _named(_ARCHITECTURES[capability].typical, product, Arch.of(capability))
     architectures = ", ".join({Arch.of(each, suffix).name: 0 for each in _ARCHITECTURES for suffix in (False, True)})
     raise Error(
         f"unknown target {text[:80]!r}; give 'cuda' for the GPU present, an architecture ({architectures}), "
@@ -167,6 +169,9 @@ def _from_dict(config: Mapping[str, Any]) -> Target:
     if tag.startswith(("{", "cuda")):
         raise Error(f"a target's tag must name a GPU, not {tag[:80]!r}")
     target = _from_text(arch or tag or "cuda")
+    if arch and not arch.endswith("f"):  # TVM names a GPU that it detects without the suffix
+        l2_bytes = _count(config, "l2_cache_size_bytes") if "l2_cache_size_bytes" in config else None
+        target = _likeliest(target.capability, l2_bytes)
     if arch and tag:
         try:
             tagged = _from_text(tag)
@@ -175,13 +180,18 @@ def _from_dict(config: Mapping[str, Any]) -> Target:
         if tagged.capability == target.capability:
             target = attrs.evolve(tagged, arch=target.arch)
     for key, field in _TVM_LIMITS.items():
-        if key in config:
+        if key in config and (field, _count(config, key)) != ("shared_per_block", _SHARED_WITHOUT_OPT_IN):
             target = attrs.evolve(target, **{field: min(_count(config, key), getattr(target, field))})  # type: ignore[arg-type]
-    if "l2_cache_size_bytes" in config:
-        target = attrs.evolve(target, l2_bytes=_count(config, "l2_cache_size_bytes"))
     if "thread_warp_size" in config and _count(config, "thread_warp_size") != 32:
         raise Error("a CUDA target's thread_warp_size is 32")
     return target
+
+
+def _likeliest(capability: int, l2_bytes: int | None) -> Target:
+    """A TVM target forgets the tag that it was made from. At most the size of its L2 tells GPUs apart."""
+    typical, arch = _ARCHITECTURES[capability].typical, Arch.of(capability)
+    alike = (gpu for gpu in (typical, *_GPUS) if (_GPUS[gpu][0], _GPUS[gpu][2] * MIB) == (capability, l2_bytes))
+    return _named(next(alike, typical), arch.name, arch)
 
 
 def _count(config: Mapping[str, Any], key: str) -> int:

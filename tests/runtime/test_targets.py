@@ -35,7 +35,11 @@ from lightsched.target.gpus import as_target
         ("nvidia/nvidia-a10g", "sm_86", 80, 101376),
         ("nvidia/geforce-rtx-2080-ti", "sm_75", 40, 65536),
         ("nvidia/jetson-agx-orin-32gb", "sm_87", 16, 166912),
-        ("cuda -arch=sm_86 -max_shared_memory_per_block=49152", "sm_86", 80, 49152),
+        ("cuda -arch=sm_86 -max_shared_memory_per_block=49152", "sm_86", 80, 101376),
+        ("cuda -arch=sm_86 -max_shared_memory_per_block=65536", "sm_86", 80, 65536),
+        ({"kind": "cuda", "arch": "sm_90", "max_shared_memory_per_block": 49152}, "sm_90a", 132, 232448),
+        ({"arch": "sm_89", "l2_cache_size_bytes": 48 << 20}, "sm_89", 58, 101376),
+        ({"arch": "sm_100f"}, "sm_100", 148, 232448),
         ('{"kind": "cuda", "arch": "sm_89"}', "sm_89", 128, 101376),
         ({"tag": "nvidia/nvidia-l4", "arch": "sm_89"}, "sm_89", 58, 101376),
         ({"arch": "sm_75", "max_shared_memory_per_block": 10**6}, "sm_75", 40, 65536),
@@ -48,6 +52,22 @@ def test_ways_to_name_a_target(given, arch, sms, shared_per_block):
     assert target.has("wgmma") == (arch == "sm_90a")
     assert target.has("cp.async") == target.has("bfloat16") == (arch != "sm_75")
     assert as_target(target) is target
+
+
+def test_every_tag_of_tvm_means_the_same_as_a_name_and_as_an_object():
+    tvm = pytest.importorskip("tvm")
+    tags = {tag: each for tag, each in tvm.target.list_tags().items() if each.kind.name == "cuda"}
+    capabilities = {tag: int(each.attrs["arch"][3:].rstrip("a")) for tag, each in tags.items()}
+    supported = [tag for tag in tags if capabilities[tag] >= 75]
+    assert len(supported) > 30
+    for tag in supported:
+        named = as_target(tag)
+        assert named.capability == capabilities[tag], tag
+        assert as_target(tvm.target.Target({"tag": tag})) == named, tag
+        for forgetful in map(as_target, (tags[tag], str(tags[tag]))):
+            assert (forgetful.arch, forgetful.shared_per_block) == (named.arch, named.shared_per_block), tag
+    for tag in "nvidia/nvidia-a100", "nvidia/nvidia-h100", "nvidia/nvidia-b100", "nvidia/geforce-rtx-5060-ti":
+        assert attrs.evolve(as_target(tags[tag]), name="") == attrs.evolve(as_target(tag), name="")
 
 
 def test_a_dict_lowers_the_thread_limit():

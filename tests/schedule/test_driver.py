@@ -205,9 +205,9 @@ def test_nvcc_compiles_the_source_with_no_include_path(tmp_path):
 
 def test_a_small_shared_memory_limit_is_kept():
     a = te.placeholder((4096, 4096), "float16", "a")
-    target = {"kind": "cuda", "arch": "sm_80", "max_shared_memory_per_block": 49152, "max_threads_per_block": 128}
+    target = {"kind": "cuda", "arch": "sm_80", "max_shared_memory_per_block": 40960, "max_threads_per_block": 128}
     for launch in ls.apply_default_schedule(te.function([a, ops.softmax(a @ a)]), target).report():
-        assert launch["shared_bytes"] <= 49152 and launch["block"][0] <= 128
+        assert launch["shared_bytes"] <= 40960 and launch["block"][0] <= 128
 
 
 def test_text_does_not_switch_tf32_on():

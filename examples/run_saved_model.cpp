@@ -115,7 +115,7 @@ CUfunction compile(const string& path, const string& symbol, const string& arch)
   return function;
 }
 
-// Only kernels for sm_90a take these.
+// Only kernels for sm_90a, sm_100a and sm_103a take these.
 void encode_map(CUtensorMap* map, const Json& argument, const string& dtype, CUdeviceptr buffer, const Sizes& dims) {
   auto sizes = evaluate_all<cuuint64_t>(argument["sizes"], dims);
   auto strides = evaluate_all<cuuint64_t>(argument["strides"], dims);
@@ -181,7 +181,8 @@ void run(const string& folder, const std::map<string, string>& given) {
   CHECK(cuCtxSetCurrent(context));
   CHECK(cuDeviceGetAttribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device));
   CHECK(cuDeviceGetAttribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device));
-  const string arch = description["arch"].text == "sm_90a" ? "sm_90a" : "sm_" + std::to_string(10 * major + minor);
+  const string scheduled_for = description["arch"].text;  // with the suffix "a", it runs on that architecture alone
+  const string arch = scheduled_for.back() == 'a' ? scheduled_for : "sm_" + std::to_string(10 * major + minor);
 
   // A safetensors file is the length of a JSON header, the header, and the data.
   const string weights = index["constants"].is_string ? read_file(folder + "/" + index["constants"].text) : "";

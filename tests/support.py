@@ -72,7 +72,8 @@ def _complete(function, dims, inputs, seed):
 def skip_unless_the_gpu_can_run(schedule):
     gpu, target = driver.current_gpu(), schedule.target
     launches = [each.launch for function in schedule.functions for each in function.launches]
-    lacks_instructions = gpu.capability != 90 if target.has("wgmma") else gpu.capability < min(target.capability, 80)
+    lacks_instructions = gpu.capability < min(target.capability, 80)
+    lacks_instructions |= target.arch.endswith("a") and gpu.capability != target.capability
     if lacks_instructions or any(launch.shared_bytes > gpu.shared_per_block for launch in launches):
         pytest.skip(f"the {gpu.name} cannot run a schedule for {target.arch}")
 

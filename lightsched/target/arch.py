@@ -10,7 +10,21 @@ import attrs
 
 from lightsched.errors import Error
 
-Feature = Literal["cp.async", "bfloat16", "tf32", "fp8", "emulated fp8", "slow mma.sync", "reserved shared", "wgmma"]
+Feature = Literal[
+    "cp.async",
+    "bfloat16",
+    "tf32",
+    "fp8",
+    "emulated fp8",
+    "slow mma.sync",
+    "vestigial mma.sync",
+    "reserved shared",
+    "tma",  # and clusters
+    "wgmma",
+    "tcgen05",
+    "tcgen05 int8",
+    "scaled mma.sync",
+]
 
 OLDEST_CAPABILITY, _END = 75, 1000  # NVRTC 13 compiles for nothing older
 _CAPABILITIES: dict[Feature, range] = {
@@ -20,10 +34,16 @@ _CAPABILITIES: dict[Feature, range] = {
     "fp8": range(89, _END),
     "emulated fp8": range(90, 120),  # ptxas widens mma.sync's operands to float16
     "slow mma.sync": range(90, 91),  # it reaches only a share of the peak
+    "vestigial mma.sync": range(100, 110),  # and here a far smaller one
     "reserved shared": range(80, _END),  # the system takes 1 KiB for each block
 }
 # What the suffix "a" adds. Such code runs on that one capability.
-_SPECIFIC: dict[str, tuple[Feature, ...]] = {"sm_90a": ("wgmma",)}
+_SPECIFIC: dict[str, tuple[Feature, ...]] = {
+    "sm_90a": ("tma", "wgmma"),
+    "sm_100a": ("tma", "tcgen05", "tcgen05 int8"),
+    "sm_103a": ("tma", "tcgen05"),
+    "sm_120a": ("scaled mma.sync",),
+}
 
 
 @attrs.frozen

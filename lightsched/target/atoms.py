@@ -48,15 +48,20 @@ class MmaAtom:
         return not self.uses_tensor_cores or self.element_bytes == 2
 
     def flops(self, target: Target) -> float:
-        is_slow = self.instruction == "mma.sync" and target.has("slow mma.sync")
         peak = target.tensor_flops if self.uses_tensor_cores else target.fma_flops
-        return peak * self.rate * (target.costs.hopper_mma_sync_share if is_slow else 1)
+        return peak * self.rate * (_mma_sync_share(target) if self.instruction == "mma.sync" else 1)
 
     def by(self, instruction: str, target: Target) -> MmaAtom | None:
         """The atom with which another instruction multiplies the same operands."""
         operands = operator.attrgetter("a_type", "b_type", "scale_block")
         alike = (atom for atom in atoms_of(target) if operands(atom) == operands(self))
         return next((atom for atom in alike if atom.instruction == instruction), None)
+
+
+def _mma_sync_share(target: Target) -> float:
+    if target.has("vestigial mma.sync"):
+        return target.costs.blackwell_mma_sync_share
+    return target.costs.hopper_mma_sync_share if target.has("slow mma.sync") else 1
 
 
 def _mixes(instruction: str, name: str, types: Sequence[str], *rest: Any, **limits: Any) -> list[MmaAtom]:

@@ -29,6 +29,7 @@ class CostParameters:
     tie_seconds: float = 0.4e-6  # two loops' models cannot tell estimates this close apart
     untiled_terms_per_cycle: float = 16  # each takes two loads, of which L1 serves a warp's worth in a cycle
     hopper_mma_sync_share: float = 0.63  # of the peak that it is reported to reach; the rest takes wgmma
+    blackwell_mma_sync_share: float = 0.25  # the same on a B200, by one public microbenchmark
 
     tma_bytes_per_cycle: float = 64  # what TMA can draw into one SM
     tma_l2_reuse: float = 1.5  # neighbouring SMs ask for the same boxes at the same time, and their requests merge

@@ -36,7 +36,7 @@ _ARCHITECTURES = {
     89: _Architecture(99 * KIB, 100 * KIB, 1536, 24, 128, "rtx4090"),
     90: _Architecture(227 * KIB, 228 * KIB, 2048, 32, 128, "h100"),
     100: _Architecture(227 * KIB, 228 * KIB, 2048, 32, 128, "b200"),
-    103: _Architecture(227 * KIB, 228 * KIB, 2048, 32, 128, "b200"),
+    103: _Architecture(227 * KIB, 228 * KIB, 2048, 32, 128, "b300"),
     110: _Architecture(227 * KIB, 228 * KIB, 1536, 24, 128, "orin"),
     120: _Architecture(99 * KIB, 100 * KIB, 1536, 24, 128, "rtx5090"),
     121: _Architecture(99 * KIB, 100 * KIB, 1536, 24, 128, "rtx5090"),
@@ -61,7 +61,9 @@ _GPUS: dict[str, tuple[int, int, int, float, float, float, int]] = {
     "h100-pcie": (90, 114, 50, 1.62, 2000, 756, 80),
     "h200": (90, 132, 60, 1.98, 4800, 1070, 141),
     "b200": (100, 148, 126, 1.86, 8000, 2250, 180),
+    "b300": (103, 148, 126, 1.86, 8000, 2250, 268),
     "rtx5090": (120, 170, 96, 2.41, 1792, 210, 32),
+    "rtxpro6000": (120, 188, 128, 2.617, 1792, 504, 96),
 }
 
 # Other products, as TVM's tags name them, by the architecture that they share.
@@ -74,7 +76,8 @@ _FAMILIES = {
     r"h100\w+|h800\w*|h20|gh200": 90,
     r"b100|gb200": 100,
     r"jetson\w*thor\w*": 110,
-    r"rtx50\d0\w*": 120,
+    r"gb300": 103,
+    r"rtx50\d0\w*|rtxpro\d[05]00\w*": 120,
 }
 
 # Keys of a TVM target that lower one of our limits.

@@ -25,7 +25,12 @@ from lightsched.target.gpus import as_target
         ("sm_89", "sm_89", 128, 101376),
         ("sm_90", "sm_90", 132, 232448),
         ("sm_90a", "sm_90a", 132, 232448),
-        ("sm_100a", "sm_100", 148, 232448),
+        ("sm_100", "sm_100", 148, 232448),
+        ("sm_100a", "sm_100a", 148, 232448),
+        ("B200", "sm_100a", 148, 232448),
+        ("b300", "sm_103a", 148, 232448),
+        ("RTX 5080", "sm_120a", 170, 101376),
+        ("RTX PRO 6000", "sm_120a", 188, 101376),
         ("sm_120", "sm_120", 170, 101376),
         ("H100", "sm_90a", 132, 232448),
         ("h100-pcie", "sm_90a", 114, 232448),
@@ -50,6 +55,7 @@ def test_ways_to_name_a_target(given, arch, sms, shared_per_block):
     target = as_target(given)
     assert (target.arch, target.sms, target.shared_per_block) == (arch, sms, shared_per_block)
     assert target.has("wgmma") == (arch == "sm_90a")
+    assert target.has("tcgen05") == (arch in ("sm_100a", "sm_103a"))
     assert target.has("cp.async") == target.has("bfloat16") == (arch != "sm_75")
     assert as_target(target) is target
 
@@ -110,6 +116,12 @@ def test_cuda_is_the_current_gpu_or_else_an_a100(monkeypatch):
     assert (as_target("cuda").arch, as_target("cuda").sms) == ("sm_90a", 114)
     machine.cupy.cuda.runtime.setDevice(2)
     assert (as_target("cuda").arch, as_target("cuda").shared_per_block) == ("sm_130", 65536)
+
+
+@pytest.mark.parametrize(("major", "minor", "arch"), [(10, 0, "sm_100a"), (10, 3, "sm_103a"), (12, 0, "sm_120a")])
+def test_cuda_on_a_blackwell_takes_the_suffix(major, minor, arch, monkeypatch):
+    Machine([H100 | {"major": major, "minor": minor}]).install(monkeypatch)
+    assert as_target("cuda").arch == arch
 
 
 def test_an_h200_by_name_has_the_rates_of_one_that_is_present(monkeypatch):

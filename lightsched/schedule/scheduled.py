@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
 import attrs
 
 from lightsched import workspace
-from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.estimates import count_values, estimate
 from lightsched.ir import dtypes
-from lightsched.ir.expr import ZERO, Buffer, symbols_of
+from lightsched.ir.expr import ZERO, Buffer
 from lightsched.ir.function import Function
 from lightsched.kernels.source import Kernel
 from lightsched.plan import Launch
@@ -41,8 +40,7 @@ def bytes_moved(launch: Launch, dims: Mapping[str, int]) -> tuple[int, int]:
     """The bytes read and the bytes written, each counted once. A slice or a gather counts only its part."""
     touched: dict[Buffer, int] = {}
     for buffer, offset in launch.accesses:
-        points = math.prod(estimate(each.extent, dims) for each in symbols_of(offset) if each.op == "axis")
-        touched[buffer] = touched.get(buffer, 0) + points
+        touched[buffer] = touched.get(buffer, 0) + count_values(offset, dims)
     read = written = 0
     for buffer in launch.buffers:
         size = estimate(buffer.size, dims)

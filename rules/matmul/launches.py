@@ -6,20 +6,22 @@ import math
 
 import attrs
 
-from lightsched.analysis.index.addresses import volume
+from lightsched.analysis.index.addresses import at, volume
 from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.index.ranges import SizeRange
 from lightsched.analysis.index.simplify import simplify
-from lightsched.ir.expr import JoinedBuffer, binary
+from lightsched.ir.expr import JoinedBuffer, axis, binary
 from lightsched.ir.traverse import loads_in
 from lightsched.kernels.gemm.work_tiles import WorkTiles, emit_finish
 from lightsched.plan import Launch
 from lightsched.rules.common.cost import ceil_div
 from lightsched.rules.common.ranking import Candidate
 from lightsched.rules.common.splits import choose_splits, slices_at_once
+from lightsched.rules.matmul.borders import Borders
 from lightsched.rules.matmul.choices import Gemm, Transfers
 from lightsched.rules.matmul.epilogue import fused_epilogue, residuals_of
-from lightsched.rules.pointwise.regions import plan_repacks, spread_all
+from lightsched.rules.matmul.problem import GemmProblem
+from lightsched.rules.pointwise.regions import plan_repacks
 
 _FINISH_LANES = 4  # one 16-byte load of each slice
 _FINISH_THREADS = 128
@@ -30,8 +32,8 @@ def plan_candidate(candidate: Candidate, served: SizeRange) -> list[Launch]:
     product, target = problem.product, problem.target
     a, b = (operand.load.loader for operand in candidate.layout)
     repacks = [launch for operand in candidate.layout for launch in plan_repacks((operand,), target)]
-    epilogue = fused_epilogue(problem, a, b)
-    epilogue = attrs.evolve(epilogue, borders=tuple(spread_all(problem.borders, target)))
+    borders = Borders.of(problem, served)
+    epilogue = attrs.evolve(fused_epilogue(problem, a, b), borders=borders.riding())
     if work_tiles.has_whole_tiles:
         epilogue = attrs.evolve(epilogue, residuals=residuals_of(problem))
     main, transfers = candidate.loop.plan(candidate, work_tiles, epilogue)
@@ -41,8 +43,9 @@ def plan_candidate(candidate: Candidate, served: SizeRange) -> list[Launch]:
     assert product.stage.reduction is not None
     operations = simplify(binary("min", terms, volume(product.stage.axes + product.stage.reduction.axes)) * 2)
     main = candidate.timed(attrs.evolve(main, operations=operations, math=problem.atom.name), work_tiles.splits)
+    main = borders.timed(_reading_only_used_groups(main, problem))
     if not work_tiles.has_slices:
-        return [*repacks, main]
+        return [*repacks, main, *borders.launches()]
 
     epilogue = fused_epilogue(problem, a, b, _FINISH_LANES)
     unroll = slices_at_once(max(estimate(work_tiles.splits, sizes) for sizes in served.samples))
@@ -51,7 +54,15 @@ def plan_candidate(candidate: Candidate, served: SizeRange) -> list[Launch]:
     consumers = problem.group.downstream([product.stage])
     if not work_tiles.has_whole_tiles:
         main = main.computing(stage for stage in problem.group.stages if stage not in consumers[1:])
-    return [*repacks, main, finish.computing(consumers)]
+    return [*repacks, main, finish.computing(consumers), *borders.launches()]
+
+
+def _reading_only_used_groups(launch: Launch, problem: GemmProblem) -> Launch:
+    """No more matrices are read than there are rows."""
+    if (groups := problem.row_groups) is None:
+        return launch
+    used = {groups.index: axis("used group", simplify(binary("min", groups.index.extent, groups.row.extent)))}
+    return attrs.evolve(launch, accesses=tuple((buffer, at(offset, used)) for buffer, offset in launch.accesses))
 
 
 def _work_tiles(candidate: Candidate, served: SizeRange) -> WorkTiles:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 
+from lightsched.analysis.index.simplify import linear
 from lightsched.ir.dtypes import BOOL, INDEX
-from lightsched.ir.expr import Expr
+from lightsched.ir.expr import Expr, symbols_of
 from lightsched.ir.traverse import evaluate_size, postorder
 
 NOMINAL_SIZE = 512
@@ -21,6 +23,26 @@ def estimate(size: Expr, dims: Mapping[str, int] | None = None) -> int:
     if "estimate" not in size.memo:
         size.memo["estimate"] = evaluate_size(size, defaultdict(lambda: NOMINAL_SIZE))
     return size.memo["estimate"]
+
+
+def count_values(index: Expr, dims: Mapping[str, int] | None = None) -> int:
+    """At most how many values an index takes over its axes. Packed fields share a word, and a gather takes one row."""
+    counts: dict[frozenset[Expr], int] = {}  # of the terms that have axes in common
+    for atom in linear(index).terms:
+        axes = frozenset(each for each in symbols_of(atom) if each.op == "axis")
+        count = math.prod(estimate(each.extent, dims) for each in axes)
+        if atom.op in ("floordiv", "floormod") and atom.args[1].op == "const" and atom.args[1].value > 0:
+            number, divisor = linear(atom.args[0]), atom.args[1].value
+            if atom.op == "floormod":
+                count = min(count, divisor)
+            elif all(part.op == "axis" for part in number.terms):
+                ends = [step * max(estimate(part.extent, dims) - 1, 0) for part, step in number.terms.items()]
+                low, high = (number.constant + sum(side(end, 0) for end in ends) for side in (min, max))
+                count = min(count, high // divisor - low // divisor + 1)
+        for other in [other for other in counts if other & axes]:
+            axes, count = axes | other, count * counts.pop(other)
+        counts[axes] = min(count, math.prod(estimate(each.extent, dims) for each in axes))
+    return math.prod(counts.values())
 
 
 def can_estimate(index: Expr) -> bool:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from lightsched.simulator.faults import Fault
-from lightsched.simulator.memory.shared_memory import SharedMemory
+from lightsched.simulator.memory.shared_memory import RANK_SHIFT, SharedMemory
 from lightsched.simulator.memory.space import SHARED_BASE
+from lightsched.simulator.memory.tensor_memory import TensorMemory
 from lightsched.simulator.races.barriers import Mbarrier, Meeting, Wait
 from lightsched.simulator.races.clock_order import (
     ASYNCHRONOUS,
@@ -20,12 +22,11 @@ from lightsched.simulator.races.clock_order import (
     Records,
     byte_span,
 )
+from lightsched.simulator.races.tensor_order import TensorClocks, TensorRecords
 from lightsched.simulator.threads import LaunchState, Team, ThreadGroup, coordinates
 from lightsched.simulator.values import WARP, Mask, Value, spread
 
 WARPGROUP = 128
-# A shared::cluster address holds its block's rank plus one from this bit up, or 0 for the thread's own block.
-RANK_SHIFT = 24
 _NAMED_BARRIERS = 16
 _MBARRIERS_PER_BLOCK = 96
 _REGISTER_FILE = 65536
@@ -34,10 +35,16 @@ _REGISTER_FILE = 65536
 class Cluster:
     def __init__(self, launch: LaunchState, indices: list[int]) -> None:
         warps = launch.padded_threads // WARP
-        self.agents = Agents(len(indices) * (3 * warps + _MBARRIERS_PER_BLOCK))
+        per_warp = 3 + 6 * launch.kernel.uses_tensor_memory  # three queues, of two entries each
+        self.agents = Agents(len(indices) * (per_warp * warps + _MBARRIERS_PER_BLOCK))
         self.events = 0  # counts everything that another thread could notice, to tell deadlock from progress
         self.meeting = self._new_meeting()
-        self.blocks = [Block(self, launch, index) for index in indices]
+        self.blocks = [Block(self, launch, index, rank) for rank, index in enumerate(indices)]
+
+    def multicast(self, ranks: int) -> list[Block]:
+        if not 0 < ranks < 1 << len(self.blocks):
+            raise Fault("out-of-bounds", f"the multicast mask {ranks:#b} in a cluster of {len(self.blocks)} blocks")
+        return [block for block in self.blocks if ranks >> block.rank & 1]
 
     def _new_meeting(self) -> Meeting:
         return Meeting("the cluster barrier", self.agents.new_clocks(), None)
@@ -49,16 +56,17 @@ class Cluster:
 
 
 class Block:
-    def __init__(self, cluster: Cluster, launch: LaunchState, index: int) -> None:
-        self.cluster = cluster
+    def __init__(self, cluster: Cluster, launch: LaunchState, index: int, rank: int) -> None:
+        self.cluster, self.rank = cluster, rank
         self.name = f"block {coordinates(index, launch.grid)}"
-        self.shared = SharedMemory(1, launch.shared_bytes)
+        self.shared = SharedMemory(1, launch.shared_bytes, rank)
         self.records = Records(self.shared.data.shape[1], cluster.agents)
         self.mbarriers: dict[int, Mbarrier] = {}
         self.meetings: dict[int, Meeting] = {}
         self.live_warps: set[int] = set()
         # By agent, the latest operation on this block's shared memory that must be over before the block exits.
         self.obligations: dict[int, tuple[int, str]] = {}
+        self.pair_requests: list[Any] = []  # in a pair's even block: an alloc or dealloc that waits for the other's
 
         # setmaxnreg shares out what the block got at launch, which is all that its launch bounds allow.
         most = _REGISTER_FILE // (launch.padded_threads * launch.kernel.resident_blocks)
@@ -71,12 +79,27 @@ class Block:
             for first in range(0, launch.padded_threads, WARPGROUP)
         ]
 
+    @functools.cached_property
+    def tensor_memory(self) -> TensorMemory:
+        return TensorMemory(TensorRecords(self.cluster.agents, self.name))
+
+    @property
+    def pair(self) -> list[Block]:
+        """The even and the odd block that `.cta_group::2` joins."""
+        if len(self.cluster.blocks) % 2:
+            raise Fault("tcgen05", f".cta_group::2 in a cluster of {len(self.cluster.blocks)}, which has no pairs")
+        return self.cluster.blocks[self.rank & ~1 :][:2]
+
     def locate(self, address: int) -> tuple[Block, int]:
         """The block and the byte offset that a shared::cluster address names."""
         rank = address >> RANK_SHIFT
-        if rank > len(self.cluster.blocks):
+        if rank >= len(self.cluster.blocks):
             raise Fault("out-of-bounds", f"{address:#x} is in no block of the cluster")
-        return self.cluster.blocks[rank - 1] if rank else self, address % (1 << RANK_SHIFT) - SHARED_BASE
+        return self.cluster.blocks[rank], address % (1 << RANK_SHIFT) - SHARED_BASE
+
+    def own_offset(self, address: int) -> int:
+        """Of a shared::cta address. One in another block is out of range."""
+        return address - self.shared.rank_bits - SHARED_BASE
 
     def check_range(self, offset: int, nbytes: int, alignment: int, what: str) -> None:
         if not self.live_warps:
@@ -144,6 +167,12 @@ class Warpgroup:
         self._lanes = np.arange(len(threads))
         self.team = Team(launch, [index], threads, numbers[threads.start : threads.stop], block.shared, self)
 
+    @functools.cached_property
+    def tensor_clocks(self) -> TensorClocks:
+        agents = self.block.cluster.agents
+        names = [agents.names[agent] for agent in self.agents]
+        return TensorClocks(agents, self.clocks, names, self.team.launch.demands_tcgen05_fences)
+
     def lanes(self, mask: Mask) -> np.ndarray:
         return self._lanes if mask is None else spread(mask.reshape(-1), self._lanes.shape).nonzero()[0]
 
@@ -172,6 +201,12 @@ class Warpgroup:
         self.clocks[warp, self.agents[warp]] += 1
         self.block.cluster.events += 1
         return clock
+
+    def note_arrival(self, block: Block, warp: int, clock: np.ndarray) -> None:
+        """Another block must not exit before an arrival on its mbarrier, made with the released `clock`."""
+        if block is not self.block:
+            agent = int(self.agents[warp])
+            block.obligations[agent] = int(clock[agent]), f"an arrival from {block.cluster.agents.names[agent]}"
 
     def acquire(self, warp: int, clock: np.ndarray) -> None:
         np.maximum(self.clocks[warp], clock, out=self.clocks[warp])

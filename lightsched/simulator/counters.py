@@ -14,6 +14,7 @@ from lightsched.simulator.values import WARP, Mask, Value, by_warp
 
 SECTOR_BYTES = 32
 _BANKS = 32
+_PRODUCTS = ("mma", "wgmma", "tcgen05.mma")
 
 
 @attrs.define
@@ -27,6 +28,7 @@ class Figures:
     store_bytes: int = 0
     shared_wavefronts: int = 0
     bank_conflicts: int = 0  # wavefronts beyond the fewest that the access width allows
+    tcgen05_operations: int = 0  # multiplies and adds: the opcode of a tcgen05.mma does not name its shape
 
     def count(self, *prefixes: str) -> int:
         """Instructions whose opcode starts with one of `prefixes` ("mma", "ld.global"); all with no argument."""
@@ -42,7 +44,7 @@ class Figures:
 
 @attrs.define
 class Counters:
-    """`main_loop` is the innermost loops that hold mma or wgmma, or else the loop that issued most instructions."""
+    """`main_loop` is the innermost loops that hold a matrix product, or else the loop that issued most instructions."""
 
     blocks: int = 0
     total: Figures = attrs.Factory(Figures)
@@ -76,6 +78,9 @@ class Tally:
             self._current.load_sectors += sectors
             self._current.load_bytes += nbytes
 
+    def multiply(self, operations: int) -> None:
+        self._current.tcgen05_operations += operations
+
     def shared_access(self, team: Team, index: Value, mask: Mask, size: int, may_pair: bool = False) -> None:
         """A wavefront serves 128 bytes: a warp of 4-byte accesses, half a warp of 8-byte, a quarter of 16-byte.
 
@@ -101,7 +106,7 @@ class Tally:
         return Counters(len(launch.started), self._sum(self._warps), self._sum(self._main_loop(launch.kernel.loops)))
 
     def _main_loop(self, loops: list[set[BasicBlock]]) -> set[BasicBlock]:
-        multiplying = {block for block in self._warps if any(item.base in ("mma", "wgmma") for item in block.body)}
+        multiplying = {block for block in self._warps if any(item.opcode.startswith(_PRODUCTS) for item in block.body)}
         holders = [loop for loop in loops if loop & multiplying]
         innermost = [loop for loop in holders if not any(other < loop for other in holders)]
         if innermost:

@@ -12,7 +12,19 @@ import numpy as np
 from lightsched.simulator.faults import Fault, SimulatorError
 
 # Importing these modules registers their decoders.
-from lightsched.simulator.isa import accesses, bulk, convert, floats, integers, mma, sync, warp, wgmma  # noqa: F401
+from lightsched.simulator.isa import (  # noqa: F401
+    accesses,
+    bulk,
+    convert,
+    floats,
+    integers,
+    mma,
+    sync,
+    tcgen05,
+    tcgen05_mma,
+    warp,
+    wgmma,
+)
 from lightsched.simulator.isa.decode import Op, decode
 from lightsched.simulator.ptx.flow import BasicBlock
 from lightsched.simulator.ptx.kernel import COMMITS_SLOT, HIDDEN_SLOTS, Kernel

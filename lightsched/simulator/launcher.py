@@ -32,12 +32,14 @@ def launch(
     blocks: Iterable[int] | None = None,
     count: bool = False,
     order: int = 0,
+    tcgen05_fences: bool = True,
 ) -> Counters:
     """Runs a kernel, or raises `SimulatorError` at its first fault.
 
     `args` holds the bytes of each parameter, and `shared_bytes` is the dynamic shared memory. `blocks` picks a
     sample by flat index (x fastest), widened to whole clusters. `count` fills the counters. `order` picks how the
-    warpgroups of a warp-specialised kernel take turns.
+    warpgroups of a warp-specialised kernel take turns. Without `tcgen05_fences`, those fences may be left out, as
+    Triton leaves them.
     """
     kernel = program.kernel(kernel_name)
     grid, block = _extents(kernel, "grid", grid, _LARGEST_GRID), _extents(kernel, "block", block, _LARGEST_BLOCK)
@@ -47,6 +49,7 @@ def launch(
         raise _refusal(kernel, f"blocks {chosen[0]} to {chosen[-1]} are not all in the grid {grid}")
     state = LaunchState(kernel, grid, block, _pack(kernel, args), shared_bytes, memory)
     state.tally = Tally() if count else None
+    state.demands_tcgen05_fences = tcgen05_fences
     # Inactive lanes compute on garbage, and integers are meant to wrap.
     with np.errstate(all="ignore"):
         if kernel.is_specialised:

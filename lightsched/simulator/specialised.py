@@ -103,9 +103,15 @@ def _notice_exits(warpgroup: Warpgroup) -> None:
     for number in list(block.meetings):
         block.update_meeting(number)
     block.cluster.update_meeting()
-    if not block.live_warps and (unmet := block.unmet_obligation()):
+    if block.live_warps:
+        return
+    kernel = team.launch.kernel
+    if unmet := block.unmet_obligation():
         message = f"{block.name} exits without having waited for {unmet}"
-        raise SimulatorError("early-exit", f"{team.launch.kernel.name}: early-exit: {message}")
+        raise SimulatorError("early-exit", f"{kernel.name}: early-exit: {message}")
+    if kernel.uses_tensor_memory and (held := sum(block.tensor_memory.allocations.values())):
+        message = f"{block.name} exits with {held} columns that no tcgen05.dealloc has freed"
+        raise SimulatorError("tensor-memory", f"{kernel.name}: tensor-memory: {message}")
 
 
 def _deadlock(teams: list[Team]) -> SimulatorError:

@@ -37,6 +37,7 @@ class LaunchState:
         self.dynamic_bytes = dynamic_bytes
         self.shared_bytes = kernel.static_shared_bytes + dynamic_bytes
         self.tally: Any = None  # a Tally, if the launch is counted
+        self.demands_tcgen05_fences = True
         self.tensor_maps: dict[int, Any] = {}  # decoded, by address
         self.started: list[int] = []  # flat block indices, in the order that numbers their threads
         stored = None

@@ -33,6 +33,7 @@ DTYPES: dict[str, np.dtype] = {
     **{f"s{8 * size}": dtype for size, dtype in SIGNED.items()},
     **{"f16": U16, "bf16": U16, "f16x2": U32, "bf16x2": U32, "tf32": U32, "f32": F32, "f64": F64, "pred": BOOL},
     **{"e4m3": U8, "e5m2": U8, "e4m3x2": U16, "e5m2x2": U16},
+    **{"e2m1": U8, "e2m1x2": U8, "ue4m3": U8, "ue8m0": U8, "ue8m0x2": U16, "f32x2": U64},
 }
 
 

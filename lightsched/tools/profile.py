@@ -30,9 +30,10 @@ _SAMPLE_BLOCKS = range(2, 65)
 
 # Kinds of PTX instruction by the start of the opcode. The first match counts.
 _KINDS = {
-    "tensor core": ("mma", "wgmma.mma_async"),
+    "tensor core": ("mma", "wgmma.mma_async", "tcgen05.mma"),
+    "tensor memory": ("tcgen05.ld", "tcgen05.st", "tcgen05.cp"),
     "synchronisation": (
-        *("bar", "barrier", "mbarrier", "fence", "wgmma", "cp.async.mbarrier"),
+        *("bar", "barrier", "mbarrier", "fence", "wgmma", "tcgen05", "cp.async.mbarrier"),
         *(f"cp.async.{step}" for step in ("commit_group", "wait_group", "wait_all")),
         *(f"cp.async.bulk.{step}" for step in ("commit_group", "wait_group")),
     ),

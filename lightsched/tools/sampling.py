@@ -17,7 +17,7 @@ _WARP = 32
 
 def tensor_operations(figures: Figures) -> int:
     """The multiplies and adds that tensor-core instructions did."""
-    total = 0
+    total = figures.tcgen05_operations
     for opcode, warps in figures.instructions.items():
         if shape := re.match(r"(mma|wgmma)\..*\bm(\d+)n(\d+)k(\d+)", opcode):
             sharing = 4 if shape[1] == "wgmma" else 1  # four warps issue one wgmma together

@@ -191,27 +191,28 @@ def _bulk_copy(op: Op) -> Step:
 def _bulk_load(op: Op) -> Step:
     op.require("mbarrier::complete_tx::bytes")
     source_readers, make_region = _global_side(op, op.operands[1], is_store=False)
-    multicast = op.take("multicast::cluster")
+    multicast, paired = op.take("multicast::cluster"), op.take("cta_group::1", "cta_group::2") == "cta_group::2"
     read_ranks: Reader = op.reader(op.operands[3], U16) if multicast else lambda group: np.uint16(0)
 
     def copy(warpgroup: Warpgroup, lane: int, values: list[int]) -> None:
         target, barrier_address, ranks, *source = values
         region, clock = make_region(warpgroup.team, source), warpgroup.clocks[lane // WARP]
         (block, offset), (barrier_block, barrier_offset) = map(warpgroup.block.locate, (target, barrier_address))
-        peers = block.cluster.blocks
-        if multicast and not 0 < ranks < 1 << len(peers):
-            raise Fault("out-of-bounds", f"the multicast mask {ranks:#b} in a cluster of {len(peers)} blocks")
-        if barrier_block is not block:
+        receivers = block.cluster.multicast(ranks) if multicast else [block]
+        if barrier_block not in (block.pair if paired else [block]):
             raise Fault("mbarrier", "the mbarrier is not in the block that receives the data")
         chunks = _fetch(warpgroup.team, lane, region)
-        for receiver in [peer for rank, peer in enumerate(peers) if ranks >> rank & 1] or [block]:
+        for receiver in receivers:
             index = region.chunks_at(receiver, offset, "a TMA load")
-            barrier = receiver.mbarrier(barrier_offset, clock)
+            # In each pair that receives, the address of the mbarrier picks the even or the odd block.
+            signalled = receiver.pair[barrier_block.rank % 2] if paired else receiver
+            barrier = signalled.mbarrier(barrier_offset, clock)
             verb = "TMA load" if receiver is warpgroup.block else f"TMA load into {receiver.name}"
             receiver.check_write(Access(verb, index, CHUNK, clock[None]))
             receiver.records.note_write(index, CHUNK, barrier.agent, barrier.phase + 1, ASYNCHRONOUS, needs_fence=False)
             receiver.shared.data.view(ITEM[CHUNK])[0, index] = chunks
-            receiver.obligations[barrier.agent] = barrier.phase + 1, f"a TMA load on {barrier.name}"
+            for party in (receiver, signalled):
+                party.obligations[barrier.agent] = barrier.phase + 1, f"a TMA load on {barrier.name}"
             barrier.expect(-CHUNK * len(index))
 
     readers = [op.address(op.operands[0], U32), op.address(op.operands[2], U32), read_ranks, *source_readers]
@@ -223,7 +224,7 @@ def _bulk_store(op: Op) -> Step:
 
     def copy(warpgroup: Warpgroup, lane: int, values: list[int]) -> None:
         region, warp, block = make_region(warpgroup.team, values[1:]), lane // WARP, warpgroup.block
-        index = region.chunks_at(block, values[0] - SHARED_BASE, "a TMA store")
+        index = region.chunks_at(block, block.own_offset(values[0]), "a TMA store")
         # What lies outside the tensor goes nowhere, so it need not have been written.
         used = index[region.inside > 0]
         block.records.check_read(Access("TMA store's read", used, CHUNK, warpgroup.clocks[warp][None]), True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 
@@ -12,7 +13,7 @@ from lightsched.simulator.isa.decode import Op, Step, decodes
 from lightsched.simulator.isa.rounding import MODES, flush, narrow, widen
 from lightsched.simulator.ptx.syntax import Register
 from lightsched.simulator.threads import ThreadGroup
-from lightsched.simulator.values import BOOL, DTYPES, F32, F64, S32, U16, U32, UNSIGNED, Value, select
+from lightsched.simulator.values import BOOL, DTYPES, F32, F64, S32, U32, UNSIGNED, Value, select
 
 Function = Callable[..., Value]
 
@@ -139,6 +140,7 @@ def _select_by_sign(op: Op) -> Step:
 
 
 _TO_INTEGER: dict[str, Function] = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
+_SMALL_PAIRS = {"e4m3x2": 8, "e5m2x2": 8, "ue8m0x2": 8, "e2m1x2": 4}  # the bits of each; the first is the low one
 
 
 @decodes("cvt")
@@ -146,8 +148,10 @@ def _convert(op: Op) -> Step:
     if len(op.types) != 2:
         op.refuse()
     target, source = op.types
-    if target[:4] in rounding.FP8 or source[:4] in rounding.FP8:
-        return _convert_fp8(op, target, source)
+    if source in _SMALL_PAIRS:
+        return _from_small_floats(op, target, source)
+    if target in _SMALL_PAIRS:
+        return _to_small_floats(op, target, source)
     if target == "tf32":
         return op.compute(_to_tf32(op), F32)
     if "f" in target:
@@ -169,25 +173,33 @@ def _convert(op: Op) -> Step:
     return op.compute(lambda value: value.astype(dtype).astype(held), op.dtype)
 
 
-def _convert_fp8(op: Op, target: str, source: str) -> Step:
-    """Always of a pair, whose first is in the low bits."""
+def _from_small_floats(op: Op, target: str, source: str) -> Step:
     op.require("rn")
-    if target == "f16x2" and source in ("e4m3x2", "e5m2x2"):
-
-        def widened(pair: Value) -> Value:
-            return rounding.pack_halves(*(narrow(widen(byte, source[:4]), "f16") for byte in (pair & 255, pair >> 8)))
-
-        return op.compute(widened, U16)
-    if target not in ("e4m3x2", "e5m2x2") or source not in ("f32", "f16x2"):
+    if target not in ("f16x2", "bf16x2"):
         op.refuse()
-    op.require("satfinite")
+    bits = _SMALL_PAIRS[source]
+    halves = narrow(widen(np.arange(1 << bits), source[:-2]), target[:-2])
+    return op.compute(lambda pair: rounding.pack_halves(halves[pair & (1 << bits) - 1], halves[pair >> bits]), op.dtype)
+
+
+def _to_small_floats(op: Op, target: str, source: str) -> Step:
+    if source not in ("f32", "f16x2", "bf16x2"):
+        op.refuse()
+    if target == "ue8m0x2":
+        rounds_up, saturates = op.require("rz", "rp") == "rp", bool(op.take("satfinite"))
+        convert: Function = functools.partial(rounding.to_ue8m0, rounds_up=rounds_up, saturates=saturates)
+    else:
+        op.require("rn")
+        op.require("satfinite")
+        convert = functools.partial(rounding.to_small_float, kind=target[:-2])
 
     def narrowed(high: Value, low: Value) -> Value:
-        return rounding.to_finite_fp8(high, target[:4]).astype(U16) << 8 | rounding.to_finite_fp8(low, target[:4])
+        return convert(high).astype(DTYPES[target]) << _SMALL_PAIRS[target] | convert(low)
 
     if source == "f32":
         return op.compute(narrowed, F32, F32)
-    return op.compute(lambda pair: narrowed(*(widen(half, "f16") for half in rounding.split_halves(pair)[::-1])), U32)
+    kind = source[:-2]
+    return op.compute(lambda pair: narrowed(*(widen(half, kind) for half in rounding.split_halves(pair)[::-1])), U32)
 
 
 def _to_float(op: Op, target: str, source: str) -> Function:

@@ -18,7 +18,7 @@ Decoder = Callable[["Op"], Step]
 
 _DECODERS: dict[str, Decoder] = {}
 _FLOAT_DECODERS: dict[str, Decoder] = {}
-_FLOAT_TYPES = frozenset({"f16", "bf16", "f16x2", "bf16x2", "f32", "f64"})
+_FLOAT_TYPES = frozenset({"f16", "bf16", "f16x2", "bf16x2", "f32", "f32x2", "f64"})
 
 
 def decodes(*names: str, floats: bool = False) -> Callable[[Decoder], Decoder]:
@@ -99,6 +99,8 @@ class Op:
                 return value if value.dtype is dtype else reinterpret(value, dtype)
 
             return read
+        if kind is Symbol and operand.space == "shared":
+            return lambda group: dtype.type(operand.address + group.team.shared.rank_bits)
         if kind is Immediate or kind is Symbol:
             value = operand.value(dtype) if kind is Immediate else dtype.type(operand.address)
             return lambda group: value

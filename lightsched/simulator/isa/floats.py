@@ -11,7 +11,7 @@ from lightsched.simulator.isa import rounding
 from lightsched.simulator.isa.decode import Op, Step, decodes
 from lightsched.simulator.isa.rounding import MODES, flush, narrow, widen
 from lightsched.simulator.threads import ThreadGroup
-from lightsched.simulator.values import F32, F64, UNSIGNED, Value
+from lightsched.simulator.values import DTYPES, F32, F64, UNSIGNED, Value
 
 Function = Callable[..., Value]
 
@@ -19,18 +19,21 @@ _WIDENED_FACTORS = 20
 
 
 def _lift(op: Op, function: Function, arity: int, mode: str = "rn") -> Step:
-    """Applies `function` of numbers to registers: handles .ftz, .sat, .relu, 16-bit and packed types.
+    """Applies `function` of numbers to registers: handles .ftz, .sat, .relu, 16-bit, mixed and packed types.
 
     `function` may return a wider type, exact or rounded to odd.
     """
-    kind = op.type.removesuffix("x2")
+    kind = op.types[0].removesuffix("x2")
+    # In `fma.f32.f16` and its like, all sources but the last have the second type.
+    types = [*[op.type] * (arity - 1), op.types[0]]
+    kinds = [name.removesuffix("x2") for name in types]
     flushes, saturates, rectifies = op.take("ftz"), op.take("sat"), op.take("relu")
     if flushes and kind == "f16":
         op.refuse()
     flushes = flushes if kind != "f64" else None
 
     def scalar(*sources: Value) -> Value:
-        numbers = [widen(source, kind) for source in sources]
+        numbers = list(map(widen, sources, kinds))
         result = function(*(map(flush, numbers) if flushes else numbers))
         if saturates:
             result = rounding.saturate(result)
@@ -39,11 +42,14 @@ def _lift(op: Op, function: Function, arity: int, mode: str = "rn") -> Step:
         result = narrow(result, kind, mode)
         return flush(result) if flushes and kind == "f32" else result
 
-    def packed(*sources: Value) -> Value:
-        lows, highs = zip(*map(rounding.split_halves, sources), strict=True)
-        return rounding.pack_halves(scalar(*lows), scalar(*highs))
+    return op.compute(_on_pairs(scalar, op.type) if op.type.endswith("x2") else scalar, *map(DTYPES.__getitem__, types))
 
-    return op.compute(scalar if kind == op.type else packed, *[op.dtype] * arity)
+
+def _on_pairs(function: Function, kind: str) -> Function:
+    split, pack = rounding.split_halves, rounding.pack_halves
+    if kind == "f32x2":
+        split, pack = rounding.split_floats, rounding.pack_floats
+    return lambda *sources: pack(*map(function, *map(split, sources)))
 
 
 def _is_plain(op: Op, mode: str) -> bool:
@@ -84,6 +90,8 @@ def _fma(op: Op) -> Step:
         return _fma_f32(op) if op.type == "f32" else op.compute(rounding.fma_f64, F64, F64, F64)
     if op.type == "f64":
         op.refuse()
+    if op.type == "f32x2" and mode == "rn" and not op.modifiers:
+        return _lift(op, lambda a, b, c: rounding.fma_f32(a.astype(F64), b.astype(F64), c), 3)
     return _lift(op, lambda a, b, c: _exact_sum(a.astype(F64) * b, c, mode), 3, mode)
 
 
@@ -175,6 +183,8 @@ def _extremum(op: Op) -> Step:
         return result
 
     if len(op.operands) == 4:
+        if op.take("abs"):
+            return _lift(op, lambda a, b, c: pair(pair(abs(a), abs(b)), abs(c)), 3)
         return _lift(op, lambda a, b, c: pair(pair(a, b), c), 3)
     return op.compute(pair, op.dtype, op.dtype) if _is_plain(op, "rn") else _lift(op, pair, 2)
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from lightsched.simulator.faults import Fault
 from lightsched.simulator.isa.accesses import shared_address
 from lightsched.simulator.isa.decode import Op, Step, decodes
 from lightsched.simulator.isa.fp8_sums import short_sums
@@ -17,7 +18,7 @@ from lightsched.simulator.isa.rounding import FP8, narrow, widen
 from lightsched.simulator.isa.warp import require_whole_warps
 from lightsched.simulator.ptx.syntax import Address, Operand, Register
 from lightsched.simulator.threads import ThreadGroup
-from lightsched.simulator.values import DTYPES, F32, ITEM, S32, S64, U16, U32, WARP, Mask, Value, both, spread
+from lightsched.simulator.values import DTYPES, F32, F64, ITEM, S32, S64, U8, U16, U32, WARP, Mask, Value, both, spread
 
 _ROW_BYTES = 16
 
@@ -30,6 +31,13 @@ _FORMS = {
     "u8": ({"m8n8k16", "m16n8k16", "m16n8k32"}, {"s32"}),
     "e4m3": ({"m16n8k32"}, {"f32"}),
     "e5m2": ({"m16n8k32"}, {"f32"}),
+}
+_E2M1_PAIRS = widen(np.arange(256)[:, None] >> np.array([0, 4]) & 15, "e2m1").view(ITEM[8])[:, 0]
+# By kind: how many scales a row has in one instruction, for each way to say so.
+_SCALE_COUNTS: dict[str, dict[str | None, int]] = {
+    "mxf8f6f4": {None: 1, "scale_vec::1X": 1, "block32": 1},
+    "mxf4": {None: 2, "scale_vec::2X": 2, "block32": 2},
+    "mxf4nvf4": {"scale_vec::2X": 2, "block32": 2, "scale_vec::4X": 4, "block16": 4},
 }
 
 
@@ -114,8 +122,22 @@ def as_numbers(rows: np.ndarray, kind: str) -> np.ndarray:
     """Raw bytes as float32, taking them for elements of the PTX type `kind`."""
     if kind == "tf32":
         return (rows.view(U32) & np.uint32(0xFFFFE000)).view(F32)  # the low mantissa bits are ignored
+    if kind == "e2m1x2":  # two to a byte, the first in the low bits
+        return _E2M1_PAIRS.take(rows.view(U8)).view(F32)
+    if kind == "e2m1":  # one in the middle of each byte
+        return widen(rows.view(U8) >> 2 & 15, kind)
     # Sums of 8-bit products stay below 2^24, so float32 is exact for them too.
     return widen(rows.view(DTYPES[kind]), kind).astype(F32, copy=False)
+
+
+def scales_per_row(op: Op, kind: str) -> int:
+    op.require("block_scale")
+    return _SCALE_COUNTS[kind].get(op.take(*filter(None, _SCALE_COUNTS[kind]))) or op.refuse()
+
+
+def apply_scales(matrix: np.ndarray, scales: np.ndarray, kind: str) -> np.ndarray:
+    """`scales` has a code for each block of each row. In float64, as one scale alone can overflow float32."""
+    return (matrix.reshape(*scales.shape, -1) * widen(scales, kind).astype(F64)[..., None]).reshape(matrix.shape)
 
 
 def _fragment(op: Op, operand: Operand, kind: str, row_pieces: int, is_b: bool) -> Callable[[ThreadGroup], np.ndarray]:
@@ -143,6 +165,8 @@ def _fragment(op: Op, operand: Operand, kind: str, row_pieces: int, is_b: bool) 
 def _multiply(op: Op) -> Step:
     for modifier in ("aligned", "row", "col"):
         op.require(modifier)
+    if kind := op.take(*(f"kind::{kind}" for kind in _SCALE_COUNTS)):
+        return _multiply_scaled(op, kind.removeprefix("kind::"))
     if len(op.types) != 4 or op.types[1] not in _FORMS or op.instruction.opcode.count(".row.col") != 1:
         op.refuse()
     result_kind, a_kind, b_kind, addend_kind = op.types
@@ -156,15 +180,6 @@ def _multiply(op: Op) -> Step:
     read_b = _fragment(op, op.operands[2], b_kind, 1, is_b=True)
     dtype = {"f32": F32, "s32": S32, "f16": U32}[result_kind]
     addends = [op.reader(register, dtype) for register in op.operands[3]]
-
-    def step_of_fp8(group: ThreadGroup) -> None:
-        require_whole_warps(group)
-        shape = group.team.shape
-        held = np.stack([spread(read(group), shape) for read in addends]).reshape(2, 2, -1, WARP)
-        sums = short_sums(read_a(group), read_b(group), held.transpose(2, 0, 3, 1).reshape(-1, 16, 8))
-        results = np.ascontiguousarray(sums.reshape(-1, 2, WARP, 2).transpose(1, 3, 0, 2)).reshape(-1, *shape)
-        for slot, total in zip(slots, results, strict=True):
-            group.registers[slot] = total
 
     def step(group: ThreadGroup) -> None:
         require_whole_warps(group)
@@ -182,7 +197,58 @@ def _multiply(op: Op) -> Step:
         for slot, total in zip(slots, results, strict=True):
             group.registers[slot] = total
 
-    return step_of_fp8 if a_kind in FP8 else step
+    if a_kind in FP8:
+        return _update_sums(op, lambda group, sums: short_sums(read_a(group), read_b(group), sums))
+    return step
+
+
+def _update_sums(op: Op, update: Callable[[ThreadGroup, np.ndarray], np.ndarray]) -> Step:
+    """The step of an mma that works on its float32 sums as matrices, (warps, 16, 8)."""
+    slots = [op.slot(register) for register in op.operands[0]]
+    addends = [op.reader(register, F32) for register in op.operands[3]]
+
+    def step(group: ThreadGroup) -> None:
+        require_whole_warps(group)
+        shape = group.team.shape
+        held = np.stack([spread(read(group), shape) for read in addends]).reshape(2, 2, -1, WARP)
+        sums = update(group, held.transpose(2, 0, 3, 1).reshape(-1, 16, 8))
+        results = np.ascontiguousarray(sums.reshape(-1, 2, WARP, 2).transpose(1, 3, 0, 2), F32).reshape(-1, *shape)
+        for slot, total in zip(slots, results, strict=True):
+            group.registers[slot] = total
+
+    return step
+
+
+def _scaled_fragment(op: Op, kind: str, count: int, is_b: bool) -> Callable[[ThreadGroup], np.ndarray]:
+    """A or B times its scales, as (warps, rows, k). The selectors pick the bytes, and the lanes within each quad."""
+    row_pieces = 1 if is_b else 2
+    read_matrix = _fragment(op, op.operands[1 + is_b], kind, row_pieces, is_b=False)
+    read_scales = op.reader(op.operands[4 + 2 * is_b], U32)
+    selectors = [op.reader(selector, U16) for selector in op.operands[5 + 2 * is_b]]
+
+    def read(group: ThreadGroup) -> np.ndarray:
+        values = [read_selector(group) for read_selector in selectors]
+        if any(value.ndim for value in values):
+            raise Fault("unsupported", "the simulator does not model scale selectors that vary between threads")
+        byte, lane = int(values[0]), int(values[1]) * row_pieces
+        if byte % count or byte >= 4 or lane >= 4:
+            raise Fault("out-of-bounds", f"the selectors {byte} and {values[1]} are illegal for {count} scale(s) a row")
+        quads = np.ascontiguousarray(spread(read_scales(group), group.team.shape)).view(U8).reshape(-1, 8, 4, 4)
+        scales = quads[:, :, lane : lane + row_pieces, byte : byte + count].swapaxes(1, 2)
+        return apply_scales(read_matrix(group), scales.reshape(len(quads), -1, count), op.type)
+
+    return read
+
+
+def _multiply_scaled(op: Op, kind: str) -> Step:
+    count, is_packed = scales_per_row(op, kind), kind != "mxf8f6f4"
+    op.require("m16n8k64" if is_packed else "m16n8k32")
+    if len(op.types) != 5 or op.types[0] != "f32":
+        op.refuse()
+    read_a, read_b = (
+        _scaled_fragment(op, op.types[1 + is_b] + "x2" * is_packed, count, is_b) for is_b in (False, True)
+    )
+    return _update_sums(op, lambda group, sums: sums + read_a(group) @ read_b(group).swapaxes(1, 2))
 
 
 def _add_halves(pairs: np.ndarray, addend: Value, shape: tuple[int, ...]) -> np.ndarray:

@@ -12,7 +12,15 @@ from lightsched.simulator.values import F32, F64, S64, U8, U16, U32, U64, Value
 MODES = ("rn", "rz", "rm", "rp")
 _FORMATS = {"f16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16), "f32": F32, "f64": F64}
 FP8 = {"e4m3": np.dtype(ml_dtypes.float8_e4m3fn), "e5m2": np.dtype(ml_dtypes.float8_e5m2)}
-_FP8_VALUES = {kind: np.arange(256, dtype=U8).view(dtype).astype(F32) for kind, dtype in FP8.items()}
+_BYTES = np.arange(256, dtype=U8)
+_E2M1 = np.dtype(ml_dtypes.float4_e2m1fn)
+# The value of each code of the floats of up to 8 bits.
+_SMALL_FLOATS = {
+    **{kind: _BYTES.view(dtype).astype(F32) for kind, dtype in FP8.items()},
+    "e2m1": _BYTES[:16].view(_E2M1).astype(F32),
+    "ue4m3": (_BYTES & 0x7F).view(FP8["e4m3"]).astype(F32),
+    "ue8m0": _BYTES.view(ml_dtypes.float8_e8m0fnu).astype(F32),
+}
 _SMALLEST_NORMAL_F32 = np.float32(2.0**-126)
 _HALFWAY = np.int64(-(2**63))
 _DROPPED_BITS_TO_TOP = np.int64(35)
@@ -29,14 +37,25 @@ def widen(value: Value, kind: str) -> Value:
         return _f16_table().take(value)
     if kind == "bf16":
         return (value.astype(U32) << 16).view(F32)
-    return _FP8_VALUES[kind].take(value) if kind in FP8 else value
+    return _SMALL_FLOATS[kind].take(value) if kind in _SMALL_FLOATS else value
 
 
-def to_finite_fp8(value: Value, kind: str) -> Value:
-    """Rounds to nearest, and takes whatever is too large, infinity included, to the largest number."""
-    largest = float(ml_dtypes.finfo(FP8[kind]).max)
-    bits = np.asarray(np.clip(value, -largest, largest)).astype(FP8[kind]).view(U8)
-    return np.where(value != value, np.uint8(0x7F), bits)
+def to_small_float(value: Value, kind: str) -> Value:
+    """To fp8 or e2m1. Rounds to nearest, and takes whatever is too large, infinity included, to the largest number.
+
+    e2m1 has no NaN, and takes that to the largest number too.
+    """
+    dtype, for_nan = (_E2M1, 0x7) if kind == "e2m1" else (FP8[kind], 0x7F)
+    largest = float(ml_dtypes.finfo(dtype).max)
+    bits = np.asarray(np.clip(value, -largest, largest)).astype(dtype).view(U8)
+    return np.where(value != value, np.uint8(for_nan), bits)
+
+
+def to_ue8m0(value: Value, rounds_up: bool, saturates: bool) -> Value:
+    """The power of two at or next to a float32's magnitude. The least is 2^-127, which float32 has as a subnormal."""
+    bits = value.view(U32) & np.uint32(0x7FFFFFFF)
+    code = np.where(bits <= 1 << 22, 0, (bits + np.uint32(0x7FFFFF * rounds_up)) >> 23)
+    return np.where(value != value, 255, np.minimum(code, 254 if saturates else 255)).astype(U8)
 
 
 def narrow(value: Value, kind: str, mode: str = "rn") -> Value:
@@ -150,6 +169,14 @@ def pack_halves(low: Value, high: Value) -> Value:
 
 def split_halves(value: Value) -> tuple[Value, Value]:
     return value.astype(U16), (value >> 16).astype(U16)
+
+
+def pack_floats(low: Value, high: Value) -> Value:
+    return low.view(U32).astype(U64) | (high.view(U32).astype(U64) << 32)
+
+
+def split_floats(value: Value) -> tuple[Value, Value]:
+    return value.astype(U32).view(F32), (value >> 32).astype(U32).view(F32)
 
 
 def high_word(value: Value) -> Value:

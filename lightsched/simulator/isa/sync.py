@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from lightsched.simulator.cluster import RANK_SHIFT, WARPGROUP, Block, Warpgroup
+from lightsched.simulator.cluster import WARPGROUP, Block, Warpgroup
 from lightsched.simulator.faults import Fault
 from lightsched.simulator.isa.accesses import shared_address
 from lightsched.simulator.isa.decode import Op, Reader, Step, decodes
+from lightsched.simulator.memory.shared_memory import RANK_SHIFT
 from lightsched.simulator.ptx.syntax import Address
 from lightsched.simulator.races.barriers import Mbarrier, Wait
 from lightsched.simulator.threads import ThreadGroup
@@ -48,7 +49,7 @@ def _initialise(op: Op) -> Step:
         warpgroup: Warpgroup = group.team.order
         block, agents = warpgroup.block, warpgroup.block.cluster.agents
         for warp, _, (address, count) in warpgroup.alike(group.mask, read_address(group), read_count(group)):
-            offset = block.locate(address)[1]
+            offset = block.own_offset(address)
             block.check_range(offset, 8, 8, "mbarrier")
             name = f"the mbarrier at offset {offset} of {block.name}"
             own = int(warpgroup.agents[warp])
@@ -81,9 +82,8 @@ def _arrive(op: Op) -> Step:
         values = [read(group) for read in readers]
         for warp, lanes, block, barrier, rest in _barriers(group, may_be_remote, read_address(group), *values):
             phases[lanes] = barrier.phase
-            agent, clock = int(warpgroup.agents[warp]), warpgroup.release(warp)
-            if block is not warpgroup.block:
-                block.obligations[agent] = int(clock[agent]), f"an arrival from {block.cluster.agents.names[agent]}"
+            clock = warpgroup.release(warp)
+            warpgroup.note_arrival(block, warp, clock)
             if relaxed:
                 clock = warpgroup.fenced_clocks[warp]
             if expects:
@@ -166,7 +166,7 @@ def _map_address(op: Op) -> Step:
     op.ignore("shared::cluster")
     dtype = op.bits_dtype
     rank_bits = dtype.type(0xFF << RANK_SHIFT)
-    return op.compute(lambda address, rank: address & ~rank_bits | (rank + 1).astype(dtype) << RANK_SHIFT, dtype, U32)
+    return op.compute(lambda address, rank: address & ~rank_bits | rank.astype(dtype) << RANK_SHIFT, dtype, U32)
 
 
 @decodes("membar", "fence")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable
 
@@ -10,22 +9,18 @@ import numpy as np
 
 from lightsched.simulator.cluster import WARPGROUP, Warpgroup
 from lightsched.simulator.faults import Fault
-from lightsched.simulator.isa.bulk import CHUNK, swizzle
 from lightsched.simulator.isa.decode import Op, Reader, Step, decodes
+from lightsched.simulator.isa.descriptors import K_BYTES, matrix_chunks, read_chunks
 from lightsched.simulator.isa.fp8_sums import short_sums
 from lightsched.simulator.isa.mma import as_numbers, unpack_fragment
 from lightsched.simulator.isa.rounding import FP8
 from lightsched.simulator.isa.sync import require_whole_warpgroup
-from lightsched.simulator.memory.space import SHARED_BASE
 from lightsched.simulator.ptx.syntax import Operand
-from lightsched.simulator.races.clock_order import Access
 from lightsched.simulator.threads import ThreadGroup
-from lightsched.simulator.values import BOOL, DTYPES, ITEM, U32, U64, Deferred, Value, reinterpret
+from lightsched.simulator.values import BOOL, DTYPES, U32, U64, Deferred, Value, reinterpret
 
 _ROWS = 64
-_K_BYTES = 32
 _ACCUMULATORS = {"f16": "f32", "bf16": "f32", "tf32": "f32", "e4m3": "f32", "e5m2": "f32", "s8": "s32", "u8": "s32"}
-_SWIZZLE_BYTES = (CHUNK, 128, 64, 32)  # by the top two bits of a descriptor
 
 
 class _Tile:
@@ -79,27 +74,6 @@ def _gather(contents: tuple[Value, ...], dtype: np.dtype) -> np.ndarray:
     return registers.reshape(-1, 2, 2, 4, 8, 4).transpose(3, 1, 4, 0, 5, 2).reshape(_ROWS, -1)
 
 
-@functools.lru_cache(maxsize=1024)
-def _chunks(descriptor: int, rows: int, k_major: bool) -> tuple[np.ndarray, int, int]:
-    """The 16-byte chunks of an operand in shared memory, in row-major order, and the least and the greatest.
-
-    A K-major operand has `rows` rows of 2 chunks. An MN-major one has 16 rows, one for each k, of `rows / 8` chunks.
-    """
-    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
-    width = _SWIZZLE_BYTES[descriptor >> 62]
-    if descriptor >> 49 & 7:
-        raise Fault("unsupported", "the simulator does not model a descriptor's base offset")
-    if k_major:
-        row, half = np.arange(rows)[:, None], np.arange(2)
-        address = row // 8 * stride + row % 8 * width + half * (leading if width == CHUNK else CHUNK)
-    else:
-        k, across = np.arange(16)[:, None], np.arange(0, 2 * rows, CHUNK)
-        along_k, along_rows = (leading, stride) if width == CHUNK else (stride, leading)
-        address = k // 8 * along_k + k % 8 * width + across // width * along_rows + across % width
-    index = (swizzle(start + address, width).reshape(-1) - SHARED_BASE) // CHUNK
-    return index, int(index.min()), int(index.max())
-
-
 def _uniform(value: Value, what: str) -> int:
     if value.ndim and (value != value.flat[0]).any():
         raise Fault("wgmma", f"the threads of the warpgroup disagree on {what}", value != value.flat[0])
@@ -115,13 +89,9 @@ def _operand(op: Op, operand: Operand, kind: str, rows: int, k_major: bool) -> C
 
     def read(group: ThreadGroup) -> np.ndarray:
         warpgroup: Warpgroup = group.team.order
-        block = warpgroup.block
-        index, least, greatest = _chunks(_uniform(read_descriptor(group), "a descriptor"), rows, k_major)
-        block.check_range(least * CHUNK, (greatest + 1 - least) * CHUNK, CHUNK, "a wgmma operand")
-        known_to_all = warpgroup.clocks.min(axis=0, keepdims=True)
-        block.records.check_read(Access("wgmma's read", index, CHUNK, known_to_all), asynchronous=True)
-        block.records.note_read(index, CHUNK, warpgroup.wgmma_agent, warpgroup.wgmma_commits + 1)
-        numbers = as_numbers(block.shared.data.view(ITEM[CHUNK])[0].take(index), kind)
+        chunks = matrix_chunks(_uniform(read_descriptor(group), "a descriptor"), rows, k_major, DTYPES[kind].itemsize)
+        known_to_all, stamp = warpgroup.clocks.min(axis=0), (warpgroup.wgmma_agent, warpgroup.wgmma_commits + 1)
+        numbers = as_numbers(read_chunks(warpgroup.block, chunks, "wgmma", known_to_all, *stamp), kind)
         return numbers.reshape(rows, -1) if k_major else numbers.reshape(-1, rows).T
 
     return read
@@ -133,7 +103,7 @@ def _multiply(op: Op) -> Step:
     if len(op.types) != 3 or _ACCUMULATORS.get(op.types[1]) != op.types[0]:
         op.refuse()
     result_kind, a_kind, b_kind = op.types
-    dtype, depth = DTYPES[result_kind], _K_BYTES // DTYPES[a_kind].itemsize
+    dtype, depth = DTYPES[result_kind], K_BYTES // DTYPES[a_kind].itemsize
     registers, a, b, scale, *flags = op.operands
     columns = 2 * len(registers)
     op.require(f"m{_ROWS}n{columns}k{depth}")

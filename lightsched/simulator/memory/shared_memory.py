@@ -8,6 +8,9 @@ from lightsched.simulator.faults import Fault
 from lightsched.simulator.memory.space import SHARED_BASE
 from lightsched.simulator.values import ITEM, Mask, Value, collapse, first_where, spread, varies_by_block
 
+# As on a GPU, a shared address holds its block's rank in the cluster from this bit up.
+RANK_SHIFT = 24
+
 
 def item_index(offset: Value, mask: Mask, size: int, limit: int, verb: str, space: str) -> Value:
     """Checks unsigned byte offsets into a space of `limit` bytes, and divides them by `size`. Inactive lanes get 0."""
@@ -27,14 +30,15 @@ def item_index(offset: Value, mask: Mask, size: int, limit: int, verb: str, spac
 
 
 class SharedMemory:
-    def __init__(self, blocks: int, size: int) -> None:
+    def __init__(self, blocks: int, size: int, rank: int = 0) -> None:
         self.size = size
+        self.rank_bits = rank << RANK_SHIFT
         self.data = np.zeros((blocks, size // 128 * 128 + 128), np.uint8)
         self._items = {item_size: self.data.view(dtype) for item_size, dtype in ITEM.items()}
         self._blocks = np.arange(blocks)[:, None]
 
     def index(self, address: Value, mask: Mask, size: int, verb: str) -> Value:
-        return item_index(collapse(address) - SHARED_BASE, mask, size, self.size, verb, "shared")
+        return item_index(collapse(address) - (self.rank_bits + SHARED_BASE), mask, size, self.size, verb, "shared")
 
     def load(self, index: Value, size: int) -> Value:
         items = self._items[size]

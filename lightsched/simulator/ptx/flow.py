@@ -11,9 +11,16 @@ import attrs
 from lightsched.simulator.ptx.syntax import Instruction, Register
 
 _JUMPS = frozenset({"bra", "brx", "ret", "exit"})
-_WAITS = ("bar.sync", "bar.cta.sync", "bar.arrive", "barrier.", "mbarrier.try_wait", "mbarrier.test_wait", "setmaxnreg")
-_WARP_WIDE = frozenset({"shfl", "vote", "redux", "elect", "bar", "barrier", "mma", "ldmatrix", "stmatrix"})
-_WARPGROUP_WIDE = frozenset({"wgmma", "setmaxnreg"})
+ALLOCATIONS = ("tcgen05.alloc", "tcgen05.dealloc")  # in a pair, each waits for the peer's
+_WAITS = (
+    *("bar.sync", "bar.cta.sync", "bar.arrive", "barrier.", "mbarrier.try_wait", "mbarrier.test_wait", "setmaxnreg"),
+    *ALLOCATIONS,
+)
+_WARP_WIDE = (
+    *("shfl", "vote", "redux", "elect", "bar", "mma", "ldmatrix", "stmatrix"),
+    *("tcgen05.ld", "tcgen05.st", "tcgen05.wait", "tcgen05.relinquish", *ALLOCATIONS),
+)
+_WARPGROUP_WIDE = ("wgmma", "setmaxnreg")
 
 
 @attrs.define(eq=False)
@@ -48,8 +55,7 @@ def build_blocks(instructions: list[Instruction]) -> tuple[list[BasicBlock], lis
     for start, end in itertools.pairwise(edges):
         body = instructions[start:end]
         jump = body.pop() if body[-1].base in _JUMPS else None
-        bases = {instruction.base for instruction in body}
-        at[start] = BasicBlock(body, jump, together=128 if bases & _WARPGROUP_WIDE else 32 if bases & _WARP_WIDE else 0)
+        at[start] = BasicBlock(body, jump, together=max(map(_threads_together, body), default=0))
     for block, end in zip(at.values(), edges[1:], strict=True):
         block.successors = [at[position] for position in _targets(block.jump)] if block.jump else []
         if block.jump is None or block.jump.guard is not None:
@@ -61,6 +67,11 @@ def build_blocks(instructions: list[Instruction]) -> tuple[list[BasicBlock], lis
         for block in loop:
             depth[block] = depth.get(block, 0) + 1
     return _reverse_postorder(at[0], depth), loops
+
+
+def _threads_together(instruction: Instruction) -> int:
+    opcode = instruction.opcode
+    return 128 if opcode.startswith(_WARPGROUP_WIDE) else 32 if opcode.startswith(_WARP_WIDE) else 0
 
 
 def _targets(instruction: Instruction) -> list[int]:

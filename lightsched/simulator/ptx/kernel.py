@@ -33,6 +33,7 @@ class Kernel:
         self.blocks, self.loops = flow.build_blocks(linked.instructions)
         self.slots = flow.assign_slots(self.blocks, HIDDEN_SLOTS)
         self.stored_parameters = flow.stored_parameters(linked.instructions)
+        self.uses_tensor_memory = any(instruction.base == "tcgen05" for instruction in linked.instructions)
         # Whether warps synchronise by anything finer than __syncthreads() and __syncwarp().
         self.is_specialised = self.cluster != (1, 1, 1) or any(map(_needs_clocks, linked.instructions))
 
@@ -48,7 +49,7 @@ def _extents(directives: str, name: str) -> tuple[int, int, int] | None:
 
 
 def _needs_clocks(instruction: Instruction) -> bool:
-    if instruction.opcode.startswith(_ASYNCHRONOUS):
+    if instruction.opcode.startswith(_ASYNCHRONOUS) or instruction.base == "tcgen05":
         return True
     if instruction.base not in ("bar", "barrier") or ".warp" in instruction.opcode:
         return False

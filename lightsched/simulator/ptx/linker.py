@@ -10,6 +10,7 @@ import numpy as np
 
 from lightsched.simulator.faults import SimulatorError
 from lightsched.simulator.memory.space import FIRST_VARIABLE_REGION, SHARED_BASE, Buffer
+from lightsched.simulator.ptx.flow import ALLOCATIONS
 from lightsched.simulator.ptx.syntax import (
     Address,
     Immediate,
@@ -154,7 +155,7 @@ class Linker:
         for match in _STATEMENT.finditer(function.text, function.body_start):
             location, brace, name, guard, opcode, rest = match.groups()
             if opcode and opcode[0] != ".":
-                if opcode.startswith(("call", "ret", "exit", "bar", "brx", "mbarrier.t")):
+                if opcode.startswith(("call", "ret", "exit", "bar", "brx", "mbarrier.t", *ALLOCATIONS)):
                     self._read_control(guard, opcode, rest, scope, place, return_to)
                 else:
                     self._statements.append((guard, opcode, rest, scope, place))
@@ -239,7 +240,8 @@ class Linker:
             operands[1] = tuple(scope.find(name) for name in operands[1].targets)
         reads: list[Register] = []
         writes: list[Register] = []
-        found = reads if base in _NO_RESULT or not operands or type(operands[0]) is Address else writes
+        has_no_result = base in _NO_RESULT or opcode.startswith(ALLOCATIONS)
+        found = reads if has_no_result or not operands or type(operands[0]) is Address else writes
         for operand in operands:
             registers_in(operand, found)
             found = reads

@@ -23,12 +23,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 copy_load, tma_load = (getattr(unit, "async_load", unit.async_copy_global_to_shared) for unit in (async_copy, tma))
 
 
-def compile_gluon(function, signature, constants=None, blocks=1, aligned=True):
+def compile_gluon(function, signature, constants=None, blocks=1, aligned=True, capability=90):
     constants = constants or {}
     plain = [i for i, kind in enumerate(signature.values()) if aligned and "tensordesc" not in kind]
     promises = {(i,): [["tt.divisibility", 16]] for i in plain}
     source = GluonASTSource(function, {**signature, **dict.fromkeys(constants, "constexpr")}, constants, promises)
-    kernel = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": 4, "num_ctas": blocks})
+    options = {"num_warps": 4, "num_ctas": blocks}
+    kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
     return kernel.asm["ptx"], kernel.metadata.shared
 
 

@@ -31,6 +31,7 @@ ORDER = [
     "pytorch",
     "api",
     "tools",
+    "tvm",
     "__init__",
     "cli",
     "__main__",

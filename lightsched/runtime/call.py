@@ -41,6 +41,13 @@ class Step:
     slots: tuple[int, ...]  # where each argument lies in the list that `CallPlan.values` returns
 
 
+def tensor_map_at(routine: Routine, argument: TensorMapArgument, dims: Mapping[str, int]) -> TensorMap:
+    extents, strides = (tuple(evaluate(size, dims) for size in part) for part in (argument.sizes, argument.strides))
+    walk = Im2col(argument.lower, argument.upper, argument.steps) if isinstance(argument, Im2colMapArgument) else None
+    dtype, offset = routine.buffers[argument.buffer].dtype, evaluate(argument.offset, dims)
+    return TensorMap(dtype, offset, extents, strides, argument.box, argument.swizzle, walk)
+
+
 class CallPlan:
     def __init__(self, routine: Routine, dims: Mapping[str, int]) -> None:
         self.routine, self.dims = routine, dict(dims)
@@ -114,12 +121,7 @@ class CallPlan:
     def _tensor_map(self, launch: LaunchRecord, argument: TensorMapArgument) -> TensorMap | None:
         """None for an empty tensor, which has no map and from which a kernel has nothing to load."""
         array = self.routine.buffers[argument.buffer]
-        extents, strides = (tuple(evaluate(s, self.dims) for s in part) for part in (argument.sizes, argument.strides))
-        walk = (
-            Im2col(argument.lower, argument.upper, argument.steps) if isinstance(argument, Im2colMapArgument) else None
-        )
-        offset = evaluate(argument.offset, self.dims)
-        tensor_map = TensorMap(array.dtype, offset, extents, strides, argument.box, argument.swizzle, walk)
+        tensor_map = tensor_map_at(self.routine, argument, self.dims)
         if tensor_map.is_empty:
             return None
         if rule := tensor_map.broken_rule(self.nbytes[argument.buffer]):

@@ -76,14 +76,22 @@ def nvrtc_version() -> tuple[int, int]:
     return major, minor
 
 
-def compile_kernels(sources: Mapping[str, str], arch: str) -> dict[str, Compiled]:
-    """Compile each source by itself, in parallel: NVRTC releases the GIL."""
+def compile_kernels(
+    sources: Mapping[str, str], arch: str, progress: Callable[[int], None] = lambda _: None
+) -> dict[str, Compiled]:
+    """Compile each source by itself, in parallel: NVRTC releases the GIL. `progress` hears how many are done."""
     if len(sources) <= 1:
         return {name: compile_source(source, arch) for name, source in sources.items()}
     nvrtc_version()  # load the library once, before the threads race to
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    compiled: dict[str, Compiled] = {}
     with ThreadPoolExecutor(min(cores, len(sources))) as pool:
-        return dict(zip(sources, pool.map(lambda source: compile_source(source, arch), sources.values()), strict=True))
+        for name, each in zip(
+            sources, pool.map(lambda text: compile_source(text, arch), sources.values()), strict=True
+        ):
+            compiled[name] = each
+            progress(len(compiled))
+    return compiled
 
 
 @functools.lru_cache(maxsize=256)

@@ -25,6 +25,13 @@ from lightsched.schedule.storage import share_versions
 from lightsched.target import Target
 
 
+def check_options(rules: Sequence[Rule], tf32: bool) -> None:
+    if tf32 not in (True, False):
+        raise Error(f"tf32= takes True or False, not {tf32!r}")
+    if not isinstance(rules, Sequence) or not all(map(callable, rules)):
+        raise Error(f"rules= takes a list of rules, such as [mine, *ls.rules.DEFAULT_RULES], not {rules!r}")
+
+
 def schedule_module(
     module: Module,
     target: Target,
@@ -36,12 +43,9 @@ def schedule_module(
     constants: Iterable[str] | None = None,
 ) -> Schedule:
     """What `apply_default_schedule` does, once it has a Module and a Target. The last of `defaults` plans copies."""
-    if tf32 not in (True, False):
-        raise Error(f"tf32= takes True or False, not {tf32!r}")
+    check_options(rules := defaults if rules is None else rules, tf32)
     if tf32:
         target = attrs.evolve(target, tf32=True)
-    if not isinstance(rules := defaults if rules is None else rules, Sequence) or not all(map(callable, rules)):
-        raise Error(f"rules= takes a list of rules, such as [mine, *ls.rules.DEFAULT_RULES], not {rules!r}")
     chain = [rule() if isinstance(rule, type) else rule for rule in rules]
     functions = module.functions if function is None else (module.function(function),)
     refused = {name: str(error) for name, error in module.refused.items() if function is None}

@@ -10,9 +10,25 @@ import attrs
 from lightsched.analysis.index.addresses import Store, at, fetch, flatten, unflatten, volume
 from lightsched.analysis.index.linear import bounds
 from lightsched.analysis.index.simplify import linear, simplify
-from lightsched.analysis.index.vectors import lane_axis, varies
+from lightsched.analysis.index.vectors import lane_axis, varies, varies_with_any
 from lightsched.analysis.match.masks import KeyRange, Mask
-from lightsched.ir.expr import FALSE, ONE, Buffer, Expr, all_of, at_most, axis, ceil_div, const, dim, if_then_else, less
+from lightsched.analysis.match.online import ROW_MAX, ROW_TOTAL
+from lightsched.ir.expr import (
+    FALSE,
+    ONE,
+    Buffer,
+    Expr,
+    all_of,
+    at_most,
+    axis,
+    ceil_div,
+    const,
+    dim,
+    if_then_else,
+    less,
+    select,
+    slot,
+)
 from lightsched.ir.traverse import rewrite, substitute
 from lightsched.kernels.codegen.body import Body, variable
 from lightsched.kernels.codegen.problem import Problem, parameter
@@ -21,6 +37,8 @@ from lightsched.plan import MAX_BLOCKS, Launch
 
 MOST_KEYS = 2**30  # the skeletons count keys in 32 bits
 SUBTILE_BYTES = 16 * 64 * 4  # through which one warp's results leave
+WEIGHT = slot("weight", "float32")
+_STATISTICS = {ROW_MAX: "row_max", ROW_TOTAL: "row_total"}
 _MERGE_THREADS, _MERGE_LANES = 128, 8
 _SPLITS = dim("splits of the keys")  # which the host works out at each call
 
@@ -33,6 +51,7 @@ class Scores:
     mask: Mask
     scale: float | None  # by which those are still to be multiplied, if the softmax can do that for nothing
     is_zero_if_empty: bool
+    gate: Expr = WEIGHT  # what the second product takes in place of a weight, which the total counts as it was
 
 
 @attrs.frozen
@@ -61,6 +80,11 @@ class AttentionForm:
     stores: tuple[Store, ...]
     batch_group: int  # matrices whose tiles run side by side
     store_width: int = 1
+    row_stores: tuple[Store, ...] = ()  # of what follows from a row's maximum and total alone
+
+    @property
+    def uses_statistics(self) -> bool:
+        return any(varies_with_any(store.value, _STATISTICS) for store in self.stores + self.row_stores)
 
     def has_edges(self, block_n: int) -> bool:
         """Whether a mask of indices, or a ragged last KV tile, may hide some of a tile's keys."""
@@ -88,6 +112,7 @@ class Place:
         self.names = {self.batch: "batch", self.row: "row", self.column: "column"}
         self.of_row = f"int batch, {parameter(self.row, 'row')}"
         self.stores = [s.at(self.point | {form.total: variable("results", "float32", self.lane)}) for s in form.stores]
+        self.row_stores = [store.at(self.point).at({self.lane: const(0)}) for store in form.row_stores]
 
 
 class _Partials:
@@ -112,8 +137,9 @@ def start_attention(
     place, mask, keys = Place(form), form.scores.mask, form.key.extent
     partials = None if split is None else _Partials(split, place)
     stores_results = partials is None or partials.count is _SPLITS
-    stores = [*(form.stores if stores_results else ()), *((partials.acc, partials.statistics) if partials else ())]
-    reads = [*operands, mask.edge_score, mask.visible.first, mask.visible.end]
+    stores = [*form.stores, *form.row_stores] if stores_results else []
+    stores += [partials.acc, partials.statistics] if partials else []
+    reads = [*operands, form.scores.gate, mask.edge_score, mask.visible.first, mask.visible.end]
     problem = Problem(stores, reads, {_SPLITS: split.count} if split else None)
     _add_common(problem, form, place, block_m)
     is_bounded, is_ragged = mask.is_bounded(form.key), linear(keys).alignment % block_n != 0
@@ -130,6 +156,8 @@ def start_attention(
             body.line("return score(batch, row, pair, scores);")
     else:
         _add_score(problem, "edge_score", form, place, mask.edge_score, is_ragged=is_ragged)
+    if form.scores.gate is not WEIGHT:
+        _add_gate(problem, form, place, is_ragged)
     if stores_results:
         _add_results(problem, form, place)
     if partials is not None:
@@ -149,7 +177,7 @@ def emit_merge(form: AttentionForm, split: Split) -> Launch:
     place = Place(form)
     partials = _Partials(split, place)
     reads = [fetch(store.buffer, store.offset) for store in (partials.acc, partials.statistics)]
-    problem = Problem(form.stores, reads, {_SPLITS: split.count})
+    problem = Problem(form.stores + form.row_stores, reads, {_SPLITS: split.count})
     _add_common(problem, form, place, 1)
     problem.constants(THREADS=_MERGE_THREADS, LANES=_MERGE_LANES)
     problem.sizes(splits=partials.count)
@@ -178,6 +206,7 @@ def _add_common(problem: Problem, form: AttentionForm, place: Place, block_m: in
     )
     problem.constants(STORE_WIDTH=form.store_width)
     problem.constants(ZERO_IF_EMPTY=form.scores.is_zero_if_empty, MENDS=form.serial is not None)
+    problem.constants(USES_STATISTICS=form.uses_statistics)
     problem.sizes(batches=place.batch.extent, rows=place.row.extent, columns=volume(form.columns), keys=form.key.extent)
 
 
@@ -194,7 +223,29 @@ def _add_range(problem: Problem, name: str, place: Place, keys: KeyRange, is_ope
 
 
 def _add_score(problem: Problem, name: str, form: AttentionForm, place: Place, score: Expr, is_ragged: bool) -> None:
-    """If `is_ragged`, a key past the last reads nothing. Clamping it would take registers for each key's address."""
+    _add_pair_hook(problem, name, "scores", form, place, substitute(score, {form.scores.dot: WEIGHT}), is_ragged)
+
+
+def _add_gate(problem: Problem, form: AttentionForm, place: Place, is_ragged: bool) -> None:
+    problem.constants(HAS_GATE=True)
+    _add_pair_hook(problem, "gate", "weights", form, place, form.scores.gate, is_ragged, beyond=const(0, "float32"))
+
+
+def _add_pair_hook(
+    problem: Problem,
+    name: str,
+    given: str,
+    form: AttentionForm,
+    place: Place,
+    score: Expr,
+    is_ragged: bool,
+    beyond: Expr | None = None,
+) -> None:
+    """A function of what two neighbouring keys are `given`, which `score` reads as WEIGHT.
+
+    If `is_ragged`, a key past the last reads nothing, and gives any `beyond`. Clamping it would take registers for each
+    key's address.
+    """
     keys, lane = form.key.extent, lane_axis(2)
     pair = axis("pair", MOST_KEYS if is_ragged else simplify(ceil_div(keys, 2)))
     key = axis("any key", 2 * MOST_KEYS) if is_ragged else form.key
@@ -205,12 +256,12 @@ def _add_score(problem: Problem, name: str, form: AttentionForm, place: Place, s
         return fetch(expr.value, expr.args[0], all_of([expr.args[1], less(key, keys)]))
 
     score = rewrite(substitute(score, {form.key: key}), guarded) if is_ragged else score
-    product = {substitute(form.scores.dot, {form.key: key}): variable("scores", "float32", lane)}
-    score = at(score, place.point | {key: pair * 2 + lane} | product)
-    signature = f"Vec<float, 2> {name}({place.of_row}, int pair, Vec<float, 2> scores)"
+    score = select(less(key, keys), score, beyond) if is_ragged and beyond is not None else score
+    score = at(score, place.point | {key: pair * 2 + lane, WEIGHT: variable(given, "float32", lane)})
+    signature = f"Vec<float, 2> {name}({place.of_row}, int pair, Vec<float, 2> {given})"
     with problem.method(signature, place.names | {pair: "pair"}) as body:
-        if score is variable("scores", "float32", lane):
-            body.line("return scores;")
+        if score is variable(given, "float32", lane):
+            body.line(f"return {given};")
         else:
             _return_vector(body, "modified", lane, score)
 
@@ -223,9 +274,14 @@ def _return_vector(body: Body, name: str, lane: Expr, value: Expr) -> None:
 
 
 def _add_results(problem: Problem, form: AttentionForm, place: Place) -> None:
-    signature = f"void store({place.of_row}, int column, const Vec<float, STORE_WIDTH>& results)"
-    with problem.method(signature, place.names, "`column` counts vectors of STORE_WIDTH.") as body:
+    name, more = (
+        ("store_with_statistics", ", float row_max, float row_total") if form.uses_statistics else ("store", "")
+    )
+    signature = f"void {name}({place.of_row}, int column, const Vec<float, STORE_WIDTH>& results{more})"
+    with problem.method(signature, place.names | _STATISTICS, "`column` counts vectors of STORE_WIDTH.") as body:
         body.store_lanes(place.lane, place.stores)
+        if place.row_stores:
+            body.store_lanes(lane_axis(1), place.row_stores)
     if (serial := form.serial) is None:
         return
     head_dim = axis("depth", volume(form.head_dim))

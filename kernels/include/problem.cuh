@@ -13,7 +13,7 @@ struct Defaults {
   // attention/
   static constexpr bool IS_BOUNDED = false, HAS_EDGES = false, STORES_PARTIALS = false, STORES_RESULTS = true;
   static constexpr bool ZERO_IF_EMPTY = false, MENDS = false, IS_PERSISTENT = false, IS_CRAMPED = false;
-  static constexpr bool HOLDS_QUERIES = false, HAS_WIDE_WEIGHTS = false;
+  static constexpr bool HOLDS_QUERIES = false, HAS_WIDE_WEIGHTS = false, USES_STATISTICS = false, HAS_GATE = false;
   // reduce/
   static constexpr bool ACROSS = false, SPLIT = false, HAS_SPARE_ROWS = false, WHOLE_ROUNDS = false;
   static constexpr bool STORES_PARTIAL = false, STORES_ROW = false, STORES_COLUMNS = false;

@@ -11,6 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Interpreter, Node
+from torch.utils._pytree import tree_leaves
 
 from lightsched.errors import Error
 from lightsched.pytorch.dynamo import freezing
@@ -67,7 +68,7 @@ def _replace_calls(module: GraphModule) -> None:
     """Swap the functions that PyTorch would decompose badly. Tensor subclasses may not know ours, and keep theirs."""
     for function, replacement in (lower_attention.REPLACEMENTS | resizing.REPLACEMENTS | checks.REPLACEMENTS).items():
         for node in module.graph.find_nodes(op="call_function", target=function):
-            if type(node.meta.get("example_value")) is FakeTensor:
+            if {*map(type, tree_leaves(node.meta.get("example_value")))} == {FakeTensor}:
                 node.target = replacement
     module.recompile()
 

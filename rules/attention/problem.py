@@ -4,25 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
+from itertools import accumulate
 
 import attrs
 
-from lightsched.analysis.fusion.epilogue import Obstacle, find_epilogue, finish
+from lightsched.analysis.fusion.epilogue import finish
 from lightsched.analysis.group import Group
-from lightsched.analysis.index.addresses import Region, at, long_axes, lower, volume
+from lightsched.analysis.index.addresses import Region, at, long_axes, lower, unflatten, volume
 from lightsched.analysis.index.estimates import can_estimate, estimate
 from lightsched.analysis.index.invert import split_digits
 from lightsched.analysis.index.simplify import simplify
 from lightsched.analysis.index.vectors import VECTOR_BYTES, contiguous_start, varies, varies_with_any, widths_dividing
 from lightsched.analysis.match.attention import Attended
 from lightsched.analysis.match.contraction import factors_of
-from lightsched.analysis.match.masks import key_range, literals
+from lightsched.analysis.match.masks import Literal, key_range, literals, needed_for_weight
+from lightsched.analysis.match.online import MEAN, unwidened
 from lightsched.ir import dtypes
-from lightsched.ir.expr import TRUE, ZERO, Expr, axis, cast, const, slot
-from lightsched.ir.traverse import replace
-from lightsched.kernels.attention.hooks import MOST_KEYS, AttentionForm, Place, Scores, SerialForm
+from lightsched.ir.expr import TRUE, ZERO, Expr, axis, cast, const, if_then_else, less, select, slot
+from lightsched.ir.traverse import replace, substitute
+from lightsched.kernels.attention.hooks import MOST_KEYS, WEIGHT, AttentionForm, Place, Scores, SerialForm
 from lightsched.kernels.attention.mma_sync import Head
 from lightsched.plan import Decline
+from lightsched.rules.attention.epilogue import plan_epilogue
 from lightsched.rules.attention.scores import plan_scores
 from lightsched.rules.common.atoms import narrow_atom, wide_atom
 from lightsched.rules.common.cost import GemmShape, bytes_read, repack_seconds
@@ -73,45 +76,60 @@ class AttentionProblem:
 def prepare_problem(group: Group, found: Attended, target: Target) -> AttentionProblem | Decline:
     result, key = found.result, found.key
     assert result.reduction is not None
-    around = attrs.evolve(group, stages=tuple(stage for stage in group.stages if stage not in found.stages[:-1]))
-    epilogue = find_epilogue(around, result)
-    if isinstance(epilogue, Obstacle):
-        return Decline(epilogue.reason, epilogue.stage)
+    around = attrs.evolve(group, stages=tuple(stage for stage in group.stages if stage not in found.inner))
 
     # Heads that share their keys show as a division of the head's axis, which then is two axes.
-    term, value = around.inline(found.term), around.inline(found.value)
-    point, axes = split_digits(long_axes(result.axes), [term, value])
-    term, value = at(term, point), at(value, point)
-    score, summed = (at(around.inline(each), point) for each in (found.score, found.summed))
-    products, dot_scales = _factors_along(term, found.head_dim)
-    values, result_scales = _factors_along(value, [key])
-    keys, queries = [f for f in products if varies(f, key)], [f for f in products if not varies(f, key)]
-    if not keys or not queries or not values:
-        return Decline(f"'{found.stages[0].name}' or '{result.name}' is not a product of two matrices")
-    q, k, v = (reduce(Expr.__mul__, factors) for factors in (queries, keys, values))
-    score = lower(replace(score, {found.dot: _scaled(found.dot, dot_scales)}))
-    scores = plan_scores(score, lower(summed), key, found.dot, found.is_zero_if_empty)
+    terms, value = [around.inline(each.term) for each in found.products], around.inline(found.value)
+    point, axes = split_digits(long_axes(result.axes), [*terms, value])
+    if isinstance(planned := plan_epilogue(around, found, point, axes), Decline):
+        return planned
+    epilogue, row_stores = planned
 
-    columns = [a for a in axes if varies(v, a) and not any(varies(each, a) for each in (term, score, summed))]
+    def inlined(expr: Expr) -> Expr:
+        return at(around.inline(expr), point)
+
+    score, summed = inlined(found.score), inlined(found.summed)
+    product = _first_product([at(term, point) for term in terms], [each.head_dim for each in found.products], key)
+    values, result_scales = _factors_along(at(value, point), [key])
+    if product is None or not values:
+        return Decline(f"'{found.stages[0].name}' or '{result.name}' is not a product of two matrices")
+    q, k, dot_scales, head_dim = product
+    score = lower(replace(score, {found.dot: _scaled(found.dot, dot_scales)}))
+    of_scores = {key, *(a for a in axes if any(varies(each, a) for each in (q, k, score, summed, *dot_scales)))}
+    of_queries = [a for a in of_scores if not varies(k, a)]
+    gates = [f for f in values if varies_with_any(f, of_queries) and not varies_with_any(f, {*axes} - of_scores)]
+    gates = gates if summed is TRUE and len(gates) < len(values) else []
+    v = reduce(Expr.__mul__, (factor for factor in values if factor not in gates))
+    kept = [each for condition, truth in found.kept for each in literals(lower(inlined(condition)), truth)]
+    gate = _gate(kept, [lower(each) for each in (*gates, *map(inlined, found.gates))], score)
+    if gate is not WEIGHT and (
+        summed is not TRUE or varies_with_any(gate, [a for a in axes if a not in of_scores and varies(v, a)])
+    ):
+        return Decline(f"the weights of '{result.name}' are changed after a softmax in a way that no tile can follow")
+    scores = attrs.evolve(plan_scores(score, lower(summed), key, found.dot, found.is_zero_if_empty), gate=gate)
+
+    columns = [a for a in axes if varies(v, a) and a not in of_scores]
     rows = _ordered_rows([a for a in axes if not varies(k, a) and not varies(v, a)], scores)
     batch = [a for a in axes if a not in columns + rows]
-    if (reason := _unsuitable(found, batch, rows, columns, k, v)) is not None:
+    if (reason := _unsuitable(found, head_dim, batch, rows, columns, k, v)) is not None:
         return Decline(reason)
 
     total = slot("total", "float32")
-    finished, initial = _scaled(total, result_scales), around.inline(result.reduction.initial[0])
+    finished = substitute(inlined(found.finished), {MEAN: total})
+    finished, initial = _scaled(finished, result_scales), inlined(result.reduction.initial[0])
     if initial is not const(0, initial.dtype):
         finished += cast(initial, "float32")
-    stores = tuple(store.at(point) for store in finish(epilogue, [lower(cast(finished, result.outputs[0].dtype))]))
+    stores = tuple(store.at({}) for store in finish(epilogue, [lower(cast(finished, result.outputs[0].dtype))]))
     serial = None
     if summed is not TRUE:
         dot_term, whole_value = (lower(cast(each, "float32")) for each in (q * k, v))
         serial = SerialForm(key_range(literals(lower(summed)), key)[0], lower(summed), dot_term, score, whole_value)
     boxes = _or_unit(batch, "batch"), _or_unit(rows, "row"), _or_unit(columns, "column")
     # Tiles of unequal length end together if the longest of many matrices go first, as many as L2 has the keys of.
-    cached = target.l2_bytes // (4 * estimate(key.extent * (volume(found.head_dim) + volume(columns))))
+    cached = target.l2_bytes // (4 * estimate(key.extent * (volume(head_dim) + volume(columns))))
     side_by_side = 1 << max(min(cached, _LARGEST_GROUP).bit_length() - 1, 0) if scores.mask.is_bounded(key) else 1
-    form = _with_widest_stores(AttentionForm(*boxes, found.head_dim, key, scores, serial, total, stores, side_by_side))
+    form = _with_widest_stores(AttentionForm(*boxes, head_dim, key, scores, serial, total, stores, side_by_side))
+    form = attrs.evolve(form, row_stores=row_stores)
 
     is_coarse = all(dtypes.size_of(store.buffer.dtype) < 4 for store in stores) or result.outputs[0].dtype != "float32"
     qk_atom, pv_atom = _choose_atoms(q, k, v, found.weight_type != "float32" or is_coarse, target)
@@ -119,6 +137,43 @@ def prepare_problem(group: Group, found: Attended, target: Target) -> AttentionP
     head = Head(*(-(-volume(box).value // 16) * 16 for box in (form.head_dim, form.columns)))
     name = result.outputs[0].name
     return AttentionProblem(name, form, q, k, v, head, qk_atom, pv_atom, has_wide_weights, epilogue.borders, target)
+
+
+def _first_product(
+    terms: Sequence[Expr], heads: Sequence[tuple[Expr, ...]], key: Expr
+) -> tuple[Expr, Expr, list[Expr], tuple[Expr, ...]] | None:
+    """Queries, keys, the scales of their product, and its axes. Several products are joined along the head."""
+    parts = []
+    for term, head in zip(terms, heads, strict=True):
+        factors, scales = _factors_along(term, head)
+        sides = [[factor for factor in factors if varies(factor, key) == is_key] for is_key in (False, True)]
+        if not all(sides):
+            return None
+        parts.append((reduce(Expr.__mul__, sides[0]), reduce(Expr.__mul__, sides[1]), scales, head))
+    if len(parts) == 1:
+        return parts[0]
+    if any(part[2] != parts[0][2] for part in parts):
+        return None
+    starts = list(accumulate(map(volume, heads), initial=ZERO))
+    depth = axis("joined depth", simplify(starts[-1]))
+
+    def joined(operands: Sequence[Expr]) -> Expr:
+        narrow = [unwidened(each) for each in operands]
+        narrow = narrow if len({each.dtype for each in narrow}) == 1 else [cast(each, "float32") for each in operands]
+        *ahead, whole = (at(each, unflatten(depth - starts[i], heads[i])) for i, each in enumerate(narrow))
+        for part, end in zip(ahead[::-1], starts[-2:0:-1], strict=True):
+            whole = if_then_else(less(depth, end), part, whole)
+        return simplify(whole)
+
+    return joined([part[0] for part in parts]), joined([part[1] for part in parts]), parts[0][2], (depth,)
+
+
+def _gate(kept: Sequence[Literal], factors: Sequence[Expr], score: Expr) -> Expr:
+    """What becomes of a weight after the softmax. A mask that hid the key from the softmax has nothing left to do."""
+    gate, hiding = _scaled(WEIGHT, factors), {*needed_for_weight(score)} if kept else ()
+    for condition, truth in (each for each in kept if each not in hiding):
+        gate = select(condition, *(gate, const(0, "float32"))[:: 1 if truth else -1])
+    return gate
 
 
 def _factors_along(term: Expr, summed_axes: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
@@ -148,12 +203,18 @@ def _ordered_rows(rows: Sequence[Expr], scores: Scores) -> list[Expr]:
 
 
 def _unsuitable(
-    found: Attended, batch: list[Expr], rows: list[Expr], columns: list[Expr], k: Expr, v: Expr
+    found: Attended,
+    head_dim: Sequence[Expr],
+    batch: list[Expr],
+    rows: list[Expr],
+    columns: list[Expr],
+    k: Expr,
+    v: Expr,
 ) -> str | None:
     name, keys = found.result.name, found.key.extent
-    if ZERO in (keys, *map(volume, (batch, rows, columns, found.head_dim))):
+    if ZERO in (keys, *map(volume, (batch, rows, columns, head_dim))):
         return f"'{name}' is empty"
-    for size in volume(found.head_dim), volume(columns):
+    for size in volume(head_dim), volume(columns):
         if size.op != "const" or size.value > LONGEST_HEAD:
             return f"the head size of '{name}' is {size}, not a constant up to {LONGEST_HEAD}"
     if estimate(keys) > MOST_KEYS:

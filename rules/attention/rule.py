@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 
 import attrs
@@ -43,18 +42,15 @@ class Attention:
 
     def propose_fusions(self, graph: GroupGraph) -> Iterator[Fusion]:
         """Each attention whose scores and weights nothing else wants."""
-        reads = Counter(buffer for stage in graph.whole.stages for buffer in stage.reads) + Counter(graph.whole.outputs)
-        for found in find_attention(graph.whole.stages):
-            own = Counter(buffer for stage in found.stages for buffer in stage.reads)
-            if all(reads[stage.outputs[0]] == own[stage.outputs[0]] for stage in found.stages[:-1]):
-                yield Fusion(Group(found.stages, found.result.outputs), plan=self._plan_fused)
+        for found in find_attention(graph.whole.stages, graph.whole.outputs):
+            yield Fusion(Group(found.stages, found.result.outputs), plan=self._plan_fused)
 
     def __call__(self, group: Group, target: Target) -> Decline:
         return Decline("")  # it plans only what it proposes
 
     def _plan_fused(self, group: Group, target: Target) -> Plan | Decline:
-        found = next(find_attention(group.stages), None)
-        if found is None or any(stage.outputs[0] in group.outputs for stage in found.stages[:-1]):
+        found = next(find_attention(group.stages, group.outputs), None)
+        if found is None:
             return Decline("this is not a product, a softmax and a second product")
         problem = prepare_problem(group, found, target)
         if isinstance(problem, Decline):

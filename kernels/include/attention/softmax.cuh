@@ -9,6 +9,9 @@
 //              IS_BOUNDED  whether a mask of indices hides keys; HAS_EDGES, whether that or a ragged last KV tile can
 //              STORES_PARTIALS, STORES_RESULTS  whether splits() may be more than 1, and whether it may be 1
 //              ZERO_IF_EMPTY, MENDS  see inverse_of() and store_results()
+//              USES_STATISTICS  whether the epilogue takes the row's greatest score and its total of exp(score - greatest),
+//                          from which follow sinks, a logsumexp and any other way to normalise
+//              HAS_GATE    whether weights are masked or scaled after they are added to the total
 //   types      Index (of a row)
 //   sizes      batches(), rows(), columns(), keys(), row_tiles(), splits()
 
@@ -55,7 +58,10 @@ struct AttentionWorkTile {
   LS_HOOK(Problem::IS_BOUNDED, visible, KeyRange(int batch, Index row));  // outside which the row's scores are -inf
   LS_HOOK(true, score, Pair(int batch, Index row, int pair, Pair scores));  // modified, of two keys that are visible
   LS_HOOK(true, edge_score, Pair(int batch, Index row, int pair, Pair scores));  // of any; hidden ones are not used
-  LS_HOOK(Problem::STORES_RESULTS, store, void(int batch, Index row, int column, Results));
+  LS_HOOK(Problem::HAS_GATE, gate, Pair(int batch, Index row, int pair, Pair weights));  // of any two keys
+  LS_HOOK(Problem::STORES_RESULTS && !Problem::USES_STATISTICS, store, void(int batch, Index row, int column, Results));
+  LS_HOOK(Problem::STORES_RESULTS && Problem::USES_STATISTICS, store_with_statistics,
+          void(int batch, Index row, int column, Results, float row_max, float row_total));
   // Where several blocks share a row's keys, each calls these instead, and merge_splits() finishes the row.
   LS_HOOK(Problem::STORES_PARTIALS, store_partial, void(int batch, int split, Index row, int column, Results acc));
   LS_HOOK(Problem::STORES_PARTIALS, store_statistics, void(int batch, int split, Index row, Pair row_max_and_total));
@@ -173,14 +179,22 @@ LS_DEVICE Vec<float, Problem::STORE_WIDTH> attend_serially(const Problem& proble
 // them for its other rows, which can only turn a result into NaN. So with MENDS, a NaN is worked out again.
 template <class Problem, class Index>
 LS_DEVICE void store_results(const Problem& problem, int batch, Index row, int column,
-                             Vec<float, Problem::STORE_WIDTH> results) {
+                             Vec<float, Problem::STORE_WIDTH> results, float row_max, float total) {
   if constexpr (Problem::MENDS) {
     bool has_nan = false;
 #pragma unroll
     for (int i = 0; i < Problem::STORE_WIDTH; ++i) has_nan |= results[i] != results[i];
     if (has_nan) results = attend_serially(problem, batch, row, column);
   }
-  problem.store(batch, row, column, results);
+  if constexpr (Problem::USES_STATISTICS) {
+    // The total is NaN for an infinite score, which is 1 times itself; and for a NaN, which fmaxf has passed over.
+    const bool is_infinite = row_max == infinity();
+    problem.store_with_statistics(batch, row, column, results,
+                                  total == total || is_infinite ? row_max * Problem::SCALE : total,
+                                  is_infinite ? 1 : total);
+  } else {
+    problem.store(batch, row, column, results);
+  }
 }
 
 // The softmax of 16 rows, a KV tile at a time. Arrays are laid out as tensor cores leave them: of every 8 columns, a
@@ -220,6 +234,7 @@ struct OnlineSoftmax {
         total[half] += score;
       }
     }
+    if constexpr (Problem::HAS_GATE) gate(problem, work, first_row, kv_tile, scores);
   }
 
   template <int COUNT>
@@ -290,14 +305,32 @@ struct OnlineSoftmax {
     }
   }
 
+  LS_DEVICE static void gate(const Problem& problem, const AttentionWorkTile<Problem>& work, int first_row, int kv_tile,
+                             float (&weights)[SCORES]) {
+    const u32 lane = thread_afresh() % 32;
+#pragma unroll
+    for (int i = 0; i < SCORES; i += 2) {
+      const Vec<float, 2> gated = problem.gate(work.batch, work.row(problem, first_row + i / 2 % 2 * 8 + lane / 4),
+                                               kv_tile * (Problem::BLOCK_N / 2) + lane % 4 + i / 4 * 4,
+                                               {weights[i], weights[i + 1]});
+      weights[i] = gated[0], weights[i + 1] = gated[1];
+    }
+  }
+
+  // One of the 16 rows' maximum or total. A whole warp calls this, all for the upper 8 rows or all for the lower.
+  LS_DEVICE static float of_row(const float (&halves)[2], int row) {
+    return Problem::USES_STATISTICS ? __shfl_sync(~0u, row < 8 ? halves[0] : halves[1], row % 8 * 4) : 0;
+  }
+
   // Each thread takes consecutive columns, so that the epilogue loads and stores whole vectors.
-  LS_DEVICE static void drain(const Problem& problem, const AttentionWorkTile<Problem>& work, int first_row,
-                              int first_column, const Subtile& subtile) {
+  LS_DEVICE void drain(const Problem& problem, const AttentionWorkTile<Problem>& work, int first_row, int first_column,
+                       const Subtile& subtile) const {
     constexpr int WIDTH = Problem::STORE_WIDTH, PER_ROW = SUBTILE_COLUMNS / WIDTH, PART = WIDTH < 4 ? WIDTH : 4;
 #pragma unroll 1
     for (int piece = thread_afresh() % 32; piece < Subtile::ROWS * PER_ROW; piece += 32) {
       const int within = piece % PER_ROW * WIDTH, column = first_column + within;
       const auto row = work.first_row + (first_row + piece / PER_ROW);
+      const float most = of_row(row_max, piece / PER_ROW), sum = of_row(total, piece / PER_ROW);
       if (row >= problem.rows() || column >= problem.columns()) continue;
       Vec<Vec<float, PART>, WIDTH / PART> parts;
 #pragma unroll
@@ -307,7 +340,7 @@ struct OnlineSoftmax {
         if (work.is_split(problem)) problem.store_partial(work.batch, work.split, row, column / WIDTH, results);
       }
       if constexpr (Problem::STORES_RESULTS) {
-        if (!work.is_split(problem)) store_results(problem, work.batch, row, column / WIDTH, results);
+        if (!work.is_split(problem)) store_results(problem, work.batch, row, column / WIDTH, results, most, sum);
       }
     }
   }
@@ -352,7 +385,7 @@ LS_DEVICE void merge_splits(const Problem& problem) {
   const float inverse = inverse_of(problem, total);
 #pragma unroll
   for (int i = 0; i < WIDTH; ++i) acc[i] *= inverse;
-  if (lane == 0 && wanted < items) store_results(problem, batch, row, column, acc);
+  if (lane == 0 && wanted < items) store_results(problem, batch, row, column, acc, row_max, total);
 }
 
 }  // namespace ls

@@ -197,6 +197,11 @@ def _constant_truth(condition: Expr) -> bool | None:
     return {"cast": first != 0, "eq": [first] == others, "ne": [first] != others}[condition.op]
 
 
+def needed_for_weight(score: Expr) -> Iterator[Literal]:
+    """Conditions without which a score is -inf."""
+    return _needed(rewrite(score, _as_choice), -math.inf)
+
+
 def _is_at_most(expr: Expr, limit: float) -> bool:
     return expr.op == "const" and expr.value <= limit
 

@@ -45,7 +45,7 @@ def attention(
         )
         if not is_fitting or attn_mask.dtype not in (BOOL, *FLOATS):
             raise Error(f"the mask must be bool or float and fit {sizes.format_shape(shape)}, but is {attn_mask!r}")
-    element = attend(query, key, value, attn_mask, is_causal, scale, batch, name)
+    element, _ = attend(query, key, value, attn_mask, is_causal, scale, batch, name)
     return compute((*batch, query.shape[-2], value.shape[-1]), element, name)
 
 
@@ -61,8 +61,8 @@ def _ungrouped(x: Tensor, query: Tensor) -> tuple[Size, ...]:
 
 def attend(
     q: Any, k: Any, v: Any, mask: Any, is_causal: bool, scale: Any, batch: Sequence[Size], name: str
-) -> Callable[..., Reduced]:
-    """One element of the result, for any operands that have a shape and a type and can be indexed."""
+) -> tuple[Callable[..., Reduced], Callable[..., Value]]:
+    """One element of the result, and a row's logsumexp, for operands with a shape and a type that can be indexed."""
     wide, (queries, depth), keys = compute_type(q.dtype), q.shape[-2:], k.shape[-2]
     if scale is None:
         scale = 1 / math.sqrt(max(depth, 1)) if isinstance(depth, int) else maths.rsqrt(cast(depth, wide))
@@ -88,6 +88,9 @@ def attend(
         """A query that may see no key gets zeros, not NaN."""
         return convert(maths.select(peak[i[:-1]] == -math.inf, 0, powers[i] / total[i[:-1]]), q.dtype)
 
+    def logsumexp(*i: Value) -> Value:
+        return maths.select(peak[i] == -math.inf, peak[i], peak[i] + maths.log(total[i]))
+
     j = reduce_axis(keys, "j")
     products = compute((*batch, queries, keys), similarity, f"{name}_products")
     scores = compute(products.shape, score, f"{name}_scores")
@@ -95,4 +98,4 @@ def attend(
     powers = compute(scores.shape, lambda *i: maths.exp(scores[i] - peak[i[:-1]]), f"{name}_exp")
     total = compute(peak.shape, lambda *i: reducers.sum(powers[(*i, j)], j), f"{name}_sum")
     weights = compute(scores.shape, weight, f"{name}_weights")
-    return lambda *i: reducers.sum(weights[(*i[:-1], j)] * read(v, i[:-2], j, i[-1]), j)
+    return lambda *i: reducers.sum(weights[(*i[:-1], j)] * read(v, i[:-2], j, i[-1]), j), logsumexp

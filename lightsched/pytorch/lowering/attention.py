@@ -7,6 +7,7 @@ are first turned into one operator of ours.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,12 +16,14 @@ from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols, guard_int
 from torch.nn.functional import scaled_dot_product_attention
 
+from lightsched import te
 from lightsched.frontend.builder.sizes import same
 from lightsched.frontend.builder.tensor import Tensor
 from lightsched.frontend.ops.attention import attend
 from lightsched.frontend.value import Value
 from lightsched.pytorch.fakes import Unsupported
 from lightsched.pytorch.lowering.arrays import Array
+from lightsched.pytorch.lowering.flex import flex_attention
 from lightsched.pytorch.lowering.table import Call, aten, lowers
 
 _SCHEMA = "(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float? scale, bool grouped) -> Tensor"
@@ -61,7 +64,14 @@ def _as_autocast_would(x: torch.Tensor | None) -> torch.Tensor | None:
     return x.to(torch.get_autocast_dtype(x.device.type)) if x.is_floating_point() and x.dtype != torch.float64 else x
 
 
-REPLACEMENTS: dict[Any, Any] = {scaled_dot_product_attention: _whole_attention}
+def _flex_attention(query: Any, key: Any, value: Any, *arguments: Any) -> tuple[torch.Tensor, ...]:
+    return flex_attention(*map(_as_autocast_would, (query, key, value)), *arguments)
+
+
+REPLACEMENTS: dict[Any, Any] = {
+    scaled_dot_product_attention: _whole_attention,
+    torch.ops.higher_order.flex_attention: _flex_attention,
+}
 
 
 def fix_head_sizes(graph: Graph, inputs: Sequence[Any]) -> None:
@@ -84,15 +94,29 @@ def fix_head_sizes(graph: Graph, inputs: Sequence[Any]) -> None:
 
 @lowers(torch.ops.lightsched.attention.default)
 def _lower(call: Call, q: Array, k: Array, v: Array, mask: Array | None, causal: bool, scale: Any, *_: Any) -> Tensor:
-    return call.compute(attend(q, k, v, mask, causal, scale, call.shape[:-2], call.name))
+    return call.compute(attend(q, k, v, mask, causal, scale, call.shape[:-2], call.name)[0])
 
 
-def _fused_kernel(call: Call, qkv: Any, mask: Array | None, dropout: Any, causal: bool, scale: Any) -> list[Any]:
-    """PyTorch's own kernels still appear inside `nn.MultiheadAttention`."""
+def _fused_kernel(
+    call: Call, qkv: Any, mask: Array | None, dropout: Any, causal: bool, scale: Any, if_empty: float = 0
+) -> list[Any]:
+    """PyTorch's own kernels appear inside `nn.MultiheadAttention`, and ring attention calls them for their logsumexp.
+
+    That is `if_empty` for a row that sees no key. One of them pads it with infinity, and one adds a dimension.
+    """
     if isinstance(dropout, Value) or dropout != 0:
         raise Unsupported("with dropout")
-    q, k, v = qkv
-    return [_lower(call, q, k, v, mask, causal, scale)] + [None] * (len(call.node.meta["val"]) - 1)
+    (q, k, v), fakes = qkv, call.node.meta["val"]
+    element, of_row = attend(q, k, v, mask, causal, scale, call.shape[:-2], call.name)
+    shape, rank = call.symbols.shape(fakes[1].shape), q.ndim - 1
+
+    def logsumexp(*i: Value) -> Value:
+        value = te.select(of_row(*i[:rank]) == -math.inf, if_empty, of_row(*i[:rank]))
+        return value if same(shape[rank - 1], q.shape[-2]) else te.if_then_else(i[-1] < q.shape[-2], value, math.inf)
+
+    is_wanted = any(user.users and user.args[1] == 1 for user in call.node.users)
+    second = te.compute(shape, logsumexp, f"{call.name}_logsumexp") if is_wanted else None
+    return [call.compute(element), second, *[None] * (len(fakes) - 2)]
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)
@@ -111,4 +135,5 @@ def _flash(call: Call, q: Array, k: Array, v: Array, dropout: Any, causal: bool,
 @lowers(aten._scaled_dot_product_efficient_attention.default, aten._scaled_dot_product_cudnn_attention.default)
 def _with_bias(call: Call, *arguments: Any, scale: Any) -> list[Any]:
     mask, _, dropout, causal = arguments[3:7]
-    return _fused_kernel(call, arguments[:3], mask, dropout, causal, scale)
+    is_cudnn = call.node.target is aten._scaled_dot_product_cudnn_attention.default
+    return _fused_kernel(call, arguments[:3], mask, dropout, causal, scale, -math.inf if is_cudnn else 0)

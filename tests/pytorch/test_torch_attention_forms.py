@@ -1,0 +1,143 @@
+"""Attention that departs from the textbook is still one kernel, and gives what eager gives."""
+
+import math
+
+import pytest
+import torch
+from kernel_cases import choices_of, rules_of
+
+from lightsched.pytorch import schedules
+from lightsched.rules.attention.choices import AttentionChoices
+
+HEADS, QUERIES, KEYS, DEPTH = 2, 20, 70, 16
+
+
+def future(q, k):
+    """The first rows see no key."""
+    return torch.arange(k.shape[-2], device=q.device) > 3 * torch.arange(q.shape[-2], device=q.device)[:, None] - 4
+
+
+def scores(q, k, dtype=torch.float32):
+    return (q @ k.mT / 4).masked_fill(future(q, k), -torch.inf).to(dtype)
+
+
+def sink_as_column(q, k, v, sinks):
+    both = torch.cat([scores(q, k, q.dtype), sinks.half().expand(*q.shape[:3], 1)], -1)
+    return (both - both.max(-1, keepdim=True).values).softmax(-1)[..., :-1] @ v
+
+
+def sink_as_first_column(q, k, v, sinks):
+    return torch.cat([sinks.expand(*q.shape[:3], 1), scores(q, k)], -1).softmax(-1)[..., 1:].half() @ v
+
+
+def sink_in_denominator(q, k, v, sinks):
+    peak = torch.maximum((s := scores(q, k)).amax(-1, keepdim=True), sinks)
+    powers = (s - peak).exp()
+    return (powers / (powers.sum(-1, keepdim=True) + (sinks - peak).exp())).half() @ v
+
+
+def sink_by_rescaling(q, k, v, sinks):
+    s = scores(q, k)
+    return (s.softmax(-1).half() @ v * (s.logsumexp(-1, keepdim=True) - sinks).sigmoid()).half()
+
+
+def with_logsumexp(q, k, v, _):
+    s = scores(q, k)
+    return (s.softmax(-1).half() @ v).transpose(1, 2).flatten(2), s.logsumexp(-1).transpose(1, 2).contiguous()
+
+
+def minus_logsumexp(q, k, v, _):
+    s = scores(q, k)
+    return (s - (whole := s.logsumexp(-1, keepdim=True))).exp().half() @ v, whole
+
+
+def unnormalised(q, k, v, _):
+    peak = (s := scores(q, k)).amax(-1)
+    powers = (s - peak[..., None]).exp()
+    return powers.half() @ v, peak, powers.sum(-1)
+
+
+def divided_after(q, k, v, _):
+    powers = ((s := scores(q, k, q.dtype)) - s.amax(-1, keepdim=True)).exp()
+    return powers @ v / powers.sum(-1, keepdim=True)
+
+
+def in_base_two(q, k, v, _):
+    s = (q @ k.mT).float()
+    powers = torch.exp2((s - s.amax(-1, keepdim=True)) * (math.log2(math.e) / 4))
+    return (powers * powers.sum(-1, keepdim=True).reciprocal()).half() @ v
+
+
+def two_products(q, k, v, _):
+    shared = v[:, :1, :, :8]
+    return ((q @ k.mT + q[..., 8:] @ shared.mT) / 5).softmax(-1) @ v
+
+
+def by_cpu_operator(q, k, v, _):
+    mask = torch.zeros((), dtype=q.dtype, device=q.device).masked_fill(future(q, k), -torch.inf)
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask)
+
+
+FORMS = {
+    **{each.__name__: each for each in (sink_as_column, sink_as_first_column, sink_in_denominator, sink_by_rescaling)},
+    **{each.__name__: each for each in (with_logsumexp, minus_logsumexp, unnormalised, divided_after, in_base_two)},
+    "two_products": two_products,
+    "by_cpu_operator": by_cpu_operator,
+    "log_softmax": lambda q, k, v, _: scores(q, k).log_softmax(-1).exp().half() @ v,
+    "zeroed": lambda q, k, v, _: scores(q, k).softmax(-1).masked_fill(future(q, k), 0).half() @ v,
+    "zeroed_by_score": lambda q, k, v, _: (s := scores(q, k)).softmax(-1).masked_fill(s == -torch.inf, 0).half() @ v,
+    "masked_only_after": lambda q, k, v, _: (q @ k.mT).softmax(-1).masked_fill(future(q, k), 0) @ v,
+    "times_a_mask": lambda q, k, v, _: ((q @ k.mT).softmax(-1) * ~future(q, k)) @ v,
+    "scaled_by_head": lambda q, k, v, heads: (scores(q, k).softmax(-1) * heads).half() @ v,
+    "nan_to_num": lambda q, k, v, _: scores(q, k, q.dtype).softmax(-1).nan_to_num() @ v,
+}
+
+
+def operands(queries=QUERIES, keys=KEYS):
+    return *(torch.randn(2, HEADS, length, DEPTH).half() for length in (queries, keys, keys)), torch.randn(HEADS, 1, 1)
+
+
+def assert_one_kernel(harness, function, *inputs, **options):
+    compiled = harness.check(function, *inputs, compiled=harness.compile(function, **options), slack=2)
+    (schedule,) = schedules(compiled, *inputs)
+    assert set(rules_of(schedule)) == {"Attention"}, schedule.explain()
+    return schedule
+
+
+@pytest.mark.parametrize(
+    "form", [pytest.param(name, marks=[pytest.mark.slow] * (name != "sink_as_column")) for name in FORMS]
+)
+def test_each_form_is_one_kernel(harness, form):
+    if form == "by_cpu_operator" and harness.place != "cpu":
+        pytest.skip("the operator takes CPU tensors")
+    assert_one_kernel(harness, FORMS[form], *operands())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["sink_as_column", "with_logsumexp"])
+def test_the_lengths_may_be_symbolic(harness, form):
+    inputs = operands()
+    for each in inputs[:3]:
+        torch._dynamo.mark_dynamic(each, 2)
+    assert_one_kernel(harness, FORMS[form], *inputs, dynamic=None)
+
+
+@pytest.mark.slow
+def test_a_logsumexp_that_others_reduce_is_stored_for_them(harness):
+    def attend(q, k, v, _):
+        whole = (s := (q @ k.mT).float()).logsumexp(-1, keepdim=True)
+        return (s.softmax(-1).half() @ v * whole.flip(2)).half(), whole.square().mean()
+
+    (schedule,) = schedules(harness.check(attend, *operands(), slack=2), *operands())
+    assert len(choices_of(schedule, AttentionChoices)) == 1
+
+
+@pytest.mark.slow
+def test_two_attentions_merge_by_their_logsumexps_in_the_second(harness):
+    def cascade(q, k, v, _):
+        parts = [((q @ k[:, :, keys].mT).float(), v[:, :, keys]) for keys in (slice(32), slice(32, None))]
+        (a, of_a), (b, of_b) = ((s.softmax(-1).half() @ v, s.logsumexp(-1, keepdim=True)) for s, v in parts)
+        whole = torch.logaddexp(of_a, of_b)
+        return (a * (of_a - whole).exp() + b * (of_b - whole).exp()).half(), whole
+
+    assert len(assert_one_kernel(harness, cascade, *operands()).report()) == 2

@@ -54,10 +54,13 @@ def tcgen05_chunks(descriptor: int, rows: int, k_major: bool, item_size: int, k_
     return matrix_chunks(descriptor if mode else descriptor & ~_BASE_OFFSET, rows, k_major, item_size, k_bytes)
 
 
-def read_chunks(block: Block, chunks: Chunks, reader: str, clock: np.ndarray, agent: int, time: int) -> np.ndarray:
-    """An asynchronous read, stamped with `agent` and `time`, by an instruction that is ordered after `clock`."""
+def read_chunks(
+    block: Block, chunks: Chunks, reader: str, clock: np.ndarray, agent: int, time: int, size: int = CHUNK
+) -> np.ndarray:
+    """The first `size` bytes of each chunk. The read is ordered after `clock`, and stamped with `agent` and `time`."""
     index, least, greatest = chunks
     block.check_range(least * CHUNK, (greatest + 1 - least) * CHUNK, CHUNK, f"a {reader} operand")
-    block.records.check_read(Access(f"{reader}'s read", index, CHUNK, clock[None]), asynchronous=True)
-    block.records.note_read(index, CHUNK, agent, time)
-    return block.shared.data.view(ITEM[CHUNK])[0].take(index)
+    index = index * (CHUNK // size)
+    block.records.check_read(Access(f"{reader}'s read", index, size, clock[None]), asynchronous=True)
+    block.records.note_read(index, size, agent, time)
+    return block.shared.data.view(ITEM[size])[0].take(index)

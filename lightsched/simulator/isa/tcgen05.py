@@ -11,6 +11,7 @@ import numpy as np
 from lightsched.simulator.cluster import Block, Warpgroup
 from lightsched.simulator.faults import Fault
 from lightsched.simulator.isa.accesses import shared_address
+from lightsched.simulator.isa.bulk import CHUNK
 from lightsched.simulator.isa.decode import Op, Reader, Step, decodes
 from lightsched.simulator.isa.descriptors import Chunks, read_chunks, tcgen05_chunks
 from lightsched.simulator.isa.warp import require_whole_warps
@@ -58,11 +59,11 @@ def by_one_thread(readers: list[Reader], issue: Callable[[Warpgroup, Operation, 
     return step
 
 
-def read_shared(block: Block, chunks: Chunks, operation: Operation) -> np.ndarray:
+def read_shared(block: Block, chunks: Chunks, operation: Operation, size: int = CHUNK) -> np.ndarray:
     assert operation.queue is not None
     agent, time = operation.queue.agent, operation.queue.issued
     block.obligations[agent] = time, block.cluster.agents.names[agent]
-    return read_chunks(block, chunks, operation.verb, operation.clock, agent, time)
+    return read_chunks(block, chunks, operation.verb, operation.clock, agent, time, size)
 
 
 def _by_warp(group: ThreadGroup, *readers: Reader) -> list[tuple[int, list[int]]]:

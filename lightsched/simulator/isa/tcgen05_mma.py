@@ -93,10 +93,9 @@ def _decode_word(word: int, kind: str, blocks: int, scales: int) -> _Product:
 def _from_shared(block: Block, operation: Operation, descriptor: int, factor: _Factor, rows: int) -> np.ndarray:
     """A (rows, k) matrix of float32."""
     chunks = tcgen05_chunks(descriptor, rows, factor.k_major, DTYPES[factor.type].itemsize)
-    raw = read_shared(block, chunks, operation)
     if factor.type == "e2m1":  # 16 values fill the first half of each chunk
-        return as_numbers(raw.view(U8).reshape(-1, CHUNK)[:, : CHUNK // 2], "e2m1x2").reshape(rows, -1)
-    numbers = as_numbers(raw, factor.type)
+        return as_numbers(read_shared(block, chunks, operation, CHUNK // 2), "e2m1x2").reshape(rows, -1)
+    numbers = as_numbers(read_shared(block, chunks, operation), factor.type)
     return numbers.reshape(rows, -1) if factor.k_major else numbers.reshape(-1, rows).T
 
 

@@ -117,16 +117,21 @@ _REDUCTIONS = {
 @decodes("redux.sync")
 def _reduce(op: Op) -> Step:
     name, dtype, result = op.require(*_REDUCTIONS), op.dtype, op.slot(op.operands[0])
-    if dtype.kind == "f":
-        op.refuse()
     read_value, read_members = op.reader(op.operands[1], dtype), _members(op, op.operands[2])
-    limits = np.iinfo(dtype)
-    neutral = dtype.type({"min": limits.max, "max": limits.min, "and": limits.max}.get(name, 0))
+    reduction, magnitudes = _REDUCTIONS[name], op.take("abs")
+    if dtype.kind != "f":
+        limits = np.iinfo(dtype)
+        neutral = dtype.type({"min": limits.max, "max": limits.min, "and": limits.max}.get(name, 0))
+    elif op.take("NaN"):
+        neutral = dtype.type(np.inf if name == "min" else -np.inf)
+    else:
+        reduction, neutral = np.fmin if name == "min" else np.fmax, dtype.type(np.nan)
 
     def step(group: ThreadGroup) -> None:
         included = read_members(group)[..., None] & _LANE_BITS != 0
-        values = np.where(included, by_warp(read_value(group), group.team.width)[:, :, None, :], neutral)
-        group.registers[result] = _to_lanes(_REDUCTIONS[name].reduce(values, axis=3, dtype=dtype))
+        value = abs(read_value(group)) if magnitudes else read_value(group)
+        values = np.where(included, by_warp(value, group.team.width)[:, :, None, :], neutral)
+        group.registers[result] = _to_lanes(reduction.reduce(values, axis=3, dtype=dtype))
 
     return step
 

@@ -147,7 +147,9 @@ def test_block_scaled_products(capability, element, block, n, form):
     assert form in ptx
     (a, of_a, left), (b, of_b, right) = (quantised(rng, element, rows, steps * depth, block) for rows in (128, n))
     args = *descriptor(a, (128, 128), 128), *descriptor(b, (n, 128), 128)
-    args += *descriptor(in_tiles(of_a), boxes[0], 0), *descriptor(in_tiles(of_b), boxes[1], 0)
+    for scale_bytes, box in zip((of_a, of_b), boxes, strict=True):
+        swizzle = 128 if (capability, block) == (120, 16) else 0  # Triton's choice, which halves the box
+        args += descriptor(in_tiles(scale_bytes), (*box[:-1], swizzle or 256), swizzle)
     c = Out((128, n), np.float32)
     run_triton(ptx, 1, *args, c, np.int32(steps), shared=shared)
     np.testing.assert_array_equal(c.array, left @ right.T)

@@ -9,7 +9,7 @@ from simulator.sim_helper import Out, run_ptx
 
 pytest.importorskip("triton")
 from simulator.against_triton.test_sim_triton_wgmma import with_proxy_fence
-from simulator.against_triton.triton_helper import NO_SCRATCH, compile_triton
+from simulator.against_triton.triton_helper import IS_OLD_TRITON, NO_SCRATCH, compile_triton
 
 from bench.peers.triton_kernels import attention
 
@@ -24,4 +24,15 @@ def test_tritons_attention_is_right(capability, instruction):
     assert "ex2.approx.ftz.f32" in ptx and re.search(instruction, ptx)
     inputs, out = normal(shapes(64, 150)), Out((1, 1, 64, 64), np.float16)
     run_ptx(with_proxy_fence(ptx), (1, 1), 128, *inputs.values(), out, *NO_SCRATCH, shared=shared)
+    np.testing.assert_allclose(out.array, exact(**inputs), rtol=0, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(IS_OLD_TRITON, reason="Blackwell's forms are those of Triton 3.9")
+def test_tritons_attention_in_tensor_memory():
+    sizes = {"ROWS": 128, "KEYS": 150, "HEAD": 64, "SHARING": 1, "IS_CAUSAL": False, "BM": 128, "BN": 64}
+    ptx, shared = compile_triton(attention, dict.fromkeys(["q", "k", "v", "out"], "*fp16"), sizes, 100)
+    assert re.search(r"tcgen05\.mma\S* \[[^\]]*\], \[", ptx)
+    inputs, out = normal(shapes(128, 150)), Out((1, 1, 128, 64), np.float16)
+    run_ptx(ptx, (1, 1), 128, *inputs.values(), out, *NO_SCRATCH, shared=shared, tcgen05_fences=False)
     np.testing.assert_allclose(out.array, exact(**inputs), rtol=0, atol=1e-3)

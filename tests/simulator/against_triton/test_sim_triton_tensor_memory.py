@@ -1,12 +1,14 @@
 """Gluon on Blackwell, for forms that Triton does not choose by itself: pairs, and each way into tensor memory."""
 
+import re
+
 import numpy as np
 import pytest
 from simulator.sim_helper import Out
 
 pytest.importorskip("triton", minversion="3.9")
-from simulator.against_triton.test_sim_triton_gluon import compile_gluon, descriptor, descriptor_type
-from simulator.against_triton.test_sim_triton_tcgen05 import run_triton
+from simulator.against_triton.test_sim_triton_gluon import compile_gluon, descriptor_type
+from simulator.against_triton.test_sim_triton_tcgen05 import descriptor, quantised, run_triton
 from simulator.against_triton.triton_helper import operands
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -82,7 +84,7 @@ def test_copy_of_whole_rows(swizzle):
 
 
 @gluon.jit
-def product(a, b, held_a, c, steps, SUMS: gl.constexpr, HELD: gl.constexpr):
+def product(a, b, held_a, c, steps, SUMS: gl.constexpr, HELD: gl.constexpr, SHARES_B: gl.constexpr):
     """With a layout in HELD, every step takes `held_a` from tensor memory in place of its part of A."""
     x = gl.allocate_shared_memory(gl.float16, a.block_type.shape, a.layout)
     y = gl.allocate_shared_memory(gl.float16, b.block_type.shape, b.layout)
@@ -94,13 +96,13 @@ def product(a, b, held_a, c, steps, SUMS: gl.constexpr, HELD: gl.constexpr):
         left = x
     loaded, multiplied = mbarrier.allocate_mbarrier(two_ctas=SUMS.two_ctas), mbarrier.allocate_mbarrier()
     mbarrier.init(loaded, 1)
-    mbarrier.init(multiplied, 1)
+    mbarrier.init(multiplied, 2 if SHARES_B else 1)
     for step in range(steps):
         mbarrier.expect(loaded, a.nbytes_per_cta + b.nbytes_per_cta)
         tma.async_load(a, [0, 64 * step], loaded, x)
-        tma.async_load(b, [64 * step, 0], loaded, y)
+        tma.async_load(b, [64 * step, 0], loaded, y, multicast=SHARES_B)
         mbarrier.wait(loaded, step % 2)
-        blackwell.tcgen05_mma(left, y, sums, use_acc=step != 0, mbarriers=[multiplied])
+        blackwell.tcgen05_mma(left, y, sums, use_acc=step != 0, multicast=SHARES_B, mbarriers=[multiplied])
         mbarrier.wait(multiplied, step % 2)
     take(c, sums, "32x32b")
 
@@ -109,22 +111,63 @@ def product(a, b, held_a, c, steps, SUMS: gl.constexpr, HELD: gl.constexpr):
     ("m", "blocks", "holds_a"),
     [
         (256, 2, False),
-        *(pytest.param(*case, marks=slow) for case in [(128, 2, False), (128, 1, True), (64, 1, True), (256, 2, True)]),
+        *(
+            pytest.param(*case, marks=slow)
+            for case in [(128, 2, False), (128, 1, True), (64, 1, True), (256, 2, True), (512, 4, False)]
+        ),
     ],
 )
 def test_pairs_and_a_in_tensor_memory(m, blocks, holds_a):
-    by_rows, by_columns = ([[1, 0]], [[0, 1]]) if blocks == 2 else ([], [])
-    sums, held = (TensorMemoryLayout((m // blocks, n), 1, cga_layout=by_rows, two_ctas=blocks == 2) for n in (128, 64))
+    by_rows, by_columns = (bases[: blocks // 2] for bases in ([[1, 0], [2, 0]], [[0, 1], [0, 0]]))
+    sums, held = (TensorMemoryLayout((m // blocks, n), 1, cga_layout=by_rows, two_ctas=blocks > 1) for n in (128, 64))
     types = {"a": descriptor_type((m, 64), by_rows), "b": descriptor_type((64, 128), by_columns), "held_a": "*fp16"}
-    constants = {"SUMS": sums, "HELD": held if holds_a else None}
+    constants = {"SUMS": sums, "HELD": held if holds_a else None, "SHARES_B": blocks == 4}
     ptx, shared = compile_gluon(product, {**types, "c": "*fp32", "steps": "i32"}, constants, blocks, capability=100)
-    assert f"tcgen05.mma.cta_group::{blocks}" in ptx
+    assert f"tcgen05.mma.cta_group::{min(blocks, 2)}" in ptx
+    assert bool(re.search(r"cp\.async\S*multicast", ptx)) == (blocks == 4)
     a, b, expected = operands("fp16", m, 128, 192, True, False)
     held_a = np.ascontiguousarray(a[:, :64])
     if holds_a:
         expected = np.tile(held_a, 3).astype(np.float32) @ b.astype(np.float32)
     for order in range(3):
         c = Out((m, 128), np.float32)
-        args = *descriptor(a, (m // blocks, 64)), *descriptor(b, (64, 64)), held_a, c, np.int32(3)
+        args = *descriptor(a, (m // blocks, 64), 128), *descriptor(b, (64, 64), 128), held_a, c, np.int32(3)
         run_triton(ptx, blocks, *args, shared=shared, order=order)
         np.testing.assert_array_equal(c.array, expected)
+
+
+@gluon.jit
+def scaled_pair(a, b, a_scales, b_scales, c):
+    """Each block holds the scales of its own rows of A, and those of all of B."""
+    x = gl.allocate_shared_memory(a.dtype, a.block_type.shape, a.layout)
+    y = gl.allocate_shared_memory(b.dtype, b.block_type.shape, b.layout)
+    layout: gl.constexpr = TensorMemoryLayout((128, 256), 1, cga_layout=[[1, 0]], two_ctas=True)
+    sums = blackwell.allocate_tensor_memory(gl.float32, [256, 256], layout)
+    of_a = blackwell.allocate_tensor_memory(gl.uint8, [256, 4], blackwell.TensorMemoryScalesLayout([[1, 0]]))
+    of_b = blackwell.allocate_tensor_memory(gl.uint8, [256, 4], blackwell.TensorMemoryScalesLayout([[0, 0]]))
+    put(of_a, a_scales, "32x32b")
+    put(of_b, b_scales, "32x32b")
+    loaded, multiplied = mbarrier.allocate_mbarrier(two_ctas=True), mbarrier.allocate_mbarrier()
+    mbarrier.init(loaded, 1)
+    mbarrier.init(multiplied, 1)
+    mbarrier.expect(loaded, a.nbytes_per_cta + b.nbytes_per_cta)
+    tma.async_load(a, [0, 0], loaded, x)
+    tma.async_load(b, [0, 0], loaded, y)
+    mbarrier.wait(loaded, 0)
+    blackwell.tcgen05_mma_scaled(
+        x, y.permute((1, 0)), sums, of_a, of_b, "e4m3", "e4m3", use_acc=False, mbarriers=[multiplied]
+    )
+    mbarrier.wait(multiplied, 0)
+    take(c, sums, "32x32b")
+
+
+@slow
+def test_block_scales_in_a_pair():
+    tile = "tensordesc<fp8e4nv[256, 128],NVMMASharedLayout(128, 8, 2, cga_layout=[[1, 0]])>"
+    types = {"a": tile, "b": tile, "a_scales": "*u8", "b_scales": "*u8", "c": "*fp32"}
+    ptx, shared = compile_gluon(scaled_pair, types, blocks=2, capability=100)
+    assert "cta_group::2.kind::mxf8f6f4" in ptx
+    rng, c = np.random.default_rng(0), Out((256, 256), np.float32)
+    (a, of_a, left), (b, of_b, right) = (quantised(rng, "e4m3", 256, 128, 32) for _ in range(2))
+    run_triton(ptx, 2, *descriptor(a, (128, 128), 128), *descriptor(b, (128, 128), 128), of_a, of_b, c, shared=shared)
+    np.testing.assert_array_equal(c.array, left @ right.T)

@@ -298,9 +298,8 @@ def test_indices_on_the_host_beside_another_device(harness):
     (schedule,) = schedules(harness.compile(function), x.to("meta"), index.to("meta"), given)
     assert len(schedule.report()) == 1
     # The range is computed in the kernel, and is no input.
-    inputs = [x, index, given - 1, torch.tensor([2, 0, 1]).cpu()]
-    names = [buffer.name for buffer in schedule.functions[0].function.inputs]
-    (got,) = ls.build(schedule, device="sim").run({n: x.numpy() for n, x in zip(names, inputs, strict=True)}).values()
+    inputs = {"x": x, "index": index, "sub": given - 1, "lift_fresh_copy": torch.tensor([2, 0, 1]).cpu()}
+    (got,) = ls.build(schedule, device="sim").run({name: each.numpy() for name, each in inputs.items()}).values()
     harness.assert_same(torch.from_numpy(got), harness.without_default_device(function)(x, index, given)[0])
 
 

@@ -419,4 +419,9 @@ def test_empty_and_0d_tensors(harness):
 
 
 def test_no_lowered_operator_is_decomposed_first():
-    assert not LOWERINGS.keys() & lowering.decompositions().keys()
+    """Those that take indices are in both tables, only to have the indices checked."""
+    both = LOWERINGS.keys() & lowering.decompositions().keys()
+    assert all(op.__name__.startswith(("index", "gather", "scatter", "embedding")) for op in both)
+    x, index = torch.randn(4, 3), torch.tensor([2, 0])
+    traced = make_fx(lambda x, index: x.index_select(0, index), lowering.decompositions())(x, index)
+    assert traced.graph.find_nodes(op="call_function", target=torch.ops.aten.index_select.default)

@@ -185,7 +185,7 @@ seeds = sorted(range(24), reverse=bool(int(sys.argv[1])))
 sources = {seed: ls.apply_default_schedule(Graph(seed).build(), "sm_90a").source() for seed in seeds}
 print([hashlib.sha256(sources[seed].encode()).hexdigest() for seed in range(24)])
 """
-    path = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    path = os.pathsep.join(str(ROOT / folder) for folder in (".", "tests", "tests/generators"))
     runs = [
         subprocess.check_output(
             [sys.executable, "-c", script, seed], env=os.environ | {"PYTHONHASHSEED": seed, "PYTHONPATH": path}

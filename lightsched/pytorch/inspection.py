@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from lightsched.errors import Error
 from lightsched.pytorch.names import module_name
-from lightsched.schedule.explain import Explanation
+from lightsched.schedule.explain import Explanation, format_bytes
 from lightsched.schedule.result import Schedule
 
 _MODULES_NAMED = 3  # for each operator; a model repeats its layers
@@ -24,6 +24,8 @@ class Visit:
     schedules: Sequence[Schedule]
     dims: Mapping[str, int]
     remark: str | None  # about what is left to PyTorch
+    backward: Visit | None = None
+    saved_bytes: int = 0  # for that
 
 
 # While this holds a list, compiled graphs add themselves to it and run in PyTorch.
@@ -55,15 +57,21 @@ def _visits(compiled: Any, args: Any, kwargs: Any) -> list[Visit]:
         VISITS.reset(token)
     if not visits:
         raise Error('the call reached no graph of ours; pass what torch.compile(model, backend="lightsched") returned')
-    return visits
+    return visits + [visit.backward for visit in reversed(visits) if visit.backward]
 
 
 def schedules(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Schedule]:
     """The schedule of each lightsched function in `compiled(*args, **kwargs)`, in the order in which they run.
 
-    The model is called once to find them, with PyTorch's own kernels, so this needs no GPU and no simulation.
+    If the call needs gradients, those of its backward pass follow. The model is called once to find them, with
+    PyTorch's own kernels, so this needs no GPU and no simulation.
     """
     return [schedule for visit in _visits(compiled, args, kwargs) for schedule in visit.schedules]
+
+
+def saved_bytes(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> int:
+    """The memory that the call's graphs hold for its backward pass, beyond their inputs."""
+    return sum(visit.saved_bytes for visit in _visits(compiled, args, kwargs))
 
 
 def explain(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
@@ -73,5 +81,6 @@ def explain(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
         for schedule in visit.schedules:
             known = schedule.functions[0].function.dims
             parts.append(schedule.explain({name: size for name, size in visit.dims.items() if name in known}))
+        parts += [f"It saves {format_bytes(visit.saved_bytes)} for the backward pass."] if visit.backward else []
         parts += [f"Note: {visit.remark}."] if visit.remark else []
     return Explanation("\n\n".join(parts) or "The call launches nothing.")

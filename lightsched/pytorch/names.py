@@ -28,6 +28,11 @@ def module_name(node: Node) -> str | None:
     return f"{path} ({kind})" if path else kind
 
 
+def argument_position(node: Node) -> int | None:
+    """Which argument of Dynamo's graph a node of an ATen graph is."""
+    return getattr(node.meta.get("desc"), "idx", None) if node.op == "placeholder" else None
+
+
 def input_names(dynamo_graph: GraphModule) -> list[str]:
     """`l_self_modules_fc_parameters_weight_` becomes `fc.weight`."""
     names = (node.name for node in dynamo_graph.graph.find_nodes(op="placeholder"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -73,6 +73,17 @@ class Symbols:
             name = expr.name if expr.is_Symbol else f"size{len(self.sources)}"
             self.sources[name] = Source(node, dimension)
             self._converted[expr] = sizes.tidy(sign * te.var(name))
+
+    def implied_by(self, known: Mapping[str, int]) -> dict[str, int]:
+        """The dims that follow from those of another graph with the same symbols."""
+        dims = {}
+        for name, source in self.sources.items():
+            fake = fake_of(source.node)
+            expr = (fake if source.dimension is None else fake.shape[source.dimension]).node.expr
+            value = expr.subs({symbol: known[symbol.name] for symbol in expr.free_symbols if symbol.name in known})
+            if value.is_Integer:
+                dims[name] = abs(int(value))
+        return dims
 
     def knows(self, symbol: Any) -> bool:
         return symbol in self._converted

@@ -37,7 +37,7 @@ def test_nothing_else_imports_torch():
 
 def with_lacking_operators(x, weight):
     y = (x @ weight.T).relu().logcumsumexp(-1)
-    pooled, places = F.max_pool1d(y, 2, return_indices=True)
+    pooled, places = y.mode(1, keepdim=True)
     return (y @ weight).tanh(), pooled + places, torch.fft.fft(x).abs()
 
 
@@ -49,7 +49,7 @@ def test_lacking_operators_run_in_pytorch_with_one_warning(harness, recwarn):
     (message,) = our_warnings(recwarn)
     for part in (
         "aten.logcumsumexp",
-        "max_pool2d_with_indices.default (with more than its first result used)",
+        "aten.mode.default",
         "complex64",
     ):
         assert part in message
@@ -72,15 +72,13 @@ def test_each_lacking_operator_is_named_with_the_modules_that_call_it(harness):
         def __init__(self):
             super().__init__()
             self.layers = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.ReLU(), Router()) for _ in range(5)))
-            self.pool = torch.nn.MaxPool1d(2, return_indices=True)
 
         def forward(self, x):
-            return self.pool(self.layers(x).digamma())
+            return self.layers(x).digamma()
 
     expected = (
         "aten.logcumsumexp.default in layers.0.1 (Router), layers.1.1 (Router), layers.2.1 (Router) and 2 more; "
-        "aten.digamma.default; "
-        "aten.max_pool2d_with_indices.default (with more than its first result used) in pool (MaxPool1d)"
+        "aten.digamma.default"
     )
     model, x = Model(), torch.randn(2, 4)
     assert explain(harness.compile(model, strict=False), x).endswith(f"PyTorch: {expected}.")
@@ -100,13 +98,6 @@ def test_random_numbers_are_drawn_by_pytorch_in_order(harness):
         torch.manual_seed(1)
         results.append(each(x))
     harness.assert_same(*results)
-
-
-def test_a_graph_that_needs_gradients_is_left_to_pytorch(harness):
-    model, x = torch.nn.Linear(3, 2), torch.randn(4, 3)
-    with torch.enable_grad(), pytest.warns(RuntimeWarning, match="needs gradients"):
-        harness.compile(model)(x).sum().backward()
-    torch.testing.assert_close(model.weight.grad, x.sum(0).expand(2, 3))
 
 
 def test_gradients_may_be_switched_off_inside_the_graph_or_by_inference_mode(harness):

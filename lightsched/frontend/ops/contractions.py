@@ -16,7 +16,7 @@ from lightsched.frontend.value import Value, as_dtype, as_value, convert, promot
 from lightsched.ir import dtypes
 
 
-def _sum_of_products(a: Value, b: Value, axes: Any, out_dtype: Any) -> Reduced:
+def sum_of_products(a: Value, b: Value, axes: Any, out_dtype: Any) -> Reduced:
     """Integers narrower than 32 bits accumulate in int32 unless told otherwise."""
     dtype = promote(a.dtype, b.dtype)
     if out_dtype is not None:
@@ -47,7 +47,7 @@ def matmul(
         in_a = (*inner[: len(rows)], k)[:: -1 if transpose_a else 1]
         in_b = (k, *inner[len(rows) :])[:: -1 if transpose_b else 1]
         left = a[sizes.broadcast_index(a.shape[:-2], outer) + in_a]
-        return _sum_of_products(left, b[sizes.broadcast_index(b.shape[:-2], outer) + in_b], k, out_dtype)
+        return sum_of_products(left, b[sizes.broadcast_index(b.shape[:-2], outer) + in_b], k, out_dtype)
 
     return compute((*batch, *rows, *columns), element, name)
 
@@ -77,7 +77,7 @@ def grouped_mm(
     groups = compute(x.shape[:1], group_of, f"{name}_runs")
 
     def element(i: Value, j: Value) -> Reduced:
-        return _sum_of_products(x[i, k], weights[(groups[i], *(k, j)[:: -1 if transpose_b else 1])], k, out_dtype)
+        return sum_of_products(x[i, k], weights[(groups[i], *(k, j)[:: -1 if transpose_b else 1])], k, out_dtype)
 
     return compute((x.shape[0], columns), element, name)
 
@@ -128,7 +128,7 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
             at = [window.at(p, r) for window, p, r in zip(slides, position, offsets, strict=True)]
             axes = [axis for axis in data.pack(None, c, *offsets) if axis is not None]
             left, right = source[data.pack(n, channel, *at)], weight[kernel.pack(f, c, *offsets)]
-            return _sum_of_products(left, right, axes, out_dtype)
+            return sum_of_products(left, right, axes, out_dtype)
 
         return compute(data.pack(batch, filters, *(window.positions for window in slides)), element, name)
 
@@ -187,7 +187,7 @@ def conv_transpose(
         flipped = [window.taps - 1 - r for window, r in zip(slides, offsets, strict=True)]
         axes = [axis for axis in data.pack(None, c, *offsets) if axis is not None]
         left, right = source[data.pack(n, channel, *at)], weight[kernel.pack(own, channel, *flipped)]
-        return _sum_of_products(left, right, axes, out_dtype)
+        return sum_of_products(left, right, axes, out_dtype)
 
     return compute(data.pack(batch, per_group * groups, *outputs), element, name)
 

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 
 from lightsched.frontend.builder import maths, reducers, sizes
 from lightsched.frontend.builder.reducers import reduce_axis
+from lightsched.frontend.builder.sizes import Size
 from lightsched.frontend.builder.tensor import Reduced, Tensor, compute
 from lightsched.frontend.combiners import identity
 from lightsched.frontend.ops.pointwise import float_type, widened
-from lightsched.frontend.ops.windows import Layout, Window, padded, per_dimension, windows
-from lightsched.frontend.value import Value, convert
+from lightsched.frontend.ops.windows import Layout, Window, flat_index, is_inside, padded, per_dimension, windows
+from lightsched.frontend.value import Value, cast, convert
+
+Reducer = Callable[[Value, Any, Sequence[Value]], Reduced]  # from an element, the taps and the element's place
 
 
-def _windows(x: Tensor, data: Layout, window: Any, stride: Any, padding: Any, dilation: Any) -> list[Window]:
+def pool_windows(
+    x: Tensor, data: Layout, window: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool = False
+) -> list[Window]:
     taps = [sizes.whole_number(size, "a window", 1) for size in per_dimension(window, x.ndim - 2, "the window")]
-    return windows(data.unpack(x.shape)[2:], taps, taps if stride is None else stride, padding, dilation)
+    slides = windows(data.unpack(x.shape)[2:], taps, taps if stride is None else stride, padding, dilation)
+    return [*map(_with_partial_step, slides)] if ceil_mode else slides
 
 
 def _with_partial_step(window: Window) -> Window:
@@ -29,21 +35,32 @@ def _with_partial_step(window: Window) -> Window:
     return attrs.evolve(window, after=sizes.tidy(needed))
 
 
-def _slide(
-    x: Tensor, data: Layout, slides: list[Window], fill: Any, reducer: Callable[[Value, Any], Reduced], name: str
-) -> Tensor:
+def _slide(x: Tensor, data: Layout, slides: list[Window], fill: Any, reducer: Reducer, name: str) -> Any:
     source = padded(x, data, slides, fill)
     taps = [reduce_axis(w.taps, f"r{d.lower()}") for w, d in zip(slides, data.spatial_letters, strict=True)]
 
     def element(*index: Value) -> Reduced:
         n, c, *position = data.unpack(index)
-        return reducer(source[data.pack(n, c, *map(Window.at, slides, position, taps))], taps)
+        at = [*map(Window.at, slides, position, taps)]
+        return reducer(source[data.pack(n, c, *at)], taps, [p - w.before for p, w in zip(at, slides, strict=True)])
 
     return compute(data.pack(*data.unpack(x.shape)[:2], *(window.positions for window in slides)), element, name)
 
 
-def _wide_sum(value: Value, axes: Any) -> Reduced:
+def _wide_sum(value: Value, axes: Any, _: Any) -> Reduced:
     return reducers.sum(widened(value), axes)
+
+
+def _greatest(lengths: Sequence[Size], return_indices: bool) -> Reducer:
+    """With `return_indices`, also where the first such value lies in its channel."""
+    count = sizes.product(lengths)
+    dtype = "int32" if isinstance(count, int) and count < 2**31 else "int64"
+
+    def with_index(value: Value, axes: Any, place: Sequence[Value]) -> Reduced:
+        found = reducers.argmax(value, axes, is_inside(place, lengths), dtype=dtype)
+        return Reduced((found.values[0], cast(flat_index(place, lengths), dtype).data), found.reduction, (0, 1))
+
+    return with_index if return_indices else lambda value, axes, _: reducers.max(value, axes)
 
 
 def max_pool(
@@ -55,12 +72,13 @@ def max_pool(
     ceil_mode: bool = False,
     layout: str | None = None,
     name: str = "max_pool",
-) -> Tensor:
-    """The greatest value in each window. The stride defaults to the window."""
+    return_indices: bool = False,
+) -> Any:
+    """The greatest value in each window, and its index if asked. The stride defaults to the window."""
     data = Layout.of(x, layout)
-    slides = _windows(x, data, window, stride, padding, dilation)
-    slides = [*map(_with_partial_step, slides)] if ceil_mode else slides
-    return _slide(x, data, slides, Value(identity("max", x.dtype)), reducers.max, name)
+    slides = pool_windows(x, data, window, stride, padding, dilation, ceil_mode)
+    reducer = _greatest(data.unpack(x.shape)[2:], return_indices)
+    return _slide(x, data, slides, Value(identity("max", x.dtype)), reducer, name)
 
 
 def avg_pool(
@@ -72,11 +90,20 @@ def avg_pool(
     count_include_pad: bool = True,
     layout: str | None = None,
     name: str = "avg_pool",
+    divisor_override: int | None = None,
 ) -> Tensor:
     """The mean of each window. The stride defaults to the window."""
     data = Layout.of(x, layout)
-    slides = _windows(x, data, window, stride, padding, 1)
-    total = _slide(x, data, [*map(_with_partial_step, slides)] if ceil_mode else slides, 0, _wide_sum, f"{name}_sum")
+    geometry = x, data, window, stride, padding, 1
+    total = _slide(x, data, pool_windows(*geometry, ceil_mode), 0, _wide_sum, f"{name}_sum")
+    divisor = window_divisor(pool_windows(*geometry), ceil_mode, count_include_pad, divisor_override)
+    return compute(total.shape, lambda *i: convert(total[i] / divisor(data.unpack(i)[2:]), float_type(x.dtype)), name)
+
+
+def window_divisor(
+    slides: Sequence[Window], ceil_mode: bool, count_include_pad: bool, override: int | None
+) -> Callable[[Sequence[Value]], Any]:
+    """What an average pool divides by at a position. `slides` have only the padding that was asked for."""
 
     def counted(w: Window, position: Value) -> Any:
         if count_include_pad and not ceil_mode:
@@ -84,14 +111,10 @@ def avg_pool(
         low, high = (0, w.before + w.length + w.after) if count_include_pad else (w.before, w.before + w.length)
         return maths.minimum(w.at(position, w.taps), high) - maths.maximum(w.at(position, 0), low)
 
-    def element(*index: Value) -> Value:
-        count = sizes.product([*map(counted, slides, data.unpack(index)[2:])])
-        return convert(total[index] / count, float_type(x.dtype))
-
-    return compute(total.shape, element, name)
+    return lambda position: sizes.product([*map(counted, slides, position)]) if override is None else override
 
 
-def _bin(position: Value, length: Any, bins: Any) -> tuple[Any, Any]:
+def bin_at(position: Value, length: Any, bins: Any) -> tuple[Any, Any]:
     """Where a bin starts, and its width."""
     if sizes.same(length % bins, 0):
         return position * (length // bins), length // bins
@@ -99,23 +122,27 @@ def _bin(position: Value, length: Any, bins: Any) -> tuple[Any, Any]:
     return start, ((position + 1) * length + bins - 1) // bins - start
 
 
-def _bins(x: Tensor, data: Layout, size: Any, reducer: Callable[[Value, Any], Reduced], name: str) -> Tensor:
+def _bins(x: Tensor, data: Layout, size: Any, reducer: Reducer, name: str) -> Any:
     batch, channels, *lengths = data.unpack(x.shape)
     counts = per_dimension(size, len(lengths), "the output size")
     counts = tuple(n if isinstance(n, Value) else sizes.whole_number(n, "an output size", 1) for n in counts)
 
     def element(*index: Value) -> Reduced:
         n, c, *position = data.unpack(index)
-        starts, widths = zip(*map(_bin, position, lengths, counts), strict=True)
+        starts, widths = zip(*map(bin_at, position, lengths, counts), strict=True)
         taps = [reduce_axis(width, f"r{d.lower()}") for width, d in zip(widths, data.spatial_letters, strict=True)]
-        return reducer(x[data.pack(n, c, *(start + tap for start, tap in zip(starts, taps, strict=True)))], taps)
+        place = [start + tap for start, tap in zip(starts, taps, strict=True)]
+        return reducer(x[data.pack(n, c, *place)], taps, place)
 
     return compute(data.pack(batch, channels, *counts), element, name)
 
 
-def adaptive_max_pool(x: Tensor, size: Any, layout: str | None = None, name: str = "adaptive_max_pool") -> Tensor:
-    """The greatest value in each of `size` bins per spatial dimension."""
-    return _bins(x, Layout.of(x, layout), size, reducers.max, name)
+def adaptive_max_pool(
+    x: Tensor, size: Any, layout: str | None = None, name: str = "adaptive_max_pool", return_indices: bool = False
+) -> Any:
+    """The greatest value in each of `size` bins per spatial dimension, and its index if asked."""
+    data = Layout.of(x, layout)
+    return _bins(x, data, size, _greatest(data.unpack(x.shape)[2:], return_indices), name)
 
 
 def adaptive_avg_pool(x: Tensor, size: Any, layout: str | None = None, name: str = "adaptive_avg_pool") -> Tensor:
@@ -124,7 +151,7 @@ def adaptive_avg_pool(x: Tensor, size: Any, layout: str | None = None, name: str
     total = _bins(x, data, size, _wide_sum, f"{name}_sum")
 
     def element(*index: Value) -> Value:
-        bins = map(_bin, *(data.unpack(items)[2:] for items in (index, x.shape, total.shape)))
+        bins = map(bin_at, *(data.unpack(items)[2:] for items in (index, x.shape, total.shape)))
         return convert(total[index] / sizes.product([width for _, width in bins]), float_type(x.dtype))
 
     return compute(total.shape, element, name)

@@ -115,8 +115,13 @@ def variance(
     x: Tensor, axis: Any = None, keepdims: bool = False, correction: int = 0, name: str = "variance"
 ) -> Tensor:
     """The sum of squared deviations over the count less `correction`."""
+    return variance_and_mean(x, axis, keepdims, correction, name)[0]
+
+
+def variance_and_mean(x: Tensor, axis: Any, keepdims: bool, correction: int, name: str) -> tuple[Tensor, Tensor]:
     if not isinstance(correction, Real | Value):
         raise Error(f"correction must be a number, not {describe(correction)}")
     rows = Rows(x, axis)
-    squares, count = moments(rows, x, name)[1], maths.maximum(rows.length - correction, 0)
-    return rows.per_row(lambda row: convert(squares[row] / count, float_type(x.dtype)), name, keepdims)
+    (centre, squares), count = moments(rows, x, name), maths.maximum(rows.length - correction, 0)
+    spread = rows.per_row(lambda row: convert(squares[row] / count, float_type(x.dtype)), name, keepdims)
+    return spread, rows.per_row(lambda row: convert(centre[row], spread.dtype), f"{name}_centre", keepdims)

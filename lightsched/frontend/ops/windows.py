@@ -12,7 +12,7 @@ from lightsched.frontend.builder import sizes
 from lightsched.frontend.builder.sizes import Size
 from lightsched.frontend.builder.tensor import Tensor, check_tensor
 from lightsched.frontend.ops.layout import pad
-from lightsched.frontend.value import describe
+from lightsched.frontend.value import Value, as_value, describe
 
 _SPATIAL_LETTERS = {1: "W", 2: "HW", 3: "DHW"}
 
@@ -89,6 +89,18 @@ def windows(lengths: Sequence[Size], taps: Sequence[Size], stride: Any, padding:
             widths = (sizes.tidy(total // 2), sizes.tidy(total - total // 2)) if widths == "same" else 0
         result.append(Window(length, count, step, gap, *per_dimension(widths, 2, "a dimension's padding")))
     return result
+
+
+def is_inside(place: Sequence[Any], lengths: Sequence[Size]) -> Value:
+    inside = as_value(True)
+    for at, length in zip(place, lengths, strict=True):
+        inside = inside & (at >= 0) & (at < length)
+    return inside
+
+
+def flat_index(place: Sequence[Any], lengths: Sequence[Size]) -> Any:
+    """A place's row-major offset, as pooling gives its indices."""
+    return sum(at * sizes.product(lengths[d + 1 :]) for d, at in enumerate(place))
 
 
 def padded(x: Tensor, layout: Layout, slides: Sequence[Window], value: Any) -> Tensor:

@@ -17,11 +17,12 @@ from torch.fx import Graph, GraphModule, Node
 from lightsched.frontend.builder import sizes
 from lightsched.pytorch.dynamo.compiled import CompiledRegion
 from lightsched.pytorch.dynamo.region import GraphRegion
+from lightsched.pytorch.dynamo.training import stays_in_pytorch
 from lightsched.pytorch.fakes import SYMBOLIC, Unsupported, fake_of, is_host_scalar, tensors_of
 from lightsched.pytorch.lowering.bit_casts import move_packed_halves_as_integers
 from lightsched.pytorch.lowering.checks import check_index
 from lightsched.pytorch.lowering.table import aten
-from lightsched.pytorch.names import stage_name
+from lightsched.pytorch.names import argument_position, stage_name
 from lightsched.pytorch.options import Options
 from lightsched.pytorch.passes.complex_pairs import split_complex_numbers
 from lightsched.pytorch.passes.mutations import is_changed, is_for_kernels, is_mutation, memory_of, move_mutations_early
@@ -30,12 +31,15 @@ from lightsched.pytorch.symbols import Symbols
 from lightsched.runtime.sizes import Size, evaluate, from_expr, names_in
 
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
+_COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor", "c10d")
 
 
 class Split:
     """`module` runs the graph, `regions` are its lightsched functions, and `lacking` says what we could not lower."""
 
-    def __init__(self, source: GraphModule, input_names: Sequence[str], options: Options) -> None:
+    def __init__(
+        self, source: GraphModule, input_names: Sequence[str], options: Options, name: str, has_gradients: bool
+    ) -> None:
         retype_updated_inputs(source.graph)
         move_packed_halves_as_integers(source.graph)
         split_complex_numbers(source.graph)
@@ -45,7 +49,7 @@ class Split:
         self.device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         self.symbols = Symbols(source.graph)
         self.lacking: dict[str, list[Node]] = {}
-        self._input_names = input_names
+        self._input_names, self._name, self._has_gradients = input_names, name, has_gradients
         self._lowered: set[Node] = set()
         self._views: set[Node] = set()
         self._made_on_host: set[Node] = set()  # these count as views
@@ -63,7 +67,7 @@ class Split:
         return GraphRegion(self.symbols, self._views, self.name_of)
 
     def name_of(self, node: Node) -> str:
-        position = getattr(node.meta.get("desc"), "idx", None) if node.op == "placeholder" else None
+        position = argument_position(node)
         return stage_name(node) if position is None else self._input_names[position]
 
     def _place(self, node: Node) -> None:
@@ -75,12 +79,13 @@ class Split:
             size = self.symbols.size_or(fake_of(node), None) if isinstance(fake_of(node), torch.SymInt) else None
             self._numbers[node] = None if size is None else from_expr(sizes.extent_of(size))
             return
-        if node.op == "call_function" and self._lower_from_nothing(node):
+        may_be_ours = node.op == "call_function" and not self._is_pytorchs_job(node)
+        if may_be_ours and self._lower_from_nothing(node):
             return
         if is_mutation(node):
             if is_for_kernels(node) and self._region.try_mutation(node):
                 return
-        elif node.op == "call_function" and not self._is_bookkeeping(node):
+        elif may_be_ours and not self._is_bookkeeping(node):
             try:
                 self._check_devices(node)
                 lowered = self._lower(node)
@@ -96,6 +101,10 @@ class Split:
         self._steps.append(node)
         self._held.add(node)
         self.symbols.learn(node)
+
+    def _is_pytorchs_job(self, node: Node) -> bool:
+        is_collective = getattr(node.target, "namespace", None) in _COLLECTIVES
+        return is_collective or (self._has_gradients and stays_in_pytorch(node))
 
     def _is_bookkeeping(self, node: Node) -> bool:
         """What no kernel should do: checks, `.item()`, copies between devices, and the host's scalars and indices."""
@@ -174,7 +183,7 @@ class Split:
             if isinstance(step, Node):
                 needed |= self._needs(step.all_input_nodes)
             elif (outputs := [node for node in step.members if node in needed or is_mutation(node)]) or step.checks:
-                name = "forward" if len(regions) == 1 else f"forward_{regions.index(step) + 1}"
+                name = self._name if len(regions) == 1 else f"{self._name}_{regions.index(step) + 1}"
                 compiled, inputs = step.finish(outputs, name, options)
                 finished[step] = compiled, inputs, outputs
                 needed |= self._needs(inputs)

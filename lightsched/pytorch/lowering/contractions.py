@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightsched import ops, te
-from lightsched.frontend.builder.sizes import same
+from lightsched.frontend.builder.sizes import as_tuple, same
 from lightsched.frontend.builder.tensor import Tensor
 from lightsched.frontend.value import Value, convert
 from lightsched.ir.dtypes import compute_type
@@ -81,12 +81,12 @@ def _matmul_and_add(call: Call, bias: Array, a: Array, b: Array, *_: Any, beta: 
     return reshaped(Array.row_major(result), call.shape, f"{call.name}_flat")
 
 
-def _layout(x: Array, leading: str = "NC") -> str:
+def layout_of(x: Array, leading: str = "NC") -> str:
     letters = leading + "DHW"[5 - x.ndim :]
     return "".join(letters[d] for d in x.order)
 
 
-def _per_dimension(values: Sequence[Any]) -> Any:
+def one_or_each(values: Sequence[Any]) -> Any:
     return values[0] if len(values) == 1 else list(values)
 
 
@@ -95,17 +95,17 @@ def _convolution(call: Call, x: Array, weight: Array, bias: Array | None, *optio
     stride, padding, dilation, transposed, output_padding, groups = options
     x = resized(x, {1: weight.shape[0] if transposed else weight.shape[1] * groups})
     keywords = {
-        "stride": _per_dimension(stride),
-        "padding": _per_dimension(padding),
-        "dilation": _per_dimension(dilation),
+        "stride": one_or_each(stride),
+        "padding": one_or_each(padding),
+        "dilation": one_or_each(dilation),
         "groups": groups,
-        "layout": _layout(x),
-        "kernel_layout": _layout(weight, "IO" if transposed else "OI"),
+        "layout": layout_of(x),
+        "kernel_layout": layout_of(weight, "IO" if transposed else "OI"),
         "out_dtype": call.dtype if bias is None else compute_type(call.dtype),
         "name": call.name,
     }
     if transposed:
-        stored = ops.conv_transpose(x.tensor, weight.tensor, output_padding=_per_dimension(output_padding), **keywords)
+        stored = ops.conv_transpose(x.tensor, weight.tensor, output_padding=one_or_each(output_padding), **keywords)
     else:
         stored = (ops.conv1d, ops.conv2d, ops.conv3d)[x.ndim - 3](x.tensor, weight.tensor, **keywords)
     total = laid_out(Array(stored, x.order), call.order)
@@ -114,35 +114,47 @@ def _convolution(call: Call, x: Array, weight: Array, bias: Array | None, *optio
     return te.compute(total.shape, lambda *i: convert(total[i] + bias[i[1:2]], call.dtype), f"{call.name}_bias")
 
 
-def _pool(call: Call, x: Array, rank: int, operator: Callable[..., Tensor], *options: Any) -> Array:
-    if x.ndim == rank + 2:
-        return Array(operator(x.tensor, *options, layout=_layout(x), name=call.name), x.order)
-    batch = reshaped(x, (1, *x.shape), f"{call.name}_batch")
-    pooled = operator(batch.logical, *options, name=call.name)
-    return reshaped(Array.row_major(pooled), pooled.shape[1:], f"{call.name}_sample")
+def batched(x: Array, rank: int, name: str) -> Array:
+    """Pooling also takes a single sample."""
+    return x if x.ndim == rank + 2 else reshaped(x, (1, *x.shape), f"{name}_batch")
+
+
+def unbatched(result: Array, ndim: int, name: str) -> Array:
+    return result if result.ndim == ndim else reshaped(result, result.shape[1:], f"{name}_sample")
+
+
+def _pool(call: Call, x: Array, rank: int, operator: Callable[..., Any], *options: Any, **keywords: Any) -> Any:
+    batch = batched(x, rank, call.name)
+    pooled = operator(batch.tensor, *options, layout=layout_of(batch), name=call.name, **keywords)
+    results = [unbatched(Array(each, batch.order), x.ndim, call.name) for each in as_tuple(pooled)]
+    return results[0] if len(results) == 1 else results
+
+
+def _max_pool(call: Call, *arguments: Any) -> Any:
+    if any(user.users and user.args[1] == 1 for user in call.node.users):
+        return _pool(call, *arguments, return_indices=True)
+    return _pool(call, *arguments), None
 
 
 def _pooling(rank: int) -> None:
     @lowers(getattr(aten, f"max_pool{rank}d_with_indices").default)
     def max_pool(call: Call, x: Array, window: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
-        geometry = map(_per_dimension, (window, stride or window, padding, dilation))
-        return _pool(call, x, rank, ops.max_pool, *geometry, ceil_mode), None
+        geometry = map(one_or_each, (window, stride or window, padding, dilation))
+        return _max_pool(call, x, rank, ops.max_pool, *geometry, ceil_mode)
 
     @lowers(getattr(aten, f"avg_pool{rank}d").default)
-    def avg_pool(call: Call, x: Array, window: Any, stride: Any, padding: Any, *options: Any) -> Array:
-        ceil_mode, count_include_pad, divisor_override = options
-        if divisor_override is not None:
-            raise Unsupported("with divisor_override")
-        geometry = map(_per_dimension, (window, stride or window, padding))
-        return _pool(call, x, rank, ops.avg_pool, *geometry, ceil_mode, count_include_pad)
+    def avg_pool(call: Call, x: Array, window: Any, stride: Any, padding: Any, *options: Any) -> Any:
+        ceil_mode, count_include_pad, divisor = options
+        geometry = map(one_or_each, (window, stride or window, padding))
+        return _pool(call, x, rank, ops.avg_pool, *geometry, ceil_mode, count_include_pad, divisor_override=divisor)
 
     @lowers(getattr(aten, f"adaptive_max_pool{rank}d").default)
     def adaptive_max_pool(call: Call, x: Array, size: Any) -> Any:
-        return _pool(call, x, rank, ops.adaptive_max_pool, _per_dimension(size)), None
+        return _max_pool(call, x, rank, ops.adaptive_max_pool, one_or_each(size))
 
     @lowers(getattr(aten, f"_adaptive_avg_pool{rank}d").default)
-    def adaptive_avg_pool(call: Call, x: Array, size: Any) -> Array:
-        return _pool(call, x, rank, ops.adaptive_avg_pool, _per_dimension(size))
+    def adaptive_avg_pool(call: Call, x: Array, size: Any) -> Any:
+        return _pool(call, x, rank, ops.adaptive_avg_pool, one_or_each(size))
 
 
 _pooling(2)

@@ -12,16 +12,20 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.nn import functional
 
 from lightsched.pytorch.lowering.attention import attention
+from lightsched.pytorch.lowering.backward_decompositions import BACKWARD_DECOMPOSITIONS
 from lightsched.pytorch.lowering.table import aten
 
 # PyTorch has these too, outside its core set.
 _BEYOND_THE_CORE = (
     aten._batch_norm_no_update,
+    aten._batch_norm_with_update,
+    aten._batch_norm_with_update_functional,
     aten._native_batch_norm_legit,
     aten._native_batch_norm_legit_functional,
     aten.arange.start_step,  # so that a symbolic length with a fraction in it is a value in the graph
+    aten.batch_norm_backward,
     aten.native_batch_norm,
-    aten.native_dropout,
+    aten.rrelu_with_noise_backward,
     aten.upsample_bicubic2d,
     aten.upsample_bilinear2d,
     aten.upsample_nearest1d,
@@ -36,6 +40,8 @@ def decompositions_except(lowered: Collection[Any]) -> dict[Any, Callable[..., A
     table = {
         **core_aten_decompositions(),
         **get_decompositions(_BEYOND_THE_CORE),
+        **BACKWARD_DECOMPOSITIONS,
+        aten.native_dropout.default: _dropout,
         # The inference fast paths of torch.nn's transformer modules, for which PyTorch has none.
         aten._native_multi_head_attention.default: _multi_head_attention,
         aten._transformer_encoder_layer_fwd.default: _encoder_layer,
@@ -43,6 +49,7 @@ def decompositions_except(lowered: Collection[Any]) -> dict[Any, Callable[..., A
         aten._thnn_fused_lstm_cell.default: _lstm_cell,
         aten._thnn_fused_gru_cell.default: _gru_cell,
     }
+    del table[aten.bernoulli.default]  # it would draw other numbers than eager does
     for fill in aten.index_fill.int_Scalar, aten.index_fill.int_Tensor:
         table[fill] = functools.partial(_index_fill, table[fill])
     return {operator: function for operator, function in table.items() if operator not in lowered}
@@ -51,6 +58,11 @@ def decompositions_except(lowered: Collection[Any]) -> dict[Any, Callable[..., A
 def _index_fill(fill: Callable[..., Tensor], x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     """PyTorch's decomposition passes the indices to `index_copy`, which takes no negative ones."""
     return fill(x, dim, torch.where(index < 0, index + (x.shape[dim] if x.ndim else 1), index), value)
+
+
+def _dropout(x: Tensor, probability: float, is_training: bool | None) -> Any:
+    """One that draws numbers stays whole, so that it draws eager's."""
+    return (x.clone(), torch.ones_like(x, dtype=torch.bool)) if is_training is False else NotImplemented
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from lightsched.pytorch.lowering import (
     attention,
     bit_casts,
     contractions,
+    gradients,
     pointwise,
     quantised,
     reductions,
@@ -30,6 +31,7 @@ from lightsched.pytorch.lowering import (
     views,
 )
 from lightsched.pytorch.lowering.arrays import Array, copied, is_empty, laid_out, same_shape
+from lightsched.pytorch.lowering.backward_decompositions import SAVING_LESS
 from lightsched.pytorch.lowering.checks import Checked, with_index_checks
 from lightsched.pytorch.lowering.decompositions import decompositions_except
 from lightsched.pytorch.lowering.table import LOWERINGS, Call, arguments_of, aten
@@ -37,13 +39,13 @@ from lightsched.pytorch.names import stage_name
 from lightsched.pytorch.symbols import Symbols
 
 # Importing these fills the table.
-_TABLES = (attention, bit_casts, contractions, pointwise, quantised, reductions, scatters, views)
+_TABLES = (attention, bit_casts, contractions, gradients, pointwise, quantised, reductions, scatters, views)
 
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table = decompositions_except([*(each for each in LOWERINGS if not isinstance(each, str)), aten.polar.default])
-    return with_index_checks(table, LOWERINGS)
+    return with_index_checks(table, LOWERINGS) | SAVING_LESS
 
 
 class GraphLowering:

@@ -186,6 +186,7 @@ def _scalar_tensor(call: Call, value: Any, **_: Any) -> Tensor:
 
 
 @lowers(aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default)
+@lowers(aten.new_empty_strided.default)
 def _empty(call: Call, *_: Any, **__: Any) -> Tensor:
     return _full(call, call.shape, 0)
 

@@ -12,7 +12,7 @@ import torch
 from lightsched import ops, te
 from lightsched.frontend.builder.tensor import Tensor
 from lightsched.frontend.ops.norms import group_norm_and_statistics, row_norm
-from lightsched.frontend.ops.reductions import Rows
+from lightsched.frontend.ops.reductions import Rows, variance_and_mean
 from lightsched.frontend.ops.scans import running
 from lightsched.frontend.value import Value, convert
 from lightsched.ir.dtypes import compute_type
@@ -70,10 +70,8 @@ def _extreme_and_position(call: Call, x: Array, dim: int, keepdim: bool) -> tupl
 
 @lowers(aten.var.correction, aten.var_mean.correction)
 def _variance(call: Call, x: Array, dims: Any, *, correction: Any, keepdim: bool) -> Any:
-    variance = ops.variance(x.logical, _axes(x, dims), keepdim, 1 if correction is None else correction, call.name)
-    if call.node.target is aten.var.correction:
-        return variance
-    return variance, ops.mean(x.logical, _axes(x, dims), keepdim, f"{call.name}_mean")
+    both = variance_and_mean(x.logical, _axes(x, dims), keepdim, 1 if correction is None else correction, call.name)
+    return both[0] if call.node.target is aten.var.correction else both
 
 
 @lowers(aten.linalg_vector_norm.default)
@@ -172,4 +170,8 @@ def _batch_norm(
     x = _sized_for(x, [1], mean)
     statistics = mean.logical, variance.logical
     result = ops.batch_norm(x.tensor, *statistics, _optional(weight), _optional(bias), x.position(1), eps, call.name)
-    return Array(result, x.order), None, None
+    # The CPU saves two empty tensors, and CUDA the mean and the reciprocal deviation.
+    shape, wide = call.symbols.shape(tensors_of(call.node)[1].shape), compute_type(variance.dtype)
+    saved_mean = te.compute(shape, lambda c: mean[c,], f"{call.name}_mean")
+    rstd = te.compute(shape, lambda c: te.rsqrt(convert(variance[c,], wide) + eps), f"{call.name}_rstd")
+    return Array(result, x.order), saved_mean, rstd

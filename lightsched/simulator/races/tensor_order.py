@@ -119,6 +119,8 @@ class TensorRecords:
         for agent, times in self._reads.items():
             if not (queue and queue.is_pipeline and queue.agent == agent):
                 self._check(operation, columns, bands, agent, times[columns, bands], "reads")
+            elif (clash := times[columns, bands] == queue.issued).any():
+                raise Fault("tensor-race", f"{self._place(operation, columns, bands, clash)}, which is its own operand")
 
     def _check_writes(
         self, operation: Operation, columns: slice, bands: slice, must_exist: bool, sums: int = 0

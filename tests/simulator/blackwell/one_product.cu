@@ -1,7 +1,7 @@
 // One tcgen05.mma of any kind, on an image of shared memory, added to given sums. `fault` plants one mistake.
 enum Fault {
   NONE, NO_STORE_WAIT, NO_FENCE_AFTER_STORE, NO_PROXY_FENCE, NO_SCALES, SCALES_IN_ONE_QUARTER, SCALES_DIFFER,
-  STORE_OVER_LIVE_OPERAND, STORE_OVER_LOAD, SUMS_AS_OPERAND, NO_FINAL_WAIT,
+  STORE_OVER_LIVE_OPERAND, STORE_OVER_LOAD, SUMS_AS_OPERAND, SUMS_OVER_OPERAND, NO_FINAL_WAIT,
 };
 // Bytes of the image, and columns of tensor memory.
 constexpr u32 B = 4096, A_SCALES = 8192, B_SCALES = 8704, IMAGE = 9216;
@@ -25,7 +25,8 @@ extern "C" __global__ void one_product(const uint4* image, const uint4* before, 
   const u32 sums = base, own = sums + (t / 32 * 32 << 16);
   for (int i = 0; i < n; i += 4) store(own + i, before[(t * n + i) / 4]);
   for (int half = 0; half < 2; ++half) store(own + HELD_A + 4 * half, image[t / 8 * 16 + half * 8 + t % 8]);
-  if (fault == SCALES_DIFFER || (fault == SCALES_IN_ONE_QUARTER && t < 32)) store(own + HELD_A_SCALES, uint4{t, t, t, t});
+  if (fault == SCALES_DIFFER || (fault == SCALES_IN_ONE_QUARTER && t < 32))
+    store(own + HELD_A_SCALES, uint4{t, t, t, t});
   if (fault != NO_STORE_WAIT) PLAIN("tcgen05.wait::st.sync.aligned;");
   if (fault != NO_FENCE_AFTER_STORE) fence_before();
   __syncthreads();
@@ -50,6 +51,7 @@ extern "C" __global__ void one_product(const uint4* image, const uint4* before, 
       CASE(6, "mxf4nvf4.block_scale.block16", ", [%6], [%7]")
     }
     if (fault == SUMS_AS_OPERAND) MMA("f16", "[%0], [%2], %3, %4", sums + 64, sums, b, word, 0, 0, 0);
+    if (fault == SUMS_OVER_OPERAND) MMA("f16", "[%0], [%2], %3, %4", sums + HELD_A, sums + HELD_A, b, word, 0, 0, 0);
     commit(shared(&done));
   }
   __syncthreads();

@@ -5,7 +5,7 @@ enum Fault {
   OTHER_WARPS_LANES, ADDS_AT_FIRST_STEP, EVERY_LANE_ISSUES, OTHER_LANE_COMMITS, COMMIT_BEFORE_LAST_STEP,
   NO_SUMS_WAIT, NO_FENCE_BEFORE_LOAD, NO_FENCE_AFTER_LOAD, NO_FENCE_BEFORE_PRODUCT, NO_LOAD_WAIT, NO_DRAIN_WAIT,
   STAGE_FREED_BY_ARRIVAL, STAGE_FREED_FIRST, NO_FULL_WAIT, BOTH_BLOCKS_ISSUE, ONLY_OWN_DRAIN, PEER_LEAVES,
-  NO_CLUSTER_BARRIER, RELEASES_ASTRIDE_BARRIER, ONE_BLOCK_RELEASES,
+  NO_CLUSTER_BARRIER, RELEASES_ASTRIDE_BARRIER, ONE_BLOCK_RELEASES, COMMIT_AS_PEER_EXITS,
 };
 struct alignas(64) TensorMap { u64 words[16]; };
 constexpr int N = 32, STAGES = 2, STEPS = 3, TILES = 2, A_BYTES = 128 * 128, B_BYTES = N / BLOCKS * 128;
@@ -25,7 +25,8 @@ ring(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, u
   __shared__ u32 base, spare;
   const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, rank = blockIdx.x % BLOCKS;
   if (threadIdx.x == 0) {
-    for (int stage = 0; stage < STAGES; ++stage) initialise(shared(full + stage), 1), initialise(shared(empty + stage), 1);
+    for (int stage = 0; stage < STAGES; ++stage)
+      initialise(shared(full + stage), 1), initialise(shared(empty + stage), 1);
     initialise(shared(&summed), 1);
     initialise(shared(&drained), fault == ONLY_OWN_DRAIN ? 4 : 4 * BLOCKS);
   }
@@ -59,8 +60,9 @@ ring(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, u
         if (fault == STAGE_FREED_FIRST) commit(shared(empty + stage));
         if (fault == COMMIT_BEFORE_LAST_STEP && step == STEPS - 1) commit(shared(&summed));
         for (int k = 0; k < 128; k += 32)
-          MMA("f16", "[%0], %1, %3, %4", sums, describe(from + k, 16, 1024, 2), describe(from + A_BYTES + k, 16, 1024, 2),
-              1 << 4 | N / 8 << 17 | 8 * BLOCKS << 24, step || k || fault == ADDS_AT_FIRST_STEP, 0, 0);
+          MMA("f16", "[%0], %1, %3, %4", sums, describe(from + k, 16, 1024, 2),
+              describe(from + A_BYTES + k, 16, 1024, 2), 1 << 4 | N / 8 << 17 | 8 * BLOCKS << 24,
+              step || k || fault == ADDS_AT_FIRST_STEP, 0, 0);
         if (fault == STAGE_FREED_BY_ARRIVAL) {
           for (u32 block = 0; block < BLOCKS; ++block) arrive(shared(empty + stage) | block << 24);
         } else if (fault != STAGE_FREED_FIRST) commit(shared(empty + stage));
@@ -91,4 +93,5 @@ ring(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, u
   else sync_cluster();
   if (warp == 5 && !is_early && fault != NO_RELEASE && (fault != ONE_BLOCK_RELEASES || rank == 0))
     release(base, fault == WRONG_RELEASE ? 2 * columns : columns);
+  if (fault == COMMIT_AS_PEER_EXITS && rank == 0 && threadIdx.x == 5 * 32) commit(shared(&summed));
 }

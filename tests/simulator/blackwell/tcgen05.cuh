@@ -10,7 +10,9 @@ using u64 = unsigned long long;
 __device__ u32 shared(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 __device__ void fence_before() { PLAIN("tcgen05.fence::before_thread_sync;"); }
 __device__ void fence_after() { PLAIN("tcgen05.fence::after_thread_sync;"); }
-__device__ void initialise(u32 barrier, u32 count) { PTX("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(count)); }
+__device__ void initialise(u32 barrier, u32 count) {
+  PTX("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(count));
+}
 __device__ void wait(u32 barrier, u32 parity) {
   for (u32 done = 0; !done;)
     PTX("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"

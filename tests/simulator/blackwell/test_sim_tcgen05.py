@@ -70,13 +70,18 @@ IN_A_PAIR = [
     ("PEER_LEAVES", "tensor-memory early-exit", r"block \(1, 0, 0\)"),
     ("NO_CLUSTER_BARRIER", "tensor-race", "tcgen05.dealloc"),
     ("RELEASES_ASTRIDE_BARRIER", "deadlock", "other block of the pair"),
+    ("COMMIT_AS_PEER_EXITS", "early-exit", "which has exited|an arrival from warp 5"),
     ("ONE_BLOCK_RELEASES", "tensor-memory early-exit", r"block \(1, 0, 0\)"),
 ]
 
 
 @pytest.mark.parametrize(
     ("blocks", "fault", "kinds", "words"),
-    [*((1, *case) for case in IN_ANY_RING), *((2, *case) for case in IN_ANY_RING + IN_A_PAIR)],
+    [
+        *((1, *case) for case in IN_ANY_RING),
+        *((2, *case) for case in IN_A_PAIR),
+        *(pytest.param(2, *case, marks=pytest.mark.slow) for case in IN_ANY_RING),
+    ],
 )
 def test_mistake_in_the_ring_is_reported_in_every_order(blocks, fault, kinds, words):
     for order in ORDERS:
@@ -166,6 +171,7 @@ F16, I8, MXFP4 = SHAPE | 1 << 4, SHAPE | 2 << 4, SHAPE | 1 << 7 | 1 << 10 | 1 <<
         ("f16", F16, {"fault": "STORE_OVER_LIVE_OPERAND", "holds_a": True}, "tensor-race", "tcgen05.st .* reads"),
         ("f16", F16, {"fault": "STORE_OVER_LOAD"}, "tensor-race", "tcgen05.ld of warp 0 .* reads"),
         ("f16", F16, {"fault": "SUMS_AS_OPERAND"}, "tensor-race", "tcgen05.mma at .* writes"),
+        ("f16", F16, {"fault": "SUMS_OVER_OPERAND"}, "tensor-race", "its own operand"),
         ("f16", F16, {"fault": "NO_FINAL_WAIT"}, "tensor-race", "tcgen05.dealloc"),
         ("mxf4", MXFP4, {"fault": "NO_SCALES"}, "uninitialised", "lane 0"),
         ("mxf4", MXFP4, {"fault": "SCALES_IN_ONE_QUARTER"}, "uninitialised", "lane 32"),

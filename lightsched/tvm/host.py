@@ -20,6 +20,14 @@ FINISHED = {"tirx.is_scheduled": True, "op_pattern": 8}
 
 
 @attrs.frozen(eq=False)
+class Link:
+    """How a function reaches its launcher."""
+
+    symbol: str
+    anchor: Any  # a statement, or None; see `linking.add_anchor`
+
+
+@attrs.frozen(eq=False)
 class HostFunction:
     original: Any
     layout: Layout
@@ -42,19 +50,19 @@ class HostFunction:
             raise Error(f"the size {missing[0]!r} is neither a parameter nor an extent of one")
         return HostFunction(original, layout, dims)
 
-    def borrowing(self, symbol: str) -> Any:
+    def borrowing(self, link: Link) -> Any:
         """With the original's signature. A workspace comes from TVM's pool."""
         if not self.layout.workspace_bytes:
-            return self._function([], [self._call(symbol)])
+            return self._function([], [self._call(link)])
         workspace = tirx.decl_buffer([self.workspace_bytes(self.original.params)], "uint8", "workspace")
-        return self._function([], [tirx.AllocBuffer(workspace), self._call(symbol, workspace, _int64(1))])
+        return self._function([], [tirx.AllocBuffer(workspace), self._call(link, workspace, _int64(1))])
 
-    def taking_workspace(self, symbol: str) -> Any:
+    def taking_workspace(self, link: Link) -> Any:
         """With the workspace as one more output."""
         nbytes = self.layout.workspace_bytes
         extent = _int64(nbytes) if isinstance(nbytes, int) else tirx.Var("workspace_bytes", "int64")
         workspace = tirx.decl_buffer([extent], "uint8", "workspace")
-        return self._function([workspace], [self._call(symbol, workspace, _int64(0))]).without_attr("global_symbol")
+        return self._function([workspace], [self._call(link, workspace, _int64(0))]).without_attr("global_symbol")
 
     def workspace_bytes(self, arguments: Sequence[Any]) -> Any:
         """`arguments` has each scalar as an expression, and each tensor as anything whose `shape` is known."""
@@ -68,11 +76,14 @@ class HostFunction:
             for dim, (position, axis) in self.dims.items()
         }
 
-    def _call(self, symbol: str, *workspace: Any) -> Any:
+    def _call(self, link: Link, *workspace: Any) -> Any:
         routine, params = self.layout.routine, self.original.params
         given, dims = dict(zip(routine.parameters, params, strict=True)), self._dims_in(params)
         passed = [given[parameter] for parameter in (*launcher.tensors_of(routine), *launcher.scalars_of(routine))]
-        return tirx.Evaluate(tirx.call_cpacked(symbol, *passed, *(dims[dim] for dim in routine.dims), *workspace))
+        call = tirx.call_cpacked(link.symbol, *passed, *(dims[dim] for dim in routine.dims), *workspace)
+        if link.anchor is None:
+            return tirx.Evaluate(call)
+        return tirx.IfThenElse(tirx.NE(call, tirx.const(0, "int32")), link.anchor, None)  # the result is always 0
 
     def _function(self, more_params: list[Any], statements: list[Any]) -> Any:
         original, body = self.original, root_block(tirx.stmt_seq(*statements))

@@ -265,7 +265,9 @@ Integer narrowed(int64_t size) {
 }
 
 // Gives a failure to TVM as its own kind of error.
-inline int run(const char* function, void (*launches)(Call&), const TVMFFIAny* arguments) {
+inline int run(const char* function, void (*launches)(Call&), const TVMFFIAny* arguments, TVMFFIAny* result) {
+  *result = {};
+  result->type_index = kTVMFFIInt;
   try {
     Call call(arguments);
     launches(call);

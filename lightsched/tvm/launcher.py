@@ -67,9 +67,9 @@ def source_of(layouts: Mapping[str, Layout], cubins: Mapping[str, bytes]) -> str
     for name, most in shared_bytes.items():
         lines.append(f'static Kernel kernel_{name}{{"{name}", {most}, "{base64.b64encode(cubins[name]).decode()}"}};')
     for symbol, layout in layouts.items():
-        lines += ["", f'extern "C" int {symbol}(void*, const TVMFFIAny* arguments, int, TVMFFIAny*) {{']
+        lines += ["", f'extern "C" int {symbol}(void*, const TVMFFIAny* arguments, int, TVMFFIAny* result) {{']
         lines += [f'  return run("{word(layout.routine.name)}", [](Call& call) {{']
-        lines += [*(f"    {line}" for line in _Launcher(layout).lines()), "  }, arguments);", "}"]
+        lines += [*(f"    {line}" for line in _Launcher(layout).lines()), "  }, arguments, result);", "}"]
     return "\n".join(lines) + "\n"
 
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import tirx
+from tvm import relax, tirx
 
 from lightsched.tvm.host import FINISHED, root_block
 
-_SOURCE = "lightsched.source"
+_SOURCE, _ANCHOR = "lightsched.source", "lightsched.anchor"
 _DEVICE_FUNCTION = 2  # a calling convention, for which TVM makes no wrapper on the host
 
 
@@ -27,8 +27,21 @@ def attach(mod: Any, name: str, source: str) -> None:
     mod[name] = tirx.PrimFunc([], root_block(tirx.Evaluate(0))).with_attr(attributes | FINISHED | {_SOURCE: text})
 
 
-def holds_source(function: Any) -> bool:
-    return _SOURCE in function.attrs
+def add_anchor(mod: Any, name: str) -> Any:
+    """A statement that never runs, and with which a function cannot be built apart from its module.
+
+    FoldConstant builds a function alone and runs it on the CPU, where the missing launcher would end the process.
+    If the build fails, it leaves the call as it is.
+    """
+    if not any(isinstance(function, relax.Function) for function in mod.functions.values()):
+        return None
+    attributes = {"global_symbol": name, "tirx.is_host_func": True, _ANCHOR: True}
+    mod[name] = tirx.PrimFunc([], root_block(tirx.Evaluate(0))).with_attr(attributes | FINISHED)
+    return tirx.Evaluate(tvm.ir.Call(mod.get_global_var(name), [], ret_ty="int32"))
+
+
+def is_plumbing(function: Any) -> bool:
+    return _SOURCE in function.attrs or _ANCHOR in function.attrs
 
 
 @tvm.register_global_func("target.build.ext_dev")

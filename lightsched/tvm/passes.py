@@ -27,7 +27,7 @@ from lightsched.target import Target
 from lightsched.target.gpus import as_target
 from lightsched.tools.progress import Progress
 from lightsched.tvm import launcher, linking
-from lightsched.tvm.host import HostFunction, check_dense
+from lightsched.tvm.host import HostFunction, Link, check_dense
 from lightsched.tvm.layout import Layout
 from lightsched.tvm.workspaces import with_workspaces_as_outputs
 
@@ -76,13 +76,16 @@ class ApplyDefaultSchedule:
 
         # A library may hold the launchers of several runs of the pass.
         unit = "lightsched_" + key_of(*(json.dumps(program.to_json()) for program in programs))[:12]
-        symbols = {name: f"{unit}_{position}_{launcher.word(name)}" for position, name in enumerate(hosts)}
+        anchor = linking.add_anchor(mod, f"{unit}_anchor")
+        links = {name: Link(f"{unit}_{i}_{launcher.word(name)}", anchor) for i, name in enumerate(hosts)}
         for name, host in hosts.items():
-            mod[mod.get_global_var(name)] = host.borrowing(symbols[name])
-        needy = {name: (host, symbols[name]) for name, host in hosts.items() if host.layout.workspace_bytes}
+            mod[mod.get_global_var(name)] = host.borrowing(links[name])
+        needy = {name: (host, links[name]) for name, host in hosts.items() if host.layout.workspace_bytes}
         mod = with_workspaces_as_outputs(mod, needy)
         _remove_unused(mod, called & needy.keys())
-        linking.attach(mod, unit, launcher.source_of({symbols[name]: hosts[name].layout for name in hosts}, cubins))
+        linking.attach(
+            mod, unit, launcher.source_of({links[name].symbol: hosts[name].layout for name in hosts}, cubins)
+        )
         return mod
 
     def _schedule(self, mod: Any, progress: Progress) -> tuple[dict[str, HostFunction], list[Program]]:
@@ -91,7 +94,7 @@ class ApplyDefaultSchedule:
         hosts: dict[str, HostFunction] = {}
         programs: list[Program] = []
         for position, (name, function) in enumerate(sorted(functions.items()), 1):
-            if linking.holds_source(function):
+            if linking.is_plumbing(function):
                 continue
             if reason := _why_skipped(function, name in subroutines):
                 self.outcomes[name] = Outcome("skipped", reason)

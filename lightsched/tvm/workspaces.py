@@ -8,11 +8,11 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from lightsched.tvm.host import HostFunction
+from lightsched.tvm.host import HostFunction, Link
 
 
-def with_workspaces_as_outputs(mod: Any, hosts: Mapping[str, tuple[HostFunction, str]]) -> Any:
-    """`hosts` has a function and its launcher's symbol, by name. Calls of any other kind go on borrowing."""
+def with_workspaces_as_outputs(mod: Any, hosts: Mapping[str, tuple[HostFunction, Link]]) -> Any:
+    """`hosts` has a function and its link, by name. Calls of any other kind go on borrowing."""
     if not hosts:
         return mod
     rewriter = _Rewriter(mod, hosts)
@@ -24,7 +24,7 @@ def with_workspaces_as_outputs(mod: Any, hosts: Mapping[str, tuple[HostFunction,
 
 @relax.expr_functor.mutator
 class _Rewriter(relax.PyExprMutator):
-    def __init__(self, mod: Any, hosts: Mapping[str, tuple[HostFunction, str]]) -> None:
+    def __init__(self, mod: Any, hosts: Mapping[str, tuple[HostFunction, Link]]) -> None:
         super().__init__(mod)
         self._hosts = hosts
         self._callees: dict[str, Any] = {}
@@ -35,7 +35,7 @@ class _Rewriter(relax.PyExprMutator):
         if kind not in ("relax.call_tir", "relax.call_tir_inplace") or call.args[0].name_hint not in self._hosts:
             return call
         name, given, (result,) = call.args[0].name_hint, call.args[1], call.ty_args
-        host, symbol = self._hosts[name]
+        host, link = self._hosts[name]
         outputs = list(result.fields) if isinstance(result, relax.TupleType) else [result]
         reused = [-1] * len(outputs) if kind == "relax.call_tir" else [int(i) for i in call.attrs.inplace_indices]
         arguments = [each.ty if isinstance(each.ty, relax.TensorType) else each for each in given.fields]
@@ -44,7 +44,7 @@ class _Rewriter(relax.PyExprMutator):
             return call
 
         if name not in self._callees:
-            self._callees[name] = self.builder_.add_func(host.taking_workspace(symbol), f"{name}_with_workspace")
+            self._callees[name] = self.builder_.add_func(host.taking_workspace(link), f"{name}_with_workspace")
         callee = self._callees[name]
         types = [*outputs, relax.TensorType([host.workspace_bytes(arguments)], "uint8", outputs[0].vdevice)]
         if kind == "relax.call_tir":

@@ -9,7 +9,11 @@ from typing import Any
 from lightsched.analysis.index.simplify import simplify
 from lightsched.errors import Error
 from lightsched.frontend import value as scalar
+from lightsched.frontend.builder import tensor as builder
+from lightsched.frontend.builder.assembly import assemble
 from lightsched.frontend.inlining import Inliner, may_differ, solve_sizes
+from lightsched.frontend.relax.operators import OPERATORS
+from lightsched.frontend.relax.sizes import elements_as_sizes
 from lightsched.frontend.relax.types import Types
 from lightsched.frontend.relax.values import BoundWeights, Definition, Members, Shape, Tensor, TensorType, format_shape
 from lightsched.frontend.tvmscript.expressions import as_sequence, call_with, element_type
@@ -91,6 +95,8 @@ class Calls(Types):
             return value
         if name in _PASSES_ON and node.args:
             return self.evaluate(node.args[0])
+        if name in OPERATORS and node.args:
+            return self._operator(name, node)
         operations: dict[str, Any] = {
             "tuple": lambda *fields: fields,
             "TupleGetItem": self.subscript,
@@ -98,6 +104,9 @@ class Calls(Types):
             "ShapeExpr": self._shape,
             "shape_of": lambda expr: Shape(_tensor(expr).buffer.shape),
             "shape_to_tensor": self._shape_to_tensor,
+            "tensor_to_shape": lambda expr: Shape(
+                elements_as_sizes(_tensor(expr).buffer, self.inliner.stages, self.weights)
+            ),
             "reshape": self._reshape,
             "const": self._const,
         }
@@ -106,6 +115,25 @@ class Calls(Types):
         if name not in operations:
             raise Error(_refusal(name))
         return call_with(operations[name], f"R.{name}", *self.arguments(node))
+
+    def _operator(self, name: str, node: ast.Call) -> Tensor | tuple[Tensor, ...]:
+        args, keywords = self.arguments(node)
+        operands: list[tuple[builder.Tensor, Buffer]] = []
+
+        def operand(arg: Any) -> Any:
+            if not isinstance(arg, Tensor):
+                return arg
+            stand_in = builder.Tensor(builder.TensorBuffer(f"input{len(operands)}", arg.buffer.shape, arg.buffer.dtype))
+            operands.append((stand_in, arg.buffer))
+            return stand_in
+
+        args, keywords = [*map(operand, [_tensor(args[0]), *args[1:]])], {k: operand(v) for k, v in keywords.items()}
+        results = call_with(OPERATORS[name], f"R.{name}", args, keywords)
+        function = assemble([*(stand_in for stand_in, _ in operands), *_as_tuple(results)], name)
+        inputs = {own: buffer for own, (_, buffer) in zip(function.inputs, operands, strict=True)}
+        buffers = self.inliner.inline(self.name, function, inputs, {})
+        tensors = tuple(self._computed(buffers[output]) for output in function.outputs)
+        return tensors if isinstance(results, tuple) else tensors[0]
 
     def _computed(self, buffer: Buffer) -> Tensor:
         return Tensor(self.name, buffer)
@@ -278,7 +306,7 @@ def _refusal(name: str) -> str:
         )
     if name.startswith(("builtin.", "memory.", "vm.")):
         return f"R.{name} belongs to a module that is already lowered; pass it as LegalizeOps or FuseTIR leaves it"
-    if name in ("tensor_to_shape", "unique", "nonzero"):
+    if name in ("unique", "nonzero"):
         return f"R.{name} makes a shape that depends on data: split the function there, and pass the sizes"
     shown = "an operator on tensors" if name == "operator" else f"R.{name}"
     return (

@@ -19,6 +19,7 @@ from lightsched.ir.expr import ONE, TRUE, const, dim
 from lightsched.ir.traverse import loads_in
 from lightsched.kernels.reduce.rows import ChunkLoad, RowTile
 from lightsched.plan import Decline, Plan
+from lightsched.rules.common.alignment import plan_by_alignment
 from lightsched.rules.rowwise.launches import decline_unless_parallel, plan_variants
 from lightsched.rules.rowwise.threads import BUSY_THREADS
 from lightsched.rules.rowwise.traversal import Traversal, choose_traversal, make_tile, vector_width
@@ -33,7 +34,7 @@ class GEMV:
     """Streams the matrix once in 16-byte loads, and uses each piece of the vector for several outputs."""
 
     def __call__(self, group: Group, target: Target) -> Plan | Decline:
-        return plan_gemv(group, target, {})
+        return plan_by_alignment(partial(plan_gemv, sizes={}), group, target)
 
 
 def plan_gemv(

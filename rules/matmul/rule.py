@@ -19,6 +19,7 @@ from lightsched.analysis.match.contraction import Contraction
 from lightsched.errors import Error
 from lightsched.ir.expr import ZERO, all_of
 from lightsched.plan import Decline, Fusion, Launch, Plan
+from lightsched.rules.common.alignment import plan_by_alignment
 from lightsched.rules.common.delegation import delegate
 from lightsched.rules.common.ranking import Candidate, MainLoop, choose
 from lightsched.rules.gemv import plan_gemv
@@ -64,6 +65,9 @@ class Matmul:
     _tiles: tuple[Any, ...] | None = attrs.field(default=None, kw_only=True, alias="_tiles")
 
     def __call__(self, group: Group, target: Target) -> Plan | Decline:
+        return plan_by_alignment(self._plan_group, group, target)
+
+    def _plan_group(self, group: Group, target: Target) -> Plan | Decline:
         if not group.reductions:
             return Decline("there is no reduction")
         anchor = group.reductions[0]
@@ -86,7 +90,8 @@ class Matmul:
         return self._plan(problem, launches, None)
 
     def propose_fusions(self, graph: GroupGraph) -> Iterator[Fusion]:
-        return propose_products(graph, partial(plan_product, self._plan, self.combine), self.combine)
+        fused = partial(plan_product, self._plan, self.combine)
+        return propose_products(graph, partial(plan_by_alignment, fused), self.combine)
 
     def _plan(self, problem: GemmProblem, launches: list[Launch], epilogue: Epilogue | None) -> Plan | Decline:
         """`launches`, and then a kernel for each range of sizes."""
@@ -94,7 +99,8 @@ class Matmul:
         variants: list[tuple[SizeRange, Plan | Candidate]] = []
         product = attrs.evolve(problem.product, batch=()) if problem.row_groups else problem.product
         free = {*dims_of(volume(product.batch + product.rows + product.columns))}  # ranges of K are never joined
-        for served in size_ranges(product, target):
+        is_streamed = all(operand.load.is_ideal for operand in problem.layouts[0])  # else no tile is fast
+        for served in size_ranges(product, target, by_columns=is_streamed):
             sizes, is_single_row = served.typical, served.when.op == "eq" and not problem.row_groups
             if is_single_row and (gemv := delegate("Matmul", "GEMV", plan_gemv(group, target, sizes, epilogue))):
                 variants.append((served, Plan(gemv)))
@@ -102,7 +108,8 @@ class Matmul:
             sized = attrs.evolve(problem, sizes=sizes, can_split=self.split_k)
             if (chosen := choose(sized, MAIN_LOOPS, self.choice, self._tiles or (), served.samples)) is None:
                 return Decline(f"no tile for '{anchor.name}' fits the registers and shared memory of {target.name}")
-            if variants and variants[-1][1] == chosen and sizes.keys() == variants[-1][0].typical.keys() <= free:
+            is_next = variants and variants[-1][0].beside is served.beside
+            if is_next and variants[-1][1] == chosen and sizes.keys() == variants[-1][0].typical.keys() <= free:
                 served = variants.pop()[0].joined(served)
             variants.append((served, chosen))
         for served, variant in variants:

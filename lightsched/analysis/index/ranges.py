@@ -23,10 +23,11 @@ class SizeRange:
     samples: tuple[Sizes, ...] = ({},)
     least: Sizes = attrs.Factory(dict)
     most: Sizes = attrs.Factory(dict)  # a dim that is left out has no limit
+    beside: Expr = TRUE  # a condition on another size; only ranges with the same one can be joined
 
     @property
     def when(self) -> Expr:
-        return simplify(all_of([self.above, self.below]))
+        return simplify(all_of([self.above, self.below, self.beside]))
 
     @property
     def typical(self) -> Sizes:
@@ -40,7 +41,7 @@ class SizeRange:
 
     def joined(self, later: SizeRange) -> SizeRange:
         """This range and the next of the same size, as one."""
-        return SizeRange(self.above, later.below, later.samples + self.samples, self.least, later.most)
+        return attrs.evolve(self, below=later.below, samples=later.samples + self.samples, most=later.most)
 
     def divided(self, size: Expr, bands: Iterable[Band]) -> Iterator[SizeRange]:
         """By the bands that `size` can reach. It grows evenly in those of its dims that the samples leave free."""

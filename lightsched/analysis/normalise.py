@@ -17,6 +17,7 @@ from lightsched.analysis.index.linear import Linear, bounds, factors
 from lightsched.analysis.index.simplify import linear, simplify
 from lightsched.analysis.match.addends import separate_addends
 from lightsched.analysis.match.contraction import is_contraction
+from lightsched.analysis.match.last_store import separate_last_stores
 from lightsched.ir.dtypes import INDEX
 from lightsched.ir.expr import (
     ONE,
@@ -55,7 +56,13 @@ def normalise(function: Function) -> list[Stage]:
     live = live_stages(function)
     computed = {buffer for stage in live for buffer in stage.outputs}
     stages = [part for stage in live for part in _separate_products(normalise_stage(stage, computed))]
+    stages = [part for stage in stages for part in _searches(stage, computed)]
     return [part for stage in stages for part in separate_addends(stage)]
+
+
+def _searches(stage: Stage, computed: Collection[Buffer]) -> list[Stage]:
+    parts = separate_last_stores(stage)
+    return parts if parts == [stage] else [normalise_stage(part, computed) for part in parts]
 
 
 def _separate_products(stage: Stage) -> list[Stage]:

@@ -58,6 +58,7 @@ class Reduction:
     where: Expr = TRUE  # points where this is false are skipped, and their values are not read
     sorts: bool = False  # see `sorting`
     is_coarse: bool = False  # a product of fp8 values that may keep as few bits as their tensor cores do
+    has_distinct_places: bool = False  # a scatter whose author declares that no two updates have one place
 
     @staticmethod
     def sorting(along: Expr, key_type: str) -> Reduction:

@@ -124,6 +124,7 @@ def format_stage(stage: Stage) -> str:
         kind = "reduce" if combiner.associative else "fold"
         name = "_".join(_REDUCTIONS.get(op, op) for op in ops) if ops else kind
         name = f"coarse_{name}" if reduction.is_coarse else name
+        name = f"distinct_{name}" if reduction.has_distinct_places else name
         where = "" if reduction.where is TRUE else f" if {printer.text(reduction.where)}"
         domain = f"for {_format_ranges(reduction.axes)}{where}"
         lines = [f"{targets} = {name}({printer.texts(stage.values)} {domain}) from {printer.texts(reduction.initial)}"]

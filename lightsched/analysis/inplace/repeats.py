@@ -87,7 +87,7 @@ class Repeats:
         step = dict(zip(combiner.running + combiner.incoming, initial + stage.values, strict=True))
         once = Writes(axes, indices, tuple(substitute(result, step) for result in combiner.results), scatter.where)
         coupled = self._coupled(long_axes(reduction.axes), list(scatter.places.values()))
-        if not coupled:
+        if not coupled or reduction.has_distinct_places:
             return once
 
         # The updates that may collide are numbered `update`, and `key` is equal for those that do.

@@ -116,6 +116,11 @@ def _independent(write: Access, other: Access) -> bool:
     shared = {loop.axis for loop in write.loops if loop in other.loops and loop.extent is not ONE}
     if write.indices == other.indices and shared <= write.pinned:
         return True
+    # Where places come from data, nothing can be proved, and the word of the blocks stands, unless one accumulates.
+    accumulates = any(load.args == write.indices for load in write.store.loads)
+    if not accumulates and all(any(index.has_load for index in access.indices) for access in (write, other)):
+        placing = {symbol for index in write.indices for symbol in symbols_of(index)}
+        shared -= write.store.spatial_axes & other.store.spatial_axes & placing
     # Take the other access in an iteration of its own, and find the loops in which the two must agree.
     apart = {s: axis(f"{s.value}'", s.extent) for index in other.indices for s in symbols_of(index) if s.op == "axis"}
     while shared:

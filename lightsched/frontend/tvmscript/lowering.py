@@ -16,10 +16,12 @@ from lightsched.frontend.translate import translate
 from lightsched.frontend.tvmscript.coverage import is_impossible
 from lightsched.frontend.tvmscript.dependences import Access, check_distribution, privatise, read_access
 from lightsched.frontend.tvmscript.placement import Placement, place, upper_bound
+from lightsched.frontend.tvmscript.scatters import declares_distinct_places, join_neighbours
 from lightsched.frontend.tvmscript.stores import Loop, Recording, Store, Variable
 from lightsched.ir import expr as ir
 from lightsched.ir.expr import FALSE, ONE, TRUE, ZERO, Buffer, Expr, all_of, binary, const, symbols_of
 from lightsched.ir.function import Function, Parameter, Reduction, Stage
+from lightsched.ir.scatters import mentions
 from lightsched.ir.traverse import loads_in, substitute
 
 
@@ -80,6 +82,7 @@ class _Lowering:
     def __init__(self, recording: Recording, parameters: dict[str, Variable | Expr]) -> None:
         self._recording = recording
         self._private = privatise(recording)
+        join_neighbours(recording)
         self._names = Names(parameters)
         self._parameter_names = {p: key for key, p in parameters.items() if isinstance(p, Variable)}
         self._versions: dict[tuple[Variable, int], _Version] = {}
@@ -237,6 +240,8 @@ class _Lowering:
         initial = old if starts is None else [ir.if_then_else(region, *pair) for pair in zip(starts, old, strict=True)]
         fold = recognise([shallow(value) for value in values], axes, initial)
         reduction = Reduction(axes, fold.combiner, tuple(initial), binary("and", update.condition, fold.where))
+        if not mentions(values, running) and declares_distinct_places(group.stores, group.reduced):
+            reduction = attrs.evolve(reduction, has_distinct_places=True)
         return tuple(map(shallow, fold.values)), reduction, FALSE if starts is None else region
 
     def _carried(self, version: _Version, group: _Group) -> Expr:

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import attrs
 
-from lightsched.analysis.index.simplify import conjuncts
+from lightsched.analysis.index.simplify import conjuncts, linear
 from lightsched.errors import Error, Location
 from lightsched.frontend import value as scalar
 from lightsched.frontend.chains import shallow
@@ -57,7 +57,7 @@ _THREAD_BINDINGS = ("thread_binding", "launch_thread", "env_thread")
 _BLOCK_INDICES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 # Hints and promises, which do not change what is computed.
 _IGNORED = ("reads", "writes", "func_attr", "func_name", "func_ret", "block_attr", "sblock_attr", "attr", "assume")
-_AXIS_KINDS = {"spatial": "S", "S": "S", "reduce": "R", "R": "R", "opaque": "S", "scan": "scan"}
+_AXIS_KINDS = {"spatial": "S", "S": "S", "reduce": "R", "R": "R", "opaque": "opaque", "scan": "scan"}
 
 
 @attrs.frozen
@@ -68,6 +68,7 @@ class _Context:
     guards: tuple[Expr, ...] = ()
     block: Block | None = None
     reduce_axes: frozenset[Expr] = frozenset()  # of the innermost block
+    spatial_axes: frozenset[Expr] = frozenset()  # of all blocks
     skipped: frozenset[Expr] = frozenset()  # in an init: the reduction's axes, which it does not repeat over
     is_init: bool = False
     depth: int = 0
@@ -338,6 +339,9 @@ class _Reader(Declarations):
         if kind == "R":
             axes = {symbol for symbol in symbols_of(index) if symbol.op == "axis"}
             self._context = attrs.evolve(self._context, reduce_axes=self._context.reduce_axes | axes)
+        elif kind == "S":
+            axes = {atom for atom in linear(index).terms if atom.op == "axis"}
+            self._context = attrs.evolve(self._context, spatial_axes=self._context.spatial_axes | axes)
         return as_value(binding)
 
     def _bind(self, target: ast.expr, result: Any) -> None:
@@ -396,6 +400,7 @@ class _Reader(Declarations):
                 guards=guards,
                 block=context.block,
                 reduce_axes=context.reduce_axes,
+                spatial_axes=context.spatial_axes - context.reduce_axes,
                 is_init=context.is_init,
                 location=self.location(node),
             )

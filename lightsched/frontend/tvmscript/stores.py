@@ -53,6 +53,7 @@ class Store:
     guards: tuple[Expr, ...]
     block: Block | None
     reduce_axes: frozenset[Expr]  # those that a block declares as reduction axes
+    spatial_axes: frozenset[Expr]  # those whose iterations the blocks around it declare independent
     is_init: bool
     location: Location
 

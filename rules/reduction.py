@@ -110,6 +110,10 @@ def _tile(traversal: Traversal) -> RowTile:
     others = [fetch.dtype for fetch in streamed if fetch is not traversal.source]
     turned = _turned_stores(traversal)
     beside = [*others, *(store.buffer.dtype for store in rows.column_stores if store.buffer not in turned)]
+    if traversal.is_interleaved:
+        stores = rows.column_stores
+        tile = plain_tile(traversal, [*others, *(store.buffer.dtype for store in stores)])
+        return attrs.evolve(tile, turned=tuple(store.buffer for store in stores))
     if not turned:
         return plain_tile(traversal, beside)
     tile = make_tile(traversal, min(vector_width(traversal, beside), _MOST_TURNED), min(turned.values()))

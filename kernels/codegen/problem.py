@@ -37,7 +37,7 @@ class Problem:
         self.writes = tuple(dict.fromkeys(store.buffer for store in stores))
         self._on_host = dict(on_host or {})
         fetches = loads_in([*reads, *(expr for store in stores for expr in store.expressions)])
-        accesses = [*((store.buffer, store.offset) for store in stores), *((f.value, f.args[0]) for f in fetches)]
+        accesses = [*((store.buffer, store.reached) for store in stores), *((f.value, f.args[0]) for f in fetches)]
         self._accesses = tuple(each for each in accesses if not varies_with_any(each[1], self._on_host))
         self._headers: dict[str, None] = {}
         self._arguments: dict[Argument, str] = {}

@@ -44,15 +44,18 @@ def cheapest_to_store(wanted: Iterable[Buffer], stages: Sequence[Stage], stored:
     """
     defined = {buffer for stage in stages for buffer in stage.outputs}
 
-    def traffic(buffers: Iterable[Buffer]) -> int:
-        passes = {buffer: 2 if buffer in defined and buffer not in stored else 1 for buffer in buffers}
-        return sum(count * estimate(buffer.size) * dtypes.size_of(buffer.dtype) for buffer, count in passes.items())
+    def traffic(read: Mapping[Buffer, int]) -> int:
+        written = {buffer: estimate(buffer.size) for buffer in read if buffer in defined and buffer not in stored}
+        return sum((count + written.get(buffer, 0)) * dtypes.size_of(buffer.dtype) for buffer, count in read.items())
 
-    best = frontier = dict.fromkeys(wanted)
+    best = frontier = {buffer: estimate(buffer.size) for buffer in wanted}  # with the elements that are read
     for stage in reversed(stages):
         buffer = stage.outputs[0]
         if stage.reduction is None and buffer in frontier and buffer not in stored:
-            frontier = {other: None for other in (*frontier, *stage.reads) if other != buffer}
+            frontier = dict(frontier)
+            count = frontier.pop(buffer)
+            for read in loads_in(stage.expressions):
+                frontier[read.value] = min(frontier.get(read.value, 0) + count, estimate(read.value.size))
             best = min(best, frontier, key=lambda buffers: (traffic(buffers), len(buffers)))
     return [buffer for buffer in best if buffer in defined]
 

@@ -7,17 +7,16 @@ from collections.abc import Collection, Iterable, Sequence
 import attrs
 
 from lightsched.analysis.group import Group
-from lightsched.analysis.inplace.updates import with_patches
 from lightsched.analysis.normalise import normalise
 from lightsched.errors import Error, warn
 from lightsched.ir.function import Function, Module
 from lightsched.plan import Rule
+from lightsched.schedule.arranging import arranged, restated
 from lightsched.schedule.assertions import assertions_of, carry, operands_of
 from lightsched.schedule.chain import Chain, name_of
 from lightsched.schedule.checks import check_arguments
 from lightsched.schedule.constants import checked_names, fixed_buffers, split_launches, split_stages
 from lightsched.schedule.explain import format_bytes
-from lightsched.schedule.layouts import with_channels_last
 from lightsched.schedule.naming import SHARED_KERNELS, KernelTable
 from lightsched.schedule.result import Schedule
 from lightsched.schedule.scheduled import ScheduledFunction, ScheduledLaunch
@@ -62,7 +61,7 @@ def _schedule(
     function: Function, names: Collection[str], target: Target, chain: Sequence[Rule], plain: Rule, kernels: KernelTable
 ) -> ScheduledFunction:
     check_arguments(function)
-    function = with_channels_last(function)
+    function = restated(function)
     given = fixed_buffers(function, names)
     stages = normalise(function)
     assertions = assertions_of(function, stages)
@@ -82,7 +81,7 @@ def _schedule(
                 launches.append(ScheduledLaunch(kernel, launch, launch.rule or each.rule, stages, each.declined))
         return launches
 
-    planned = [each for part in (ahead, call) for each in launches_for(with_patches(function, part), chain)]
+    planned = [each for part in (ahead, call) for each in launches_for(arranged(function, part, target), chain)]
     if assertions:
         _, repeated = split_launches(planned, function.outputs, given)
         planned = carry(assertions, function, groups, planned, repeated, kernels, name_of(plain))

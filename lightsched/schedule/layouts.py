@@ -1,7 +1,7 @@
 """Stores the temporaries around convolutions with their channels last, so that no launch has to repack them.
 
-Buffers that are joined element by element, by pads and by pools move together. The change only renames indices, so a
-poor choice costs time and never a value.
+Buffers that are joined channel by channel, as by pads, pools, reshapes and norms, move together. The change only
+renames indices, so a poor choice costs time and never a value.
 """
 
 from __future__ import annotations
@@ -13,12 +13,13 @@ import attrs
 from lightsched.analysis.index.simplify import simplify
 from lightsched.analysis.index.vectors import VECTOR_BYTES, varies, varies_with_any
 from lightsched.analysis.match.contraction import is_contraction
+from lightsched.analysis.redundancy import with_loads_changed
 from lightsched.ir import dtypes
-from lightsched.ir.expr import ONE, Buffer, Expr, axis, load
+from lightsched.ir.expr import ONE, Buffer, Expr, load
 from lightsched.ir.function import Function, Stage
-from lightsched.ir.traverse import loads_in, rewrite
+from lightsched.ir.traverse import loads_in
 
-Channels = tuple[Buffer, int]  # a buffer, and the dimension to move
+Channels = tuple[Buffer, range]  # a buffer, and the dimensions to move: a group norm splits the channels in two
 
 
 def with_channels_last(function: Function) -> Function:
@@ -31,23 +32,20 @@ def with_channels_last(function: Function) -> Function:
     for stage in function.stages:
         if outputs.isdisjoint(stage.outputs) and (stage.reduction is None or stage.reduction.combiner.associative):
             movable |= dict.fromkeys(stage.outputs, stage)
-    neighbours: dict[Channels, list[Channels]] = {}
+    readers: dict[Buffer, list[Stage]] = {}
     for stage in dict.fromkeys(movable.values()):
-        for dimension in {dimension for _, dimension in wanted}:
-            for other in _joined(stage, dimension):
-                if other in movable:
-                    neighbours.setdefault((other, dimension), []).append((stage.outputs[0], dimension))
-                    neighbours.setdefault((stage.outputs[0], dimension), []).append((other, dimension))
+        for buffer in stage.reads:
+            readers.setdefault(buffer, []).append(stage)
 
-    normalised, seen = _normalised(function.stages), set()
-    moved: dict[Buffer, int] = {}
-    for first in wanted:
-        if first[0] in movable and first not in seen:
-            family = _reachable(first, neighbours)
-            seen |= family
-            changing = {buffer: dimension for buffer, dimension in family if _changes_memory(buffer, dimension)}
-            if normalised.isdisjoint(changing) and moved.keys().isdisjoint(changing):
-                moved |= changing
+    moved: dict[Buffer, range] = {}
+    pending = wanted[::-1]
+    while pending:
+        buffer, channels = pending.pop()
+        if buffer in movable and buffer not in moved and _changes_memory(buffer, channels):
+            moved |= dict.fromkeys(movable[buffer].outputs, channels)
+            pending += _sources(movable[buffer], channels)
+            for output in movable[buffer].outputs:
+                pending += (each for reader in readers.get(output, ()) for each in _results(reader, output, channels))
     if not moved:
         return function
     return attrs.evolve(function, stages=tuple(_with_moved(stage, moved) for stage in function.stages))
@@ -72,80 +70,58 @@ def _convolved(stage: Stage) -> Iterator[Channels]:
                 channels.op == "const" and channels.value * dtypes.size_of(image.dtype) % (VECTOR_BYTES // 2) == 0
             )
             if is_whole and (slides or dimension < rank - 2):
-                yield image.value, dimension
+                yield image.value, range(dimension, dimension + 1)
 
 
-def _joined(stage: Stage, dimension: int) -> Iterator[Buffer]:
-    """The buffers that a stage reads or writes with its own channels in this dimension."""
-    if dimension >= len(stage.axes) - 1:
-        return
-    yield from stage.outputs[1:]
-    channel, others = stage.axes[dimension], stage.axes[:dimension] + stage.axes[dimension + 1 :]
+def _varying(items: Sequence[Expr], axes: Sequence[Expr]) -> range:
+    """From the first to the last of `items` that vary with `axes`."""
+    found = [place for place, item in enumerate(items) if varies_with_any(item, axes)]
+    return range(found[0], found[-1] + 1) if found else range(0)
+
+
+def _sources(stage: Stage, channels: range) -> Iterator[Channels]:
+    """The pictures that a stage reads channel by channel, given which of its own dimensions are the channels."""
+    before, plane = stage.axes[: channels.start], stage.axes[channels.stop :]
     for read in loads_in(stage.expressions):
-        if len(read.args) != len(stage.axes) or varies_with_any(read.args[-1], stage.axes[:-1]):
-            continue
-        if varies(read.args[dimension], channel) and not varies_with_any(read.args[dimension], others):
-            yield read.value
+        own = _varying(read.args, stage.axes[channels.start : channels.stop])
+        if own and varies_with_any(read, plane) and not any(varies_with_any(read.args[d], before + plane) for d in own):
+            yield read.value, own
 
 
-def _reachable(first: Channels, neighbours: Mapping[Channels, Sequence[Channels]]) -> set[Channels]:
-    found, pending = {first}, [first]
-    while pending:
-        fresh = [other for other in neighbours.get(pending.pop(), ()) if other not in found]
-        found.update(fresh)
-        pending += fresh
-    return found
+def _results(reader: Stage, buffer: Buffer, channels: range) -> Iterator[Channels]:
+    """The reader's result, if the buffer is among its sources."""
+    indices = [read.args[d] for read in loads_in(reader.expressions) if read.value == buffer for d in channels]
+    own = _varying(reader.axes, [each for each in reader.axes if any(varies(index, each) for index in indices)])
+    if own and (buffer, channels) in _sources(reader, own):
+        yield reader.outputs[0], own
 
 
-def _changes_memory(buffer: Buffer, dimension: int) -> bool:
-    first, *later = (simplify(extent) is not ONE for extent in buffer.shape[dimension:])
-    return first and any(later)
+def _changes_memory(buffer: Buffer, channels: range) -> bool:
+    are_long = [simplify(extent) is not ONE for extent in buffer.shape]
+    return any(are_long[channels.start : channels.stop]) and any(are_long[channels.stop :])
 
 
-def _normalised(stages: Sequence[Stage]) -> set[Buffer]:
-    """What a norm over whole lines computes. With its rows in one launch, it is faster as it is, repack included."""
-    found: set[Buffer] = set()
-    for stage in stages:
-        if stage.reduction is None:
-            is_normalised = not found.isdisjoint(stage.reads)
-        else:
-            lasts = [read.args[-1] for read in loads_in(stage.values) if read.args]
-            is_normalised = any(
-                varies_with_any(index, stage.reduction.axes) and not varies_with_any(index, stage.axes)
-                for index in lasts
-            ) and not is_contraction(stage, stage.values[0])
-        found.update(stage.outputs if is_normalised else ())
-    return found
+def _to_end(items: Sequence[Expr], channels: range) -> tuple[Expr, ...]:
+    return *items[: channels.start], *items[channels.stop :], *items[channels.start : channels.stop]
 
 
-def _to_end(items: Sequence[Expr], dimension: int) -> tuple[Expr, ...]:
-    return *items[:dimension], *items[dimension + 1 :], items[dimension]
-
-
-def _with_moved(stage: Stage, moved: Mapping[Buffer, int]) -> Stage:
+def _with_moved(stage: Stage, moved: Mapping[Buffer, range]) -> Stage:
     if not any(buffer in moved for buffer in stage.outputs + stage.reads):
         return stage
 
     def stored(buffer: Buffer) -> Buffer:
         return attrs.evolve(buffer, shape=_to_end(buffer.shape, moved[buffer])) if buffer in moved else buffer
 
-    def change(expr: Expr) -> Expr:
-        if expr.op == "axis" and expr.extent.has_load:
-            return axis(expr.value, converted(expr.extent))
-        if expr.op == "load" and expr.value in moved:
-            return load(stored(expr.value), _to_end(expr.args, moved[expr.value]))
-        return expr
+    def change(read: Expr) -> Expr:
+        return load(stored(read.value), _to_end(read.args, moved[read.value])) if read.value in moved else read
 
-    def converted(expr: Expr) -> Expr:
-        return rewrite(expr, change)
-
-    if (reduction := stage.reduction) is not None:
-        summed, initial = (tuple(map(converted, part)) for part in (reduction.axes, reduction.initial))
-        reduction = attrs.evolve(reduction, axes=summed, initial=initial, where=converted(reduction.where))
+    if (reduction := stage.reduction) and reduction.combiner.associative and not is_contraction(stage, stage.values[0]):
+        # A norm's results are stored in the order of its terms.
+        last = [read.args[d] for read in loads_in(stage.values) for d in moved.get(read.value, ())]
+        order = sorted(reduction.axes, key=lambda each: any(varies(index, each) for index in last))
+        stage = attrs.evolve(stage, reduction=attrs.evolve(reduction, axes=tuple(order)))
     return attrs.evolve(
-        stage,
+        with_loads_changed(stage, change),
         outputs=tuple(map(stored, stage.outputs)),
         axes=_to_end(stage.axes, moved[stage.outputs[0]]) if stage.outputs[0] in moved else stage.axes,
-        values=tuple(map(converted, stage.values)),
-        reduction=reduction,
     )

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import attrs
 
 from lightsched import workspace
-from lightsched.analysis.index.estimates import count_values, estimate
+from lightsched.analysis.index.estimates import count_elements, estimate
 from lightsched.ir import dtypes
-from lightsched.ir.expr import ZERO, Buffer
+from lightsched.ir.expr import ZERO, Buffer, Expr
 from lightsched.ir.function import Function
 from lightsched.kernels.source import Kernel
 from lightsched.plan import Launch
@@ -38,13 +38,14 @@ class ScheduledLaunch:
 
 def bytes_moved(launch: Launch, dims: Mapping[str, int]) -> tuple[int, int]:
     """The bytes read and the bytes written, each counted once. A slice or a gather counts only its part."""
-    touched: dict[Buffer, int] = {}
+    touched: dict[Buffer, list[Expr]] = {}
     for buffer, offset in launch.accesses:
-        touched[buffer] = touched.get(buffer, 0) + count_values(offset, dims)
+        touched.setdefault(buffer, []).append(offset)
     read = written = 0
     for buffer in launch.buffers:
         size = estimate(buffer.size, dims)
-        count = min(size, touched.get(buffer, size)) * dtypes.size_of(buffer.dtype)
+        count = min(size, count_elements(touched[buffer], dims)) if buffer in touched else size
+        count *= dtypes.size_of(buffer.dtype)
         read, written = (read, written + count) if buffer in launch.writes else (read + count, written)
     return read, written
 

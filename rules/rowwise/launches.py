@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import attrs
 
+from lightsched.analysis.fusion.moments import with_moments_in_one_pass
 from lightsched.analysis.fusion.rows import Pass, Rows
 from lightsched.analysis.group import Group
 from lightsched.analysis.index.addresses import Store, at, fetch, flatten, long_axes, volume
@@ -124,7 +125,7 @@ class RowChoices:
             sharing.splits.value if sharing.splits.op == "const" else None,
             held if len(tile.traversals) > 1 else None,
             bool(tile.staged),
-            bool(tile.turned),
+            bool(tile.turned) and tile.row_lane.extent is not ONE,
         )
 
     def notes(self) -> Iterator[str]:
@@ -168,7 +169,7 @@ def plan_variants(
     If only a symbolic size stands in the way of vectors, its multiples get their own.
     """
     traversal = traverse(rows)
-    contiguous = traversal.rows.axes if traversal.across else traversal.rows.columns
+    contiguous = traversal.rows.axes if traversal.has_row_vectors else traversal.rows.columns
     size = contiguous[-1].extent if traversal.source is not None else ONE
     if size.op == "dim":
         width = vector_width(traverse(rows.resized({size: size // WIDEST * WIDEST})))
@@ -188,10 +189,14 @@ def _plan(traversal: Traversal, tile: RowTile, target: Target, scratch: str, lab
     rows, chosen = traversal.rows, choose_threads(tile, traversal.run, target)
     sharing, borders = _with_stand_ins(chosen), spread_all(rows.borders, target)
     starves = _starves(tile, chosen, target)
-    spread = [] if starves is FALSE else _plan_passes(traversal, tile, target, scratch, label)
+    # One pass for two takes more arithmetic, so it pays only where it saves a launch, or where memory sets the pace.
+    fewer_passes = attrs.evolve(tile, work=with_moments_in_one_pass(tile.work, tile.columns))
+    spread = [] if starves is FALSE else _plan_passes(traversal, fewer_passes, target, scratch, label)
     spread = [attrs.evolve(launch, when=starves) for launch in spread]
     if starves is TRUE:
         return spread
+    if sharing.unroll and not sharing.held and estimate(chosen.tiles) >= target.sms:
+        tile = fewer_passes
     tile = plan_registers(tile, bool(sharing.held))
     if sharing.splits is ONE:
         whole = emit_reduce(tile, sharing, (), borders).described(label, RowChoices.of(tile, sharing))
@@ -273,7 +278,7 @@ def _plan_merge(rows: Rows, splits: Expr, first: RowThreads, target: Target) -> 
 def plain_tile(traversal: Traversal, beside: Sequence[str] = ()) -> RowTile:
     """One vector of the source at each step."""
     width = vector_width(traversal, beside)
-    return make_tile(traversal, width, 1) if traversal.across else make_tile(traversal, 1, width)
+    return make_tile(traversal, width, 1) if traversal.has_row_vectors else make_tile(traversal, 1, width)
 
 
 def _with_stand_ins(sharing: RowThreads) -> RowThreads:

@@ -26,6 +26,7 @@ from lightsched.kernels.reduce.rows import RowTile
 from lightsched.rules.rowwise.registers import chunk_loads
 
 WIDEST = 32  # one vector of 4-bit weights
+_SHORTEST_INTERLEAVED = 128  # columns; shorter rows are windows
 _PROBE = 32  # elements over which a stride is averaged: packed ones share addresses
 
 
@@ -37,6 +38,11 @@ class Traversal:
     source: Expr | None  # the fetch that moves the most bytes
     across: bool  # whether it is contiguous from row to row, not along a row
     run: int = 1  # if so, for about how many rows
+    is_interleaved: bool = False  # across, but with a few columns of each row together, as a group norm's channels are
+
+    @property
+    def has_row_vectors(self) -> bool:
+        return self.across and not self.is_interleaved
 
 
 def buffer_bytes(fetch: Expr) -> int:
@@ -54,10 +60,15 @@ def choose_traversal(rows: Rows, operands: Sequence[Expr]) -> Traversal:
     near = sorted((each for each in rows.axes if stride[each] < stride[columns[-1]]), key=lambda each: -stride[each])
     if not near or stride[near[-1]] > 2:
         near = []
+    width = estimate(columns[-1].extent)
+    is_narrow = stride[columns[-1]] == 1 and width * dtypes.size_of(source.dtype) <= VECTOR_BYTES
+    is_interleaved = not near and is_narrow and estimate(volume(columns)) >= _SHORTEST_INTERLEAVED
+    if is_interleaved:
+        near = [each for each in rows.axes if stride[each] == width][:1]
     # Rows that read the same part of the source go last, so that they meet in the cache.
     axes = sorted((each for each in rows.axes if each not in near), key=lambda each: not varies(source, each))
     ordered = attrs.evolve(rows, axes=(*axes, *near), columns=tuple(columns))
-    return Traversal(ordered, source, bool(near), estimate(volume(near)))
+    return Traversal(ordered, source, bool(near), estimate(volume(near)), is_interleaved and bool(near))
 
 
 def mean_stride(offset: Expr, along: Expr) -> float:
@@ -73,8 +84,8 @@ def mean_stride(offset: Expr, along: Expr) -> float:
 
 
 def vector_width(traversal: Traversal, beside: Sequence[str] = ()) -> int:
-    """The most rows (across) or columns for which the source is one access, as is a vector of each type `beside`."""
-    axes = traversal.rows.axes if traversal.across else traversal.rows.columns
+    """The most rows or columns for which the source is one access, as is a vector of each type `beside`."""
+    axes = traversal.rows.axes if traversal.has_row_vectors else traversal.rows.columns
     if traversal.source is None:
         return 1
     total, size = volume(axes), dtypes.size_of(traversal.source.dtype)

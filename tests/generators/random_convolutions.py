@@ -16,6 +16,7 @@ from lightsched.rules import Fallback, Matmul
 
 ARCHS = ["sm_80", "sm_90a"]
 TILES = [WgmmaTile(64, 64, True), WgmmaTile(128, 64, cluster_n=2), WgmmaTile(64, 128, True, cluster_m=2)]
+STEPS = ["convolve", "add", "pool", "join", "branch", "turn", "scale", "group", "gate", "shift", "roll", "upsample"]
 
 
 @attrs.frozen
@@ -122,8 +123,8 @@ def check_groups(seed, device):
     return check_layer(random, device, layer, target, random.random() < 0.7, rules, dtype, specials)
 
 
-def check_network(seed, device):
-    """Channels first, with residuals, pools, joins and results taken on the way."""
+def check_network(seed, device, steps=None):
+    """Channels first, with residuals, pools, joins, norms, gates and results taken on the way."""
     random = np.random.default_rng(seed)
     batch, channels = int(random.integers(1, 3)), int(random.choice([4, 8, 16]))
     inputs, parameters = {}, []
@@ -134,14 +135,18 @@ def check_network(seed, device):
         parameters.append(te.placeholder(shape or values.shape, "float16", name))
         return parameters[-1], values
 
+    def mixed(x, values, outputs=channels):
+        layer = Layer(values.shape[1], outputs, (1, 1), (1, 1), ((0, 0),) * 2, (1, 1))
+        w, weights = given(draw_values(random, layer.weight_shape))
+        return ops.clip(layer.build(x, w, False), -2, 2), layer.expected(values, weights).clip(-2, 2)
+
+    def halved(position):
+        return position // 2
+
     shape = channels, *map(int, random.integers(5, 9, 2))
     values = draw_values(random, (batch, *shape))
     known = [given(values, (te.var("n") if random.random() < 0.2 else batch, *shape))]
-    for step in [
-        "convolve",
-        *random.choice(["convolve", "add", "add", "pool", "join", "turn", "scale"], 3),
-        "convolve",
-    ]:
+    for step in ["convolve", *(random.choice(STEPS, 4) if steps is None else steps), "convolve"]:
         x, values = known[-1]
         other, others = next(each for each in known if each[1].shape == values.shape)
         if step == "convolve":
@@ -156,12 +161,32 @@ def check_network(seed, device):
             known.append((ops.max_pool(x, (2, 1), 1), np.maximum(values[:, :, 1:], values[:, :, :-1])))
         elif step == "join":
             known.append((ops.concat([x, other], 1), np.concatenate([values, others], 1)))
+        elif step == "branch":
+            y, ys = mixed(x, values)
+            pair = [(x, values), (y, ys)][:: random.choice([1, -1])]
+            known.append((ops.concat([each for each, _ in pair], 1), np.concatenate([each for _, each in pair], 1)))
+        elif step == "group":
+            split = int(random.choice([1, 2, values.shape[1] // 2])), -1, *values.shape[2:]
+            groups, arrays = ops.reshape(x, (x.shape[0], *split)), values.reshape(len(values), *split)
+            centred = ops.reshape(groups - ops.max(groups, (2, 3, 4), keepdims=True), x.shape)
+            known.append((centred, (arrays - arrays.max((2, 3, 4), keepdims=True)).reshape(values.shape)))
+        elif step in ("gate", "shift"):  # by a small product, of the picture or beside it
+            source = (x, values) if step == "gate" else known[0]
+            peaks = ops.max(source[0], (2, 3), keepdims=True), source[1].max((2, 3), keepdims=True)
+            gates, numbers = mixed(*peaks, values.shape[1])
+            known.append((x * gates, values * numbers))
+        elif step in ("roll", "upsample"):
+            dimension, shift = int(random.integers(2, 4)), int(random.integers(1, 9))
+            size = values.shape[dimension]
+            count, place = (size, lambda i, a=shift, n=size: (i + a) % n) if step == "roll" else (2 * size, halved)
+            table = te.compute((count,), lambda i, place=place: place(i.astype("int64")))
+            known.append((ops.take(x, table, dimension), values.take(place(np.arange(count)), dimension)))
         elif step == "turn":
             known.append((ops.transpose(x, (0, 1, 3, 2)), values.swapaxes(2, 3)))
         else:
             peaks = values.max((2, 3), keepdims=True)
             known.append((x - ops.max(x, (2, 3), keepdims=True), values - peaks))
-    results = known[-1:] + [known[int(random.integers(1, 5))]] * (random.random() < 0.3)
+    results = known[-1:] + [known[int(random.integers(1, len(known) - 1))]] * (random.random() < 0.3)
     constants = [name for name in list(inputs)[1:] if random.random() < 0.7]
     module = te.function([*parameters, *(tensor for tensor, _ in results)])
     schedule = ls.apply_default_schedule(module, free_launches(str(random.choice(ARCHS))), constants=constants)

@@ -1,20 +1,27 @@
 """The order in which temporaries are stored."""
 
+import numpy as np
 import pytest
-from generators.random_convolutions import check_network, check_picture
-from kernel_cases import labels_of
+from generators.random_convolutions import STEPS, check_network, check_picture
+from kernel_cases import choices_of, free_launches, labels_of
 
 import lightsched as ls
 from lightsched import ops, te
+from lightsched.rules.rowwise.launches import RowChoices
 
 
 def seeds(quick, slow):
     return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, slow))]
 
 
-@pytest.mark.parametrize("seed", seeds(3, 40))
+@pytest.mark.parametrize("seed", seeds(2, 80))
 def test_random_networks(seed, device):
     check_network(seed, device)
+
+
+@pytest.mark.parametrize("step", STEPS[4:])
+def test_each_step_between_convolutions(step, device):
+    check_network(1, device, [step])
 
 
 @pytest.mark.parametrize("seed", seeds(2, 20))
@@ -35,10 +42,87 @@ def test_a_producer_writes_what_the_next_convolution_wants():
     assert labels_of(two_layers(lambda y: ops.max_pool(y, 2))) == ["repack", "matmul", "window", "matmul"]
 
 
-def test_outputs_and_norms_over_whole_planes_keep_their_layout():
+def test_outputs_keep_their_layout():
     assert labels_of(two_layers(ops.relu, returns_middle=True)) == ["repack", "matmul", "repack", "matmul"]
-    launches = two_layers(lambda y: ops.group_norm(y, 8)).functions[0].launches
-    assert [extent.value for extent in launches[1].launch.writes[0].shape] == [16, 64, 30, 30]
+
+
+def positions(count, place):
+    return te.compute((count,), lambda i: place(i.astype("int64")))
+
+
+def gated(y):
+    weights = te.compute((64, 64, 1, 1), lambda i, j, *_: (i - j).astype("float16"))
+    return y * ops.sigmoid(ops.conv2d(ops.mean(y, (2, 3), keepdims=True), weights))
+
+
+@pytest.mark.parametrize(
+    ("between", "launches"),
+    [
+        (lambda y: ops.silu(ops.group_norm(y, 4)), ["rows"]),
+        (lambda y: ops.take(y, positions(60, lambda i: i // 2), 2), []),
+        (lambda y: ops.take(y, positions(30, lambda i: (i + 3) % 30), 3) + 1, []),
+    ],
+)
+def test_nothing_is_copied_between_convolutions(between, launches):
+    assert labels_of(two_layers(between)) == ["repack", "matmul", *launches, "matmul"]
+
+
+def test_the_parts_of_a_large_concat_are_stored_in_their_places():
+    x, w = te.placeholder((4096, 512), "float16", "x"), te.placeholder((512, 512), "float16", "w")
+    down = te.placeholder((1024, 4096), "float16", "down")
+    module = te.function([x, w, down, ops.concat([ops.rms_norm(x), ops.relu(x @ w)], 1) @ down])
+    schedule = ls.apply_default_schedule(module, "h100")
+    assert labels_of(schedule) == ["rows", "matmul", "matmul"]
+    assert schedule.workspace_bytes() == 4096 * 1024 * 2
+
+
+def test_a_product_applies_gates_as_it_loads():
+    x, w = te.placeholder((32, 64, 56, 56), "float16", "x"), te.placeholder((16, 64, 1, 1), "float16", "w")
+    schedule = ls.apply_default_schedule(te.function([x, w, ops.conv2d(gated(x), w)]), "h100")
+    assert schedule.workspace_bytes() < 32 * 64 * 56 * 56 // 10
+
+
+def test_a_norm_is_scaled_in_its_own_launch_by_products_that_are_written_after_it():
+    x, step = te.placeholder((4096, 512), "float16", "x"), te.placeholder((1, 512), "float16", "step")
+    scales, shifts = (te.placeholder((512, 512), "float16", name) for name in ("scales", "shifts"))
+    y = ops.layer_norm(x) * (ops.silu(step) @ scales) + ops.silu(step) @ shifts
+    *small, norm = ls.apply_default_schedule(te.function([x, step, scales, shifts, y]), "h100").report()
+    assert [each["rule"] for each in small] == ["GEMV"] and norm["written_bytes"] == 4096 * 512 * 2
+
+
+def test_a_slice_of_a_stored_result_is_not_stored_again():
+    x, w = te.placeholder((4096, 256), "float16", "x"), te.placeholder((256, 768), "float16", "w")
+    y = x @ w
+    q = te.compute((4096, 256), lambda i, j: y[i, j])
+    flipped = te.compute((4096, 256), lambda i, j: q[i, j] + q[4095 - i, j])
+    product, rest = ls.apply_default_schedule(te.function([x, w, y, flipped]), "h100").report()
+    assert (product["written_bytes"], rest["written_bytes"]) == (4096 * 768 * 2, 4096 * 256 * 2)
+
+
+@pytest.mark.parametrize("groups", [32, 8, 256])
+def test_a_large_group_norm_passes_over_its_picture_three_times(groups):
+    x = te.placeholder((1, 256, 256, 256), "float16", "x")
+    launches = ls.apply_default_schedule(te.function([x, ops.group_norm(x, groups, axis=3)]), "h100").report()
+    assert len(launches) == 2
+    assert sum(each["read_bytes"] + each["written_bytes"] for each in launches) < 3.1 * 256**3 * 2
+
+
+@pytest.mark.parametrize("seed", seeds(4, 40))
+def test_moments_in_one_pass_are_as_accurate_as_in_two(seed, device):
+    random = np.random.default_rng(seed)
+    groups, width, dtype = int(random.integers(1, 5)), int(random.choice([1, 2, 3, 4, 8])), "float32"
+    values = random.normal(random.choice([0, 1e3]), 1, (1, int(random.integers(4200, 5000)), groups, width))
+    values[0, 0] += random.choice([0, 300])  # a shift by the first element would not survive this
+    values[0, :, 1:2], values[0, 7, 2:3] = 3.3, np.inf
+    values = values.astype(dtype)
+    x = te.placeholder((1, te.var("n") if seed % 4 == 3 else values.shape[1], groups * width), dtype, "x")
+    schedule = ls.apply_default_schedule(te.function([x, ops.group_norm(x, groups, axis=2)]), free_launches(sms=24))
+    (got,) = ls.compile_and_run(schedule, {"x": values.reshape(1, -1, groups * width)}, device=device).values()
+    with np.errstate(invalid="ignore"):
+        centred = values - values.mean((1, 3), np.float64, keepdims=True)
+        expected = centred / np.sqrt((centred**2).mean((1, 3), keepdims=True) + 1e-5)
+    np.testing.assert_allclose(got.reshape(values.shape), expected, 1e-5, 1e-3)
+    assert len(choices_of(schedule, RowChoices, {"n": values.shape[1]} if seed % 4 == 3 else None)) == 2
 
 
 @pytest.mark.parametrize("target", ["a100", "h100"])

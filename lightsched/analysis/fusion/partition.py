@@ -140,6 +140,7 @@ class _Partitioner:
         # A group knows what is wanted of it once all its readers have been seen, so the last goes first.
         wanted = {home: list(home.outputs) for home in self.homes}
         kept = self.outputs | self.sealed
+        operands: list[Buffer] = []
         for home in reversed(self.homes):
             _, read = self._members(home, wanted[home], stored=None)
             for buffer in read:
@@ -147,7 +148,10 @@ class _Partitioner:
             if home.is_claimed:
                 kept.update(self._operands(home))
             elif home.reductions and is_contraction(home.reductions[0], home.terms[0]):
-                kept.update(read)  # a plain operand is worth more than the bytes that computing it again would save
+                operands += read
+        # A plain operand is worth more than the bytes that computing it again would save. But one that would take a
+        # launch of its own is left to its only reader, which may still repack it.
+        kept.update(e for e in operands if wanted[self.home_of[e]].count(e) > 1 or not self._outgrows_home(e))
         stored = {
             buffer
             for home in self.homes
@@ -162,6 +166,13 @@ class _Partitioner:
             outputs = sorted(dict.fromkeys(home.outputs), key=lambda buffer: self.order[self.stage_of[buffer]])
             groups.append(Group(tuple(sorted(members, key=self.order.__getitem__)), tuple(outputs)))
         return [group for group in reversed(groups) if group.outputs]
+
+    def _outgrows_home(self, buffer: Buffer) -> bool:
+        """Whether many of its elements read each result of a product, as in a picture times its channels' gates."""
+        home = self.home_of[buffer]
+        if not home.reductions or estimate(buffer.size) <= 2 * estimate(home.reductions[-1].outputs[0].size):
+            return False
+        return is_contraction(home.reductions[0], home.terms[0])
 
     def _operands(self, home: _Home) -> list[Buffer]:
         """What a claim's reductions read from other groups. A mask between them may be far larger than its inputs."""
@@ -195,12 +206,12 @@ class _Partitioner:
     def _is_seen_through(self, stage: Stage) -> bool:
         """A view, or 8-bit codes times their scales: a product takes the codes to its tensor cores as they are."""
         value = stage.values[0]
-        if _is_view(value):
+        if is_view(value):
             return True
         if value.op != "mul" or value.dtype != "float32":
             return False
         for codes, scale in value.args, value.args[::-1]:
-            sources = self._sources(codes) if _is_view(codes) else []
+            sources = self._sources(codes) if is_view(codes) else []
             if len(sources) == 1 and sources[0].dtype != "bool" and dtypes.size_of(sources[0].dtype) == 1:
                 return all(estimate(each.size) < estimate(sources[0].size) for each in self._sources(scale))
         return False
@@ -213,14 +224,14 @@ class _Partitioner:
             for buffer in {load.value for load in loads_in([pending.pop()])} - seen:
                 seen.add(buffer)
                 stage = self.stage_of.get(buffer)
-                if stage and stage.reduction is None and _is_view(stage.values[0]):
+                if stage and stage.reduction is None and is_view(stage.values[0]):
                     pending.append(stage.values[0])
                 else:
                     found.append(buffer)
         return found
 
 
-def _is_view(value: Expr) -> bool:
+def is_view(value: Expr) -> bool:
     """Whether a value only moves, pads or widens data, so that storing it would gain nothing."""
     for expr in postorder([value], lambda expr: expr.op != "load" and expr.has_load):
         widens = expr.op == "cast" and dtypes.size_of(expr.dtype) >= dtypes.size_of(expr.args[0].dtype)

@@ -8,7 +8,7 @@ import attrs
 
 from lightsched.analysis.activations import with_quick_activations
 from lightsched.analysis.index.facts import NO_FACTS
-from lightsched.analysis.index.simplify import conjuncts, simplify
+from lightsched.analysis.index.simplify import conjuncts, margin, simplify
 from lightsched.ir.expr import (
     FALSE,
     ONE,
@@ -18,6 +18,7 @@ from lightsched.ir.expr import (
     Expr,
     all_of,
     at_most,
+    axis,
     const,
     less,
     node,
@@ -38,9 +39,9 @@ def flatten(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
 def unflatten(offset: Expr, axes: Sequence[Expr]) -> dict[Expr, Expr]:
     """The value of each axis at a row-major `offset` within their box."""
     values = {}
-    for position, axis in reversed(list(enumerate(axes))):
-        values[axis] = simplify(offset % axis.extent if position else offset)
-        offset = offset // axis.extent
+    for position, each in reversed(list(enumerate(axes))):
+        values[each] = simplify(offset % each.extent if position else offset)
+        offset = offset // each.extent
     return values
 
 
@@ -104,6 +105,17 @@ class Store:
     @property
     def expressions(self) -> tuple[Expr, Expr, Expr]:
         return self.offset, self.value, self.guard
+
+    @property
+    def reached(self) -> Expr:
+        """The offset over axes that end where the guard does, for counting the elements that are stored."""
+        spans: dict[Expr, tuple[int, int]] = {}
+        for form in filter(None, map(margin, conjuncts(self.guard))):
+            for whole, sign in form.terms.items() if len(form.terms) == 1 else ():
+                if whole.op == "axis" and whole.extent.op == "const" and abs(sign) == 1:
+                    start, stop = spans.get(whole, (0, whole.extent.value))
+                    spans[whole] = (-form.constant, stop) if sign > 0 else (start, form.constant + 1)
+        return substitute(self.offset, {a: axis(a.value, max(j - i, 0)) + i for a, (i, j) in spans.items()})
 
     def at(self, values: dict[Expr, Expr]) -> Store:
         return Store(self.buffer, *(at(expr, values) for expr in self.expressions))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
 
-from lightsched.analysis.index.simplify import linear
+from lightsched.analysis.index.simplify import linear, simplify
 from lightsched.ir.dtypes import BOOL, INDEX
 from lightsched.ir.expr import Expr, symbols_of
 from lightsched.ir.traverse import evaluate_size, postorder
@@ -23,6 +24,23 @@ def estimate(size: Expr, dims: Mapping[str, int] | None = None) -> int:
     if "estimate" not in size.memo:
         size.memo["estimate"] = evaluate_size(size, defaultdict(lambda: NOMINAL_SIZE))
     return size.memo["estimate"]
+
+
+def count_elements(offsets: Iterable[Expr], dims: Mapping[str, int] | None = None) -> int:
+    """About how many elements are accessed. Offsets a constant apart, as a stencil's, overlap in their runs."""
+    shifts: dict[Expr, set[int]] = {}
+    for offset in offsets:
+        shift = linear(offset).constant
+        shifts.setdefault(simplify(offset - shift), set()).add(shift)
+    total = 0
+    for offset, starts in shifts.items():
+        run = 1
+        for atom, step in sorted(linear(offset).terms.items(), key=lambda term: abs(term[1])):
+            if abs(step) <= run and not atom.has_load:
+                run += abs(step) * max(count_values(atom, dims) - 1, 0)
+        covered = run + sum(min(later - start, run) for start, later in pairwise(sorted(starts)))
+        total += count_values(offset, dims) * covered // run
+    return total
 
 
 def count_values(index: Expr, dims: Mapping[str, int] | None = None) -> int:

@@ -64,6 +64,9 @@ def invert(
         return None
     values, digits = split_digits(axes, indices)
     indices = [at(index, values) for index in indices]
+    unrolled = _unrolling(indices, digits)
+    values = {original: at(value, unrolled) for original, value in values.items()}
+    indices = [at(index, unrolled) for index in indices]
     solved: dict[Expr, Expr] = {}
     guards = []
     for first, last in _coupled_dimensions(indices, digits):
@@ -76,6 +79,17 @@ def invert(
     solved |= {digit: ZERO if digit.extent is ONE else renamed for digit, renamed in free.items()}
     point = {original: at(value, solved) for original, value in values.items()}
     return Inverse(point, NO_FACTS.remainder(all_of(guards)), tuple(f for f in free.values() if f.extent is not ONE))
+
+
+def _unrolling(indices: Sequence[Expr], digits: Sequence[Expr]) -> dict[Expr, Expr]:
+    """For each digit that the indices roll, as `(i + 3) % n` does, the roll back. It only renumbers the points."""
+    found = {}
+    for expr in postorder(indices):
+        if expr.op == "floormod" and expr.dtype == "index" and expr.args[1].op == "const":
+            shift, extent = linear(expr.args[0]).constant, expr.args[1]
+            if (digit := simplify(expr.args[0] - shift)) in digits and digit.extent is extent:
+                found[digit] = (digit - shift) % extent
+    return found
 
 
 def _coupled_dimensions(indices: Sequence[Expr], digits: Sequence[Expr]) -> list[tuple[int, int]]:

@@ -10,13 +10,14 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from lightsched.analysis.index.linear import Linear, bounds, factors, holds, monomial
+from lightsched.analysis.index.linear import Linear, bounds, factors, holds, may_wrap, monomial
 from lightsched.ir import dtypes
 from lightsched.ir.dtypes import BOOL, INDEX
 from lightsched.ir.expr import FALSE, TRUE, Expr, all_of, binary, cast, const, is_rounded, node, unary, with_args
 from lightsched.ir.traverse import postorder
 
 _SEARCH_LIMIT = 200  # forms tried in one proof
+_EXACT = ("add", "sub", "mul", "floordiv", "floormod", "truncdiv", "truncmod")  # as on indices, unless they wrap
 
 
 def simplify(root: Expr) -> Expr:
@@ -118,6 +119,8 @@ def _linearise(expr: Expr) -> Linear:
             source = source.args[0]
         if source.dtype == INDEX or (source.op == "const" and source.dtype not in dtypes.FLOATS):
             return linear(cast(source, INDEX))
+        if source.op in _EXACT and source.dtype in dtypes.INTEGERS and not source.has_load and not may_wrap(source):
+            return linear(binary(source.op, *(cast(arg, INDEX) for arg in source.args)))
         return _atom(node("cast", INDEX, (source,)))
     if op in ("if", "select"):
         chosen = with_args(expr, [simplify(arg) for arg in expr.args])

@@ -1,0 +1,57 @@
+"""Brings small work forward, so that a stage which applies it to a large result can join the launch of that result.
+
+A norm that is then scaled by a product of the time step is the usual case. The partition gives such a stage to the
+later of the two, where it could be no epilogue.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.vectors import varies_with_any
+from lightsched.analysis.ordering import moved_before
+from lightsched.ir.expr import Buffer
+from lightsched.ir.function import Stage
+from lightsched.ir.traverse import loads_in
+
+_LEAST_READERS = 4  # of each element of the small operand
+_FARTHEST = 256  # stages; it keeps the pass linear
+
+
+class Anchors:
+    """For each buffer, the reduction that opens the latest launch that it depends on, as far as stages can tell."""
+
+    def __init__(self) -> None:
+        self.of: dict[Buffer, Stage] = {}
+        self.place: dict[Stage, int] = {}
+
+    def latest(self, buffers: Sequence[Buffer]) -> Stage | None:
+        return max((self.of[each] for each in buffers if each in self.of), key=self.place.__getitem__, default=None)
+
+    def add(self, stage: Stage) -> None:
+        self.place[stage], anchor = len(self.place), self.latest(stage.reads)
+        if (reduction := stage.reduction) is not None:
+            for_row = [read.value for read in loads_in(stage.values) if not varies_with_any(read, reduction.axes)]
+            follows = anchor and anchor.reduction and anchor.reduction.axes == reduction.axes
+            anchor = anchor if follows and self.latest(for_row) is anchor else stage
+        if anchor is not None:
+            self.of |= dict.fromkeys(stage.outputs, anchor)
+
+
+def with_small_operands_first(stages: Sequence[Stage]) -> list[Stage]:
+    anchors = Anchors()
+    ordered: list[Stage] = []
+    for stage in stages:
+        if stage.reduction is None and len(stage.reads) > 1:
+            size = estimate(stage.outputs[0].size)
+            small = [each for each in stage.reads if _LEAST_READERS * estimate(each.size) <= size]
+            anchor = anchors.latest([each for each in stage.reads if each not in small])
+            if anchor and anchor is not anchors.latest(stage.reads):
+                start = anchors.place[anchor]
+                if len(ordered) - start <= _FARTHEST:
+                    ordered[start:] = moved_before(ordered[start:], small, anchor)
+                    anchors.place |= {each: place for place, each in enumerate(ordered[start:], start)}
+        ordered.append(stage)
+        anchors.add(stage)
+    return ordered

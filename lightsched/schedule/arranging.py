@@ -1,0 +1,27 @@
+"""The passes that change how a function is written, but no value, so that the partition makes fewer launches of it."""
+
+from __future__ import annotations
+
+import attrs
+
+from lightsched.analysis.fusion.hoisting import with_small_operands_first
+from lightsched.analysis.group import Group
+from lightsched.analysis.inplace.concats import with_concats_in_place
+from lightsched.analysis.inplace.updates import with_patches
+from lightsched.analysis.redundancy import without_redundancy
+from lightsched.ir.function import Function
+from lightsched.schedule.layouts import with_channels_last
+from lightsched.target import Target
+from lightsched.target.roofline import memory_seconds
+
+
+def restated(function: Function) -> Function:
+    """Before its stages are normalised."""
+    return with_channels_last(without_redundancy(function))
+
+
+def arranged(function: Function, work: Group, target: Target) -> Group:
+    """Some of its normalised stages, in their final order and with their patches."""
+    work = attrs.evolve(work, stages=tuple(with_small_operands_first(work.stages)))
+    least_bytes = target.costs.launch_seconds / memory_seconds(target, 4)  # its copy takes half as long as a launch
+    return with_concats_in_place(with_patches(function, work), least_bytes)

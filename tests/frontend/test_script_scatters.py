@@ -90,6 +90,16 @@ def test_spatial_axes_are_not_believed_where_places_may_well_repeat(stores, devi
     check(script(arrays, append(SPATIAL[0], stores)).replace("(n, ", "(12, "), arrays, device, 12)
 
 
+def test_masking_chosen_rows_orders_the_rows_and_not_each_element(device):
+    numbers = np.random.default_rng(0)
+    arrays = {"rows": np.array([2, 0, 2, 4, 0], "int32"), "allowed": numbers.integers(0, 2, (5, 3000), "int32")}
+    arrays["logits"] = numbers.integers(0, 99, (5, 3000), "int32")
+    store = "logits[rows[i], j] = logits[rows[i], j] if allowed[rows[i], j] == 1 else -1"
+    text = script(arrays, ["for i, j in T.grid(n, 3000):", f"    {store}"], ["rows"])
+    check(text, arrays, device, 5)
+    assert ls.apply_default_schedule(ls.parse(text), "sm_80").workspace_bytes({"n": 5}) < 3000
+
+
 def test_a_copy_between_pages_needs_spatial_axes(device):
     arrays = cache(0, 6, True) | {"slot": np.array([3, 9, -1, 17, 4, 30], "int32")}
     stores = [f"{element(part)} = pool[8 + slot[i] // 4, {part}, slot[i] % 4, j]" for part in (0, 1)]

@@ -14,7 +14,7 @@ import attrs
 from lightsched.analysis.group import Definition, inline
 from lightsched.analysis.index.addresses import at, flatten, inside, long_axes, unflatten, volume
 from lightsched.analysis.index.linear import bounds
-from lightsched.analysis.index.simplify import simplify
+from lightsched.analysis.index.simplify import conjuncts, simplify
 from lightsched.analysis.index.vectors import varies, varies_with_any
 from lightsched.ir import dtypes
 from lightsched.ir.dtypes import BOOL, INDEX, INTEGERS
@@ -32,11 +32,12 @@ from lightsched.ir.expr import (
     less,
     load,
     select,
+    slot,
     unary,
 )
 from lightsched.ir.function import Combiner, Destination, Reduction, Stage
 from lightsched.ir.scatters import Scatter, mentions
-from lightsched.ir.traverse import substitute
+from lightsched.ir.traverse import replace, substitute
 
 FEW_UPDATES = 16  # so few that each thread can look at them all
 _MOST_COMPARED = 4096  # updates; comparing every pair of more takes longer than sorting them
@@ -94,7 +95,10 @@ class Repeats:
         places, extents = list(scatter.places.values()), [each.extent for each in scatter.places]
         update = axis("update", volume(coupled))
         point = unflatten(update, coupled)
-        is_made = all_of([scatter.where, inside(places, extents)])
+        # A condition that follows from the place is the same for all that collide, so it need not be in the key.
+        settled = {place: slot("place", INDEX) for place in places}
+        deciding = (c for c in conjuncts(scatter.where) if not overwrites or mentions([replace(c, settled)], coupled))
+        is_made = all_of([*deciding, inside(places, extents)])
         nowhere = volume(list(scatter.places))
         key = at(select(is_made, flatten(places, extents), nowhere), point)
         key = cast(key, "uint32" if bounds(nowhere)[1] < 2**32 else "uint64")

@@ -240,7 +240,7 @@ class _Lowering:
         initial = old if starts is None else [ir.if_then_else(region, *pair) for pair in zip(starts, old, strict=True)]
         fold = recognise([shallow(value) for value in values], axes, initial)
         reduction = Reduction(axes, fold.combiner, tuple(initial), binary("and", update.condition, fold.where))
-        if not mentions(values, running) and declares_distinct_places(group.stores, group.reduced):
+        if not mentions(fold.combiner.results, running) and declares_distinct_places(group.stores, group.reduced):
             reduction = attrs.evolve(reduction, has_distinct_places=True)
         return tuple(map(shallow, fold.values)), reduction, FALSE if starts is None else region
 

@@ -8,22 +8,39 @@ from lightsched.kernels.codegen.problem import Problem
 from lightsched.plan import SymbolicTensorMap
 
 CONSUMER_WARPS = 8
-THREADS = 32 * CONSUMER_WARPS + 128
-LAUNCH_REGISTERS = 65536 // THREADS // 8 * 8  # with which each thread starts
+THREADS = 32 * CONSUMER_WARPS + 128  # with one warpgroup of producers
 LEAST_PRODUCER_REGISTERS = 40
 SHARED_OVERHEAD = 1024 + 256  # to align the swizzle, and for the barriers
 
 
-def consumer_registers(producer: int = LEAST_PRODUCER_REGISTERS) -> int:
-    return (THREADS * LAUNCH_REGISTERS - 128 * producer) // (32 * CONSUMER_WARPS) // 8 * 8
+def block_threads(producer_warps: int) -> int:
+    return 32 * (CONSUMER_WARPS + producer_warps)
+
+
+def launch_registers(producer_warps: int) -> int:
+    """With which each thread starts."""
+    return 65536 // block_threads(producer_warps) // 8 * 8
+
+
+def consumer_registers(producer: int = LEAST_PRODUCER_REGISTERS, producer_warps: int = 4) -> int:
+    start = launch_registers(producer_warps)
+    return (start + (start - producer) * producer_warps // CONSUMER_WARPS) // 8 * 8
 
 
 def add_roles(
-    problem: Problem, maps: Sequence[SymbolicTensorMap], if_empty: str, producer: int = LEAST_PRODUCER_REGISTERS
+    problem: Problem,
+    maps: Sequence[SymbolicTensorMap],
+    if_empty: str,
+    producer: int = LEAST_PRODUCER_REGISTERS,
+    producer_warps: int = 4,
 ) -> None:
     """`if_empty` is the condition, if there is one, under which a map's tensor has no elements."""
-    consumer = consumer_registers(producer)
-    problem.constants(CONSUMER_WARPS=CONSUMER_WARPS, PRODUCER_REGISTERS=producer, CONSUMER_REGISTERS=consumer)
+    problem.constants(
+        CONSUMER_WARPS=CONSUMER_WARPS,
+        PRODUCER_WARPS=producer_warps,
+        PRODUCER_REGISTERS=producer,
+        CONSUMER_REGISTERS=consumer_registers(producer, producer_warps),
+    )
     with problem.method("void prefetch_maps()", {}) as body:
         if if_empty:
             body.line(f"if ({if_empty}) return;  // an empty tensor has no map")

@@ -1,5 +1,5 @@
 #pragma once
-// The entry of every kernel whose warps have roles: CONSUMER_WARPS consumers, and then a warpgroup of producers.
+// The entry of every kernel whose warps have roles: CONSUMER_WARPS consumers, and then PRODUCER_WARPS producers.
 //
 // The Kernel is made of the Problem and its shared memory, where its data ends at BARRIERS and BARRIER_COUNT barriers
 // follow. It has CLUSTER, init_barriers(), produce(warp) and consume(warp); each role counts its warps from 0.
@@ -12,8 +12,8 @@ namespace ls {
 template <template <class> class KernelOf, class Problem>
 LS_DEVICE void warp_specialised(const Problem& problem) {
   using Kernel = KernelOf<Problem>;
-  constexpr u32 CONSUMER_WARPS = Problem::CONSUMER_WARPS, WARPS = CONSUMER_WARPS + 4;
-  static_assert(4 * Problem::PRODUCER_REGISTERS + CONSUMER_WARPS * Problem::CONSUMER_REGISTERS <=
+  constexpr u32 CONSUMER_WARPS = Problem::CONSUMER_WARPS, WARPS = CONSUMER_WARPS + Problem::PRODUCER_WARPS;
+  static_assert(Problem::PRODUCER_WARPS * Problem::PRODUCER_REGISTERS + CONSUMER_WARPS * Problem::CONSUMER_REGISTERS <=
                 WARPS * (65536 / 32 / WARPS / 8 * 8), "the block starts with fewer registers: setmaxnreg would hang");
   static_assert(1024 + Kernel::BARRIERS + 8 * Kernel::BARRIER_COUNT <= Problem::SHARED_BYTES);
   const Kernel kernel{problem, aligned_for_swizzle(shared_memory)};

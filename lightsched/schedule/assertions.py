@@ -6,6 +6,7 @@ launch of its own only where no other runs while its operands hold their values.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 
 import attrs
@@ -15,6 +16,7 @@ from lightsched.analysis.index.addresses import at, long_axes, lower, unflatten,
 from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.index.facts import NO_FACTS
 from lightsched.analysis.index.simplify import simplify
+from lightsched.headers import preamble
 from lightsched.ir.dtypes import FLOATS
 from lightsched.ir.expr import FALSE, TRUE, ZERO, Buffer, all_of, axis, ceil_div, less, load, unary
 from lightsched.ir.function import Function, Stage
@@ -109,8 +111,14 @@ def carry(
 
 
 def _can_carry(launch: Launch) -> bool:
-    """A call anywhere in a kernel makes ptxas serialise its wgmmas."""
-    return Prologue.fits(launch) and not any("wgmma" in header for header in launch.headers)
+    return Prologue.fits(launch) and not any(map(_is_hurt_by_calls, launch.headers))
+
+
+@functools.cache
+def _is_hurt_by_calls(header: str) -> bool:
+    """A call anywhere in a kernel makes ptxas serialise its wgmmas, and ignore its setmaxnreg."""
+    text = preamble([header], paste=True)
+    return "wgmma.mma_async" in text or "setmaxnreg." in text
 
 
 def _sharing_memory(operands: set[Buffer], function: Function, groups: Sequence[Group]) -> set[Buffer]:

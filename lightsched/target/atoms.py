@@ -80,6 +80,10 @@ ATOMS = (
     *_mixes("wgmma", "int8", BYTE_TYPES, "int32", 32, 2, "wgmma"),
     *_mixes("wgmma", "float16", ["float16"], "float32", 16, 1, "wgmma"),
     *_mixes("wgmma", "bfloat16", ["bfloat16"], "float32", 16, 1, "wgmma"),
+    *_mixes("tcgen05", "fp8", dtypes.FP8, "float32", 32, 2, "tcgen05"),
+    *_mixes("tcgen05", "int8", BYTE_TYPES, "int32", 32, 2, "tcgen05 int8"),
+    *_mixes("tcgen05", "float16", ["float16"], "float32", 16, 1, "tcgen05"),
+    *_mixes("tcgen05", "bfloat16", ["bfloat16"], "float32", 16, 1, "tcgen05"),
 )
 _PEAKS = {atom.name: atom.rate for atom in sorted(ATOMS, key=lambda atom: atom.rate)}
 

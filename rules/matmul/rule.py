@@ -32,10 +32,11 @@ from lightsched.rules.matmul.ranges import size_ranges
 from lightsched.rules.matmul.rewrites.conditions import match_conditioned, with_initial_values
 from lightsched.rules.matmul.rewrites.groups import merge_groups
 from lightsched.rules.matmul.rewrites.rewrite import Rewrite
+from lightsched.rules.matmul.tcgen05 import Tcgen05
 from lightsched.rules.matmul.wgmma import Wgmma
 from lightsched.target import Target
 
-MAIN_LOOPS: tuple[MainLoop, ...] = (PACKED_WGMMA, PACKED_MMA_SYNC, Wgmma(), MmaSync())  # the newest first
+MAIN_LOOPS: tuple[MainLoop, ...] = (PACKED_WGMMA, PACKED_MMA_SYNC, Tcgen05(), Wgmma(), MmaSync())  # the newest first
 
 _MANY_MATRICES = 8  # so many small products, or a convolution's groups, may leave every tile nearly empty
 

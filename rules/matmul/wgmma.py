@@ -1,212 +1,57 @@
-"""The main loop for sm_90a: which products suit wgmma, and how their operands and results travel."""
+"""The main loop for sm_90a: its tiles, and what a k-tile costs."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import attrs
 
-from lightsched.analysis.index.addresses import volume
-from lightsched.analysis.index.estimates import estimate
-from lightsched.analysis.index.simplify import linear
-from lightsched.analysis.index.vectors import VECTOR_BYTES, varies
-from lightsched.analysis.tma.boxes import Boxes, find_boxes
-from lightsched.analysis.tma.im2col import Windows, find_windows
-from lightsched.ir import dtypes
-from lightsched.ir.expr import Expr, JoinedBuffer
-from lightsched.ir.traverse import postorder
-from lightsched.kernels.gemm.epilogue import GemmEpilogue
-from lightsched.kernels.gemm.tma import LINE_BYTES, OUTPUT_BOX_ROWS, PANEL
-from lightsched.kernels.gemm.warp_specialised import THREADS
-from lightsched.kernels.gemm.wgmma import WgmmaLoad, WgmmaMatmul, WgmmaTile, emit_wgmma
-from lightsched.kernels.gemm.work_tiles import WorkTiles
-from lightsched.plan import Launch
+from lightsched.kernels.gemm.tma import LINE_BYTES
+from lightsched.kernels.gemm.wgmma import WgmmaTile
 from lightsched.rules.common.cost import GemmShape, Timer
-from lightsched.rules.common.loads import Operand
-from lightsched.rules.common.ranking import Candidate
-from lightsched.rules.matmul.choices import Transfer, Transfers
-from lightsched.rules.matmul.epilogue import count_operations, fused_epilogue
-from lightsched.rules.matmul.problem import GemmProblem
-from lightsched.rules.matmul.wgmma_cost import (
-    WGMMA_TILES,
-    WgmmaConfig,
-    cluster_count,
-    wgmma_config,
-    wgmma_timer,
-)
+from lightsched.rules.matmul.persistent import PersistentLoop
+from lightsched.rules.matmul.persistent_cost import Multiplying, PersistentConfig, math_cycles, persistent_timer
 from lightsched.target import Target
 
+_SHAPES = (
+    WgmmaTile(128, 256),
+    WgmmaTile(256, 128),
+    WgmmaTile(128, 192),
+    WgmmaTile(128, 128),
+    WgmmaTile(128, 64),
+    WgmmaTile(128, 128, ping_pong=True),
+    WgmmaTile(64, 256, ping_pong=True),
+    WgmmaTile(128, 64, ping_pong=True),
+    WgmmaTile(64, 128, ping_pong=True),
+    WgmmaTile(64, 64, ping_pong=True),
+)
+WGMMA_TILES = tuple(
+    attrs.evolve(shape, cluster_m=rows, cluster_n=columns)
+    for shape in _SHAPES
+    for rows, columns in ((1, 1), (2, 1), (1, 2))
+)
 _FEWEST_ROWS = 17  # mma.sync has tiles of 16
-_FEWEST_MULTIPLIES = 64**3  # one k-tile of the smallest tile
-_MOST_SHORT_K_TILES = 8
-_LEAST_BOX = 32  # rows or columns; smaller boxes would keep the one issuing thread too busy
-_LIGHT_OPERATIONS = 16  # an epilogue with no maths function
-_UNROLLED_OPERATIONS = 64  # the epilogue of a TMA store is written out for every accumulator that a thread holds
 
 
-class Wgmma:
+class Wgmma(PersistentLoop):
     name = "wgmma"
     tile_type: type = WgmmaTile
-    strength = "faster tensor cores"
-    ties = 1
+    tiles = WGMMA_TILES
 
-    def runs_on(self, target: Target) -> bool:
-        return target.has("wgmma")
-
-    def candidates(self, problem: GemmProblem, tiles: Sequence[WgmmaTile]) -> list[Candidate] | str:
-        target, (m, n, k) = problem.target, problem.extents()
-        if problem.atom.by(self.name, target) is None:
-            return f"it takes operands of 8 and 16 bits, and this product is in {problem.atom.a_type}"
-        if target.threads_per_block < THREADS:
-            return f"it needs {THREADS} threads in a block, and the target allows {target.threads_per_block}"
-        if min(m, n) < _FEWEST_ROWS and not tiles:
+    def why_too_small(self, m: int, n: int, k: int) -> str | None:
+        if min(m, n) < _FEWEST_ROWS:
             return f"a side of {min(m, n)} would leave most of a 64-wide tile empty"
-        if m * n * k < _FEWEST_MULTIPLIES and not tiles:
-            return "the product is smaller than one k-tile of one tile"
+        return super().why_too_small(m, n, k)
 
-        found = []
-        reason = "an operand must pass through registers, and no repack avoids that"
-        operations, output = _epilogue_operations(problem)
-        stored_bytes = (
-            estimate(output.buffer.size, problem.sizes) * dtypes.size_of(output.buffer.dtype) if output else 0
+    def timer(self, shape: GemmShape, config: PersistentConfig, target: Target) -> Timer:
+        tile, costs = config.tile, target.costs
+        # Each wgmma reads its 64 rows of A and the whole of B.
+        lines = tile.block_m // 64 * (64 + tile.block_n) + costs.fill_share * (tile.block_m + tile.block_n)
+        multiplying = Multiplying(
+            math=math_cycles(shape, config, target) + costs.wgmma_gap,
+            shared=lines * LINE_BYTES / costs.shared_bytes_per_cycle,
+            start=costs.wgmma_start,
+            held_stages=2,
+            # In ping-pong a consumer has half the warps for its epilogue, but the other's main loop hides it.
+            hides_epilogue=tile.ping_pong,
+            epilogue_slowdown=1.5 if tile.ping_pong else 1,
         )
-        direct = {id(operand): _direct_load(operand, target) for layout in problem.layouts for operand in layout}
-        for layout in problem.layouts:
-            left, right = (direct[id(operand)] for operand in layout)
-            if left is None or right is None:
-                continue
-            reason = f"no tile fits the registers and shared memory of {target.name}"
-            shape = problem.shape(layout)
-            for tile in tiles or WGMMA_TILES:
-                a, b = _fit(left, tile.block_m, tile.cluster_n), _fit(right, tile.block_n, tile.cluster_m)
-                if a is None or b is None:
-                    continue
-                if config := wgmma_config(shape, tile, (not a.boxes, not b.boxes), operations, stored_bytes, target):
-                    found.append(Candidate.rated(self, layout, config, problem, shape))
-        return found or reason
-
-    def timer(self, shape: GemmShape, config: WgmmaConfig, target: Target) -> Timer:
-        return wgmma_timer(shape, config, target)
-
-    def plan(self, candidate: Candidate, work_tiles: WorkTiles, epilogue: GemmEpilogue) -> tuple[Launch, Transfers]:
-        config, problem = candidate.config, candidate.problem
-        assert isinstance(config, WgmmaConfig)
-        tile, target = config.tile, problem.target
-        left, right = (_direct_load(operand, target) for operand in candidate.layout)
-        assert left and right
-        a, b = _fit(left, tile.block_m, tile.cluster_n), _fit(right, tile.block_n, tile.cluster_m)
-        assert a and b
-        output = _output_boxes(problem, epilogue) if work_tiles.has_whole_tiles else None
-        # Fewer clusters would mix the waves of whole tiles with those of slices.
-        is_even = work_tiles.count.op == "const" and not (work_tiles.has_slices and work_tiles.has_whole_tiles)
-        # A thread has a quarter of the tile's columns, and a register has four bytes.
-        room = config.input_registers * 16 // tile.block_n
-        plan = WgmmaMatmul(
-            a,
-            b,
-            work_tiles,
-            epilogue,
-            output,
-            tile,
-            config.stages,
-            config.epilogue_bytes,
-            config.producer_registers,
-            _column_inputs(epilogue, a, b, room) if output else (),
-            cluster_count(work_tiles.count.value if is_even else None, tile, target),
-            config.streams_output,
-            has_heavy_epilogue=count_operations(epilogue.stores) > _LIGHT_OPERATIONS,
-            scales=problem.block_scales,
-            last_k_blocks=4 if problem.block_scales else _last_k_blocks(work_tiles),
-        )
-        loads = _transfer(a, tile.cluster_n), _transfer(b, tile.cluster_m)
-        return emit_wgmma(plan), Transfers(*loads, None if output else epilogue.width)
-
-
-def _last_k_blocks(work_tiles: WorkTiles) -> int:
-    """A short sum leaves out its padding, if every work tile ends where K does. A long one keeps its code small."""
-    k, block_k = volume(work_tiles.a.k), work_tiles.work_shape[2]
-    if k.op != "const" or k.value > _MOST_SHORT_K_TILES * block_k or work_tiles.has_slices or work_tiles.row_groups:
-        return 4
-    return (k.value - 1) % block_k // (block_k // 4) + 1
-
-
-def _transfer(load: WgmmaLoad, sharers: int) -> Transfer:
-    if load.boxes is None:
-        return Transfer.by(load.loader)
-    return Transfer(
-        "TMA multicast" if sharers > 1 else "TMA", load.loader.k_major, im2col=isinstance(load.boxes, Windows)
-    )
-
-
-def _direct_load(operand: Operand, target: Target) -> WgmmaLoad | None:
-    """TMA if a map describes the operand, else cp.async, else nothing: the producer transforms no data."""
-    loader = operand.load.loader
-    matrix = loader.matrix
-    if matrix.value.op != "fetch":
-        return None
-    buffer, (offset, guard) = matrix.value.value, matrix.value.args
-    if isinstance(buffer, JoinedBuffer):  # a map describes one buffer
-        return WgmmaLoad(loader) if loader.is_async else None
-    line = LINE_BYTES // dtypes.size_of(buffer.dtype)
-    for k_major in (loader.k_major, not loader.k_major) if line == PANEL else (True,):
-        axes = (matrix.k, matrix.outer) if k_major else (matrix.outer, matrix.k)
-        boxes = find_boxes(buffer, offset, guard, *axes)
-        if boxes and boxes.within.allows(line) and boxes.lines.allows(_LEAST_BOX if k_major else PANEL):
-            return WgmmaLoad(attrs.evolve(loader, k_major=k_major), boxes)
-    if target.im2col and (windows := find_windows(matrix, line)):
-        return WgmmaLoad(attrs.evolve(loader, k_major=True), windows)
-    return WgmmaLoad(loader) if loader.is_async else None
-
-
-def _fit(load: WgmmaLoad, outer: int, sharers: int) -> WgmmaLoad | None:
-    """The load for a tile of `outer` rows or columns that `sharers` blocks need, with the largest boxes."""
-    if load.boxes is None:
-        return load if sharers == 1 and outer.bit_count() == 1 else None
-    share = outer // sharers
-    if isinstance(load.boxes, Windows):
-        return attrs.evolve(load, box=share)
-    if not load.loader.k_major:
-        return attrs.evolve(load, box=PANEL) if share % PANEL == 0 else None
-    boxes = (box for box in (share, 128, 64, _LEAST_BOX) if share % box == 0 and load.boxes.lines.allows(box))
-    return attrs.evolve(load, box=next(boxes))
-
-
-def _output_boxes(problem: GemmProblem, epilogue: GemmEpilogue) -> Boxes | None:
-    """The boxes in which TMA can make the stores."""
-    if epilogue.resum or epilogue.partner or problem.row_groups:
-        return None
-    if len(epilogue.stores) != 1 or count_operations(epilogue.stores) > _UNROLLED_OPERATIONS:
-        return None
-    (store,) = epilogue.stores
-    size = dtypes.size_of(store.buffer.dtype)
-    if size not in (2, 4) or store.offset.has_load or store.guard.has_load:
-        return None
-    boxes = find_boxes(store.buffer, store.offset, store.guard, problem.product.columns, problem.product.rows)
-    if boxes is None or not boxes.within.allows(LINE_BYTES // size) or not boxes.lines.allows(OUTPUT_BOX_ROWS):
-        return None
-    # A TMA store writes whole 16-byte chunks, even past the edge of its map.
-    is_whole = linear(boxes.within.size).alignment * size % VECTOR_BYTES == 0
-    return boxes if is_whole and linear(volume(problem.product.columns)).alignment % 2 == 0 else None
-
-
-def _epilogue_operations(problem: GemmProblem) -> tuple[int, Boxes | None]:
-    """Instructions for each result, and TMA's boxes. Without those there are also the subtile, addresses and stores."""
-    a, b = problem.layouts[0]
-    epilogue = fused_epilogue(problem, a.load.loader, b.load.loader)
-    operations = count_operations(problem.stores)
-    if (boxes := _output_boxes(problem, epilogue)) is None:
-        return operations + 1 + 12 * len(problem.stores) // epilogue.width, None
-    return operations // 2 if operations <= _LIGHT_OPERATIONS else operations, boxes  # plain ones are done in pairs
-
-
-def _column_inputs(epilogue: GemmEpilogue, a: WgmmaLoad, b: WgmmaLoad, room: int) -> tuple[Expr, ...]:
-    """The fetches that are the same in every row, as many as fit `room` bytes for each column."""
-    (_, row, column), _, (store,) = epilogue.at_vector(a.loader, b.loader, 2)
-    chosen = []
-    for fetch in postorder([store.value], lambda expr: expr.op != "fetch"):
-        if fetch.op == "fetch" and varies(fetch, column) and not varies(fetch, row):
-            size, reads_sum = dtypes.size_of(fetch.dtype), any(symbol.op == "slot" for symbol in fetch.symbols)
-            if 2 <= size <= room and not reads_sum:
-                chosen.append(fetch)
-                room -= size
-    return tuple(chosen)
+        return persistent_timer(shape, config, target, multiplying)

@@ -11,8 +11,8 @@ from kernel_cases import campaign, free_launches, gemm_of
 
 import lightsched as ls
 from lightsched import ops, te
+from lightsched.kernels.gemm.wgmma import WgmmaTile
 from lightsched.rules import DEFAULT_RULES, Matmul
-from lightsched.rules.matmul.wgmma_cost import WgmmaTile
 
 
 def check(seed, device):

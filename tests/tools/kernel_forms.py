@@ -10,7 +10,7 @@ from lightsched.rules.common.delegation import Purpose
 from lightsched.rules.common.ranking import PassedOver
 from lightsched.rules.matmul.choices import Gemm
 from lightsched.rules.matmul.packed import PackedConfig
-from lightsched.rules.matmul.wgmma_cost import WgmmaConfig
+from lightsched.rules.matmul.persistent_cost import PersistentConfig
 from lightsched.rules.rowwise.launches import RowChoices
 
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
@@ -71,7 +71,7 @@ def _forms_of_product(gemm):
         yield f"{config.loads.weights.bits}-bit codes along {'K' if config.loads.packing.along_k else 'N'}"
         yield "sliced-K" * (config.tile.sliced_k_groups > 1)
         yield f"wgmma of width {config.tile.block_m}" * config.tile.uses_wgmma
-    if isinstance(config, WgmmaConfig):
-        tile, consumers = config.tile, "ping-pong" if config.tile.ping_pong else "cooperative"
-        yield f"{consumers} tile of {tile.block_m} x {tile.block_n}"
-        yield f"{consumers} clusters of {tile.cluster_m} x {tile.cluster_n}"
+    if isinstance(config, PersistentConfig):
+        tile, kind = config.tile, ", ".join(config.tile.words()).removesuffix(" consumers")
+        yield f"{kind} tile of {tile.block_m} x {tile.block_n}"
+        yield f"{kind} clusters of {' x '.join(map(str, tile.cluster_shape))}"

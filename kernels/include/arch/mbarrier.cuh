@@ -35,6 +35,13 @@ struct Mbarrier {
         : "memory");
   }
 
+  // The same barrier of a block of the cluster, for loads to count on.
+  LS_DEVICE Mbarrier of_block(u32 rank) const {
+    Mbarrier remote;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote.address) : "r"(address), "r"(rank));
+    return remote;
+  }
+
   LS_DEVICE void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }

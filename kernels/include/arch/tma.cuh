@@ -22,14 +22,17 @@ LS_DEVICE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tenso
                "r"(barrier.address), "h"(u16((1 << BLOCKS) - 1)), "r"(box.at[0]), "r"(box.at[1]),             \
                "r"(box.at[RANK_ - 1]) : "memory")
 
+#define LS_FOR_BLOCKS(LOAD, RANK, COORDINATES, TAP)                                          \
+  if constexpr (BLOCKS > 1) LOAD(RANK, ".multicast::cluster", COORDINATES, TAP ", %3");      \
+  else if constexpr (PAIRED) LOAD(RANK, ".cta_group::2", COORDINATES, TAP);                  \
+  else LOAD(RANK, "", COORDINATES, TAP);
+
 // The box lands at `destination`, and its bytes count on `barrier`, in each of the cluster's first BLOCKS
-// blocks; with 1, in this block.
-template <int BLOCKS, int RANK_>
+// blocks; with 1, in this block. A PAIRED load lands in this block, and may count on its peer's barrier.
+template <int BLOCKS, bool PAIRED = false, int RANK_>
 LS_DEVICE void load_box(u32 destination, const TmaCoordinates<RANK_>& box, Mbarrier barrier) {
-  if constexpr (BLOCKS == 1 && RANK_ == 2) LS_TMA_LOAD("2d", "", "{%4, %5}", "");
-  if constexpr (BLOCKS == 1 && RANK_ == 3) LS_TMA_LOAD("3d", "", "{%4, %5, %6}", "");
-  if constexpr (BLOCKS > 1 && RANK_ == 2) LS_TMA_LOAD("2d", ".multicast::cluster", "{%4, %5}", ", %3");
-  if constexpr (BLOCKS > 1 && RANK_ == 3) LS_TMA_LOAD("3d", ".multicast::cluster", "{%4, %5, %6}", ", %3");
+  if constexpr (RANK_ == 2) { LS_FOR_BLOCKS(LS_TMA_LOAD, "2d", "{%4, %5}", "") }
+  if constexpr (RANK_ == 3) { LS_FOR_BLOCKS(LS_TMA_LOAD, "3d", "{%4, %5, %6}", "") }
 }
 
 // A run of a convolution's windows, for one tap: the first one's channel, origin and image, and the tap's offsets.
@@ -50,17 +53,11 @@ struct AnyCoordinates { template <class Box, class = decltype(Box::at)> AnyCoord
                "r"(box.at[1]), "r"(box.at[2]), "r"(box.at[RANK_ - 2]), "r"(box.at[RANK_ - 1]),                \
                "h"(box.tap[0]), "h"(box.tap[RANK_ == 5]), "h"(box.tap[RANK_ - 3]) : "memory")
 
-template <int BLOCKS, int RANK_>
+template <int BLOCKS, bool PAIRED = false, int RANK_>
 LS_DEVICE void load_box(u32 destination, const Windows<RANK_>& box, Mbarrier barrier) {
-  if constexpr (BLOCKS == 1) {
-    if constexpr (RANK_ == 3) LS_TMA_IM2COL("3d", "", "{%4, %5, %6}", "{%9}");
-    if constexpr (RANK_ == 4) LS_TMA_IM2COL("4d", "", "{%4, %5, %6, %8}", "{%9, %11}");
-    if constexpr (RANK_ == 5) LS_TMA_IM2COL("5d", "", "{%4, %5, %6, %7, %8}", "{%9, %10, %11}");
-  } else {
-    if constexpr (RANK_ == 3) LS_TMA_IM2COL("3d", ".multicast::cluster", "{%4, %5, %6}", "{%9}, %3");
-    if constexpr (RANK_ == 4) LS_TMA_IM2COL("4d", ".multicast::cluster", "{%4, %5, %6, %8}", "{%9, %11}, %3");
-    if constexpr (RANK_ == 5) LS_TMA_IM2COL("5d", ".multicast::cluster", "{%4, %5, %6, %7, %8}", "{%9, %10, %11}, %3");
-  }
+  if constexpr (RANK_ == 3) { LS_FOR_BLOCKS(LS_TMA_IM2COL, "3d", "{%4, %5, %6}", "{%9}") }
+  if constexpr (RANK_ == 4) { LS_FOR_BLOCKS(LS_TMA_IM2COL, "4d", "{%4, %5, %6, %8}", "{%9, %11}") }
+  if constexpr (RANK_ == 5) { LS_FOR_BLOCKS(LS_TMA_IM2COL, "5d", "{%4, %5, %6, %7, %8}", "{%9, %10, %11}") }
 }
 
 #define LS_TMA_STORE(RANK, COORDINATES)                                                                       \

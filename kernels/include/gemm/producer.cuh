@@ -5,6 +5,7 @@
 //
 // The Problem supplies
 //   constants  BLOCK_M, BLOCK_N, CLUSTER_M, CLUSTER_N, STAGES, EPILOGUE_BYTES for each consumer warp
+//              PAIRED, if each of two blocks holds half of B, and the first block's barriers count the loads of both
 //   work tiles what gemm/work_tiles.cuh states. Clusters take them in turn
 //   operands   A and B, with Element, K_MAJOR and RAGGED. One whose A_BOX or B_BOX is 0 is of gemm/shared_tile.cuh
 
@@ -38,8 +39,8 @@ struct ProducerLoad {
   LS_DEVICE void request(const Problem& problem, u8* tile, int k_tile, Mbarrier full) const {
 #pragma unroll
     for (int i = 0; i < BOXES; ++i) {
-      load_box<SHARERS>(shared_address(tile) + first_offset + i * BOX * 128,
-                        problem.coordinates(Operand{}, batch, boxes[i], k_tile), full);
+      load_box<SHARERS, Problem::PAIRED>(shared_address(tile) + first_offset + i * BOX * 128,
+                                         problem.coordinates(Operand{}, batch, boxes[i], k_tile), full);
     }
   }
 };
@@ -53,8 +54,9 @@ struct MatmulProducer {
   using A = typename Problem::A;
   using B = typename Problem::B;
   using Index = typename Problem::Index;
+  static constexpr u32 GROUP = Problem::PAIRED ? 2 : 1;
   using TileA = SwizzledTile<typename A::Element, Problem::BLOCK_M, A::K_MAJOR>;
-  using TileB = SwizzledTile<typename B::Element, Problem::BLOCK_N, B::K_MAJOR>;
+  using TileB = SwizzledTile<typename B::Element, Problem::BLOCK_N / GROUP, B::K_MAJOR>;
   static constexpr u32 CLUSTER = Problem::CLUSTER_M * Problem::CLUSTER_N, STAGE_BYTES = TileA::BYTES + TileB::BYTES;
   static constexpr u32 TMA_BYTES = (Problem::A_BOX ? TileA::BYTES : 0) + (Problem::B_BOX ? TileB::BYTES : 0);
   static constexpr bool COPIES = TMA_BYTES < STAGE_BYTES;
@@ -62,12 +64,14 @@ struct MatmulProducer {
   static constexpr u32 BARRIERS = EPILOGUES + Problem::CONSUMER_WARPS * Problem::EPILOGUE_BYTES;
   LS_HOOK(Problem::HAS_BORDER, border, void(u32 block));  // for each of border_blocks()
   static_assert(CLUSTER <= 2, "a block's rank is its place along one side of the cluster");
+  static_assert(!Problem::PAIRED || (Problem::CLUSTER_M == 2 && !COPIES), "only TMA can signal the other block");
 
   const Problem& problem;
   u8* memory;  // the stages, each consumer warp's results, then the barriers
 
-  using Cursor = typename Pipeline<Problem::STAGES, CLUSTER>::Cursor;
-  LS_DEVICE Pipeline<Problem::STAGES, CLUSTER> pipeline() const { return {shared_address(memory) + BARRIERS}; }
+  using Stages = Pipeline<Problem::STAGES, CLUSTER / GROUP>;
+  using Cursor = typename Stages::Cursor;
+  LS_DEVICE Stages pipeline() const { return {shared_address(memory) + BARRIERS}; }
 
   // Calls take(work, row, column), with where this block's part starts. A cluster shares a work tile: both its blocks
   // go through the same k-tiles, even if one lies past the edge.
@@ -86,18 +90,19 @@ struct MatmulProducer {
     if (!COPIES && (warp != 0 || !elect_one())) return;
     Cursor cursor;
     ProducerLoad<Problem, A, TileA, Problem::A_BOX, Problem::CLUSTER_N> a;
-    ProducerLoad<Problem, B, TileB, Problem::B_BOX, Problem::CLUSTER_M> b;
+    ProducerLoad<Problem, B, TileB, Problem::B_BOX, Problem::CLUSTER_M / GROUP> b;
     for_each_work_tile([&](const WorkTile<Problem>& work, Index row, Index column) {
       a.start(problem, threadIdx.x % 128, work.batch, row, Index(problem.rows()));
-      b.start(problem, threadIdx.x % 128, work.batch, column, Index(problem.columns()));
+      b.start(problem, threadIdx.x % 128, work.batch, column + int(blockIdx.x % GROUP * TileB::OUTER), Index(problem.columns()));
 #pragma unroll 1
       for (int k_tile = work.first_k_tile; k_tile < work.end_k_tile; ++k_tile, cursor.next()) {
         u8* const stage = memory + cursor.stage * STAGE_BYTES;
         const Mbarrier full = pipeline().acquire(cursor);
         if (TMA_BYTES > 0 && (!COPIES || (warp == 0 && elect_one()))) {
-          full.arrive_expecting(TMA_BYTES);
-          if constexpr (Problem::A_BOX > 0) a.request(problem, stage, k_tile, full);
-          if constexpr (Problem::B_BOX > 0) b.request(problem, stage + TileA::BYTES, k_tile, full);
+          if (blockIdx.x % GROUP == 0) full.arrive_expecting(GROUP * TMA_BYTES);
+          const Mbarrier counter = Problem::PAIRED ? full.of_block(0) : full;
+          if constexpr (Problem::A_BOX > 0) a.request(problem, stage, k_tile, counter);
+          if constexpr (Problem::B_BOX > 0) b.request(problem, stage + TileA::BYTES, k_tile, counter);
         }
         if constexpr (Problem::A_BOX == 0) a.template begin<1>(problem, 0, stage, k_tile, true);
         if constexpr (Problem::B_BOX == 0) b.template begin<1>(problem, 0, stage + TileA::BYTES, k_tile, true);

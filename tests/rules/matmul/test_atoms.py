@@ -8,8 +8,8 @@ from support import compile_schedule
 
 import lightsched as ls
 from lightsched import ops, te
+from lightsched.kernels.gemm.wgmma import WgmmaTile
 from lightsched.rules.matmul.mma_sync import TENSOR_CORE_TILES
-from lightsched.rules.matmul.wgmma_cost import WgmmaTile
 from lightsched.target.atoms import ATOMS
 
 PTX_TYPES = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "int8": "s8", "uint8": "u8", "int32": "s32"}

@@ -14,7 +14,7 @@ from kernel_cases import (
 
 import lightsched as ls
 from lightsched import ops, te
-from lightsched.rules.matmul.wgmma_cost import WGMMA_TILES
+from lightsched.rules.matmul.wgmma import WGMMA_TILES
 
 
 def transposed(data, weight, dtype="float16", **options):

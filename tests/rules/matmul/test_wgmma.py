@@ -16,7 +16,7 @@ from lightsched.ir import dtypes
 from lightsched.kernels.gemm.wgmma import WgmmaTile
 from lightsched.rules import Fallback, Matmul
 from lightsched.rules.matmul.choices import Transfer, Transfers
-from lightsched.rules.matmul.wgmma_cost import WGMMA_TILES
+from lightsched.rules.matmul.wgmma import WGMMA_TILES
 from lightsched.target.gpus import as_target
 from lightsched.tools.profile import profile
 

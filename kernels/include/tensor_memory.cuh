@@ -1,0 +1,42 @@
+#pragma once
+// The entry of a kernel whose warps have roles and share tensor memory.
+//
+// The Kernel is one for warp_specialised.cuh that also states its COLUMNS of tensor memory. Their address takes the
+// place of its last barrier. A CLUSTER of two is a pair.
+
+#include "arch/tcgen05.cuh"
+#include "warp_specialised.cuh"
+
+namespace ls {
+
+template <class Kernel>
+LS_DEVICE u8* tensor_memory_slot(u8* memory) { return memory + Kernel::BARRIERS + 8 * (Kernel::BARRIER_COUNT - 1); }
+
+// Where the block's tensor memory starts.
+template <class Kernel>
+LS_DEVICE u32 tensor_memory_of(u8* memory) {
+  fence_after_sync();
+  return *reinterpret_cast<const u32*>(tensor_memory_slot<Kernel>(memory));
+}
+
+template <template <class> class KernelOf, class Problem>
+LS_DEVICE void with_tensor_memory(const Problem& problem) {
+  using Kernel = KernelOf<Problem>;
+  constexpr bool PAIRED = Kernel::CLUSTER > 1;
+  u8* const memory = aligned_for_swizzle(shared_memory);
+  const bool allocates = uniform_warp_index() == 1;
+  if (PAIRED) sync_cluster();  // the peer has started
+  if (allocates) allocate_tensor_memory<Kernel::CLUSTER, Kernel::COLUMNS>(shared_address(tensor_memory_slot<Kernel>(memory)));
+  fence_before_sync();
+  if (PAIRED) __syncthreads();  // the cluster's barrier is relaxed, and would not publish the address
+
+  warp_specialised<KernelOf>(problem);
+
+  __syncwarp();
+  fence_before_sync();
+  __syncthreads();
+  if (PAIRED) sync_cluster();
+  if (allocates) free_tensor_memory<Kernel::CLUSTER, Kernel::COLUMNS>(tensor_memory_of<Kernel>(memory));
+}
+
+}  // namespace ls

@@ -34,8 +34,9 @@ LS_DEVICE void with_tensor_memory(const Problem& problem) {
 
   __syncwarp();
   fence_before_sync();
-  __syncthreads();
-  if (PAIRED) sync_cluster();
+  // Not relaxed: each block frees the columns of both, so the peer's loads must be ordered before this.
+  if (PAIRED) asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  else __syncthreads();
   if (allocates) free_tensor_memory<Kernel::CLUSTER, Kernel::COLUMNS>(tensor_memory_of<Kernel>(memory));
 }
 

@@ -44,9 +44,11 @@ class PersistentLoop:
 
     name: str
     tile_type: type
-    tiles: Sequence[PersistentTile]
     strength = "faster tensor cores"
     ties = 1
+
+    def tiles_for(self, shape: GemmShape) -> Sequence[PersistentTile]:
+        raise NotImplementedError
 
     def timer(self, shape: GemmShape, config: PersistentConfig, target: Target) -> Timer:
         raise NotImplementedError
@@ -85,7 +87,7 @@ class PersistentLoop:
             reason = f"no tile fits the registers and shared memory of {target.name}"
             shape = problem.shape(layout)
             shape = attrs.evolve(shape, scales=self.applied(shape.scales))
-            for tile in tiles or self.tiles:
+            for tile in tiles or self.tiles_for(shape):
                 a, b = _fit(left, *tile.operand_tiles[0]), _fit(right, *tile.operand_tiles[1])
                 if a is None or b is None:
                     continue

@@ -129,6 +129,7 @@ class Multiplying:
     held_stages: int  # that no load can be filling
     hides_epilogue: bool  # behind the next tile's main loop
     epilogue_slowdown: float = 1
+    feed: float = 1  # how fast its operands arrive, over the target's rates for L2 and TMA
 
 
 def math_cycles(shape: GemmShape, config: PersistentConfig, target: Target) -> float:
@@ -158,7 +159,7 @@ def persistent_timer(shape: GemmShape, config: PersistentConfig, target: Target,
         """These work tiles' cycles, and what the last wave takes more if nothing follows to hide its epilogue."""
         clusters = cluster_count(work_tiles, tile, target)
         l2_rate = target.l2_bandwidth / target.clock_hz / (clusters * tile.cluster)
-        arriving = max(from_l2 / (costs.tma_l2_reuse * l2_rate), into_sm)
+        arriving = max(from_l2 / (costs.tma_l2_reuse * l2_rate), into_sm) / own.feed
         k_tile_cycles = costs.overlapped(own.math, own.shared, arriving, config.copying, promoting)
         main_loop = k_tiles * max(k_tile_cycles, waiting)
 

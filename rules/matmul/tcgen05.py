@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import attrs
 
 from lightsched.kernels.gemm.promotion import BlockScales
@@ -21,7 +23,13 @@ TCGEN05_TILES = (
 class Tcgen05(PersistentLoop):
     name = "tcgen05"
     tile_type: type = Tcgen05Tile
-    tiles = TCGEN05_TILES
+
+    def tiles_for(self, shape: GemmShape) -> Sequence[Tcgen05Tile]:
+        """Pairs need rows for both blocks. Swapping is for the rows that would not fill one, in a matrix or a group."""
+        rows = shape.m / max(shape.row_groups, 1)
+        return [
+            tile for tile in TCGEN05_TILES if (rows > LANES if tile.paired else rows <= LANES or not tile.is_swapped)
+        ]
 
     def applied(self, scales: BlockScales | None) -> BlockScales | None:
         """Its sums of fp8 are precise enough with no promotion."""
@@ -35,6 +43,7 @@ class Tcgen05(PersistentLoop):
             shared=lines * LINE_BYTES / costs.shared_bytes_per_cycle,
             start=costs.tcgen05_start,
             held_stages=1,
+            feed=costs.tcgen05_feed,
             hides_epilogue=shape.scales is None,  # consumers that promote are busy all through the main loop
         )
         return persistent_timer(shape, config, target, multiplying)

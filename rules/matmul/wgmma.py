@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import attrs
 
 from lightsched.kernels.gemm.tma import LINE_BYTES
@@ -34,7 +36,9 @@ _FEWEST_ROWS = 17  # mma.sync has tiles of 16
 class Wgmma(PersistentLoop):
     name = "wgmma"
     tile_type: type = WgmmaTile
-    tiles = WGMMA_TILES
+
+    def tiles_for(self, shape: GemmShape) -> Sequence[WgmmaTile]:
+        return WGMMA_TILES
 
     def why_too_small(self, m: int, n: int, k: int) -> str | None:
         if min(m, n) < _FEWEST_ROWS:

@@ -3,11 +3,12 @@
 import re
 
 import pytest
-from kernel_cases import gemm_of
+from kernel_cases import assert_exact, gemm_of
 from support import compile_schedule
 
 import lightsched as ls
 from lightsched import ops, te
+from lightsched.kernels.gemm.tcgen05 import Tcgen05Tile
 from lightsched.kernels.gemm.wgmma import WgmmaTile
 from lightsched.rules.matmul.mma_sync import TENSOR_CORE_TILES
 from lightsched.target.atoms import ATOMS
@@ -21,8 +22,10 @@ OLDEST = {
     "fp8": "sm_89",
     "emulated fp8": "sm_90",
     "wgmma": "sm_90a",
+    "tcgen05": "sm_103a",
+    "tcgen05 int8": "sm_100a",
 }
-TILES = {"mma.sync": TENSOR_CORE_TILES[-1], "wgmma": WgmmaTile(128, 64)}
+TILES = {"mma.sync": TENSOR_CORE_TILES[-1], "wgmma": WgmmaTile(128, 64), "tcgen05": Tcgen05Tile(128, 64)}
 
 
 def case(atom):
@@ -40,4 +43,7 @@ def test_an_atom_is_what_its_kernel_issues(atom):
     assert gemm_of(schedule).atom.by(atom.instruction, schedule.target) == atom
     a, b = ("tf32" if atom.name == "tf32" else PTX_TYPES[each] for each in (atom.a_type, atom.b_type))
     pattern = rf"{atom.instruction}\S*k{atom.k}(\.row\.col)?\.{PTX_TYPES[atom.accumulator_type]}\.{a}\.{b}\b"
+    if atom.instruction == "tcgen05":  # the types are in a word that only the simulator reads
+        assert_exact(module, "sim", schedule.target, rules=rules, tf32=True)
+        pattern = r"tcgen05\.mma\S*kind::" + {"fp8": "f8f6f4", "int8": "i8"}.get(atom.name, "f16")
     assert any(re.search(pattern, each.ptx) for each in compile_schedule(schedule).values())

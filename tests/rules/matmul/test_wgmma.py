@@ -1,17 +1,17 @@
 """The wgmma kernel on the simulator: every tile, every way in and out, and what is left to mma.sync."""
 
 import functools
-import itertools
 import re
 
 import attrs
 import numpy as np
 import pytest
-from kernel_cases import assert_exact, free_launches, gemm_of, labels_of, small_integers, units_of
+from kernel_cases import free_launches, gemm_of, labels_of, small_integers, units_of
+from persistent_cases import EPILOGUES, LAYOUTS, VIEWS, check_exactly, experts, half, product
 from support import assert_matches_reference, compile_schedule
 
 import lightsched as ls
-from lightsched import ops, simulator, te
+from lightsched import ops, te
 from lightsched.ir import dtypes
 from lightsched.kernels.gemm.wgmma import WgmmaTile
 from lightsched.rules import Fallback, Matmul
@@ -21,7 +21,6 @@ from lightsched.target.gpus import as_target
 from lightsched.tools.profile import profile
 
 TWO_SMS = free_launches("sm_90a", sms=2)  # so that small products have more tiles than blocks
-LAYOUTS = list(itertools.product([False, True], repeat=2))
 SMALL = WgmmaTile(64, 64, ping_pong=True)
 SHARED = WgmmaTile(128, 64)
 PAIRED_ROWS = WgmmaTile(64, 128, ping_pong=True, cluster_m=2)
@@ -30,36 +29,7 @@ PAIRED_COLUMNS = WgmmaTile(128, 64, cluster_n=2)
 
 @pytest.fixture
 def check(device, monkeypatch):
-    """Require exact results, under each order of the warpgroups, from code that ptxas has no complaint about."""
-
-    def run(module, tile, target=TWO_SMS, orders=(0,), dims=(None,), inputs=None):
-        rules = [Matmul(_tiles=(tile,)), Fallback()] if tile else None
-        for order in orders if device == "sim" else orders[:1]:
-            with monkeypatch.context() as patch:
-                patch.setattr(simulator, "launch", functools.partial(simulator.launch, order=order))
-                if device == "gpu":  # this skips the test on a GPU without wgmma
-                    assert_matches_reference(module, device, target, dims[-1], inputs, rules)
-                schedule = assert_exact(module, device, target, dims, inputs, rules=rules)
-        assert gemm_of(schedule, dims[-1]).loop == "wgmma"
-        for compiled in compile_schedule(schedule).values():
-            assert "(C75" not in compiled.log
-            if "setmaxnreg" in compiled.ptx:
-                assert (compiled.resources.registers, compiled.resources.spill_bytes) == (168, 0)
-        return schedule
-
-    return run
-
-
-def half(*shape, name, dtype="float16"):
-    return te.placeholder(shape, dtype, name)
-
-
-def product(rows, columns, depth, layout=(False, True), dtype="float16", out_dtype=None, batch=()):
-    a = half(*batch, *((depth, rows) if layout[0] else (rows, depth)), name="a", dtype=dtype)
-    b = half(*batch, *((columns, depth) if layout[1] else (depth, columns)), name="b", dtype=dtype)
-    bias = half(columns, name="bias", dtype=out_dtype or dtype)
-    total = ops.matmul(a, b, *layout, out_dtype="float32").astype(out_dtype or dtype)
-    return te.function([a, b, bias, ops.relu(total + bias)])
+    return functools.partial(check_exactly, "wgmma", TWO_SMS, device, monkeypatch)
 
 
 def tile_id(tile):
@@ -134,47 +104,7 @@ def test_a_short_sum_multiplies_no_slice_of_padding(depth, tile, check):
     assert record["mma_executed_over_needed"] == pytest.approx(-(-depth // 16) * 16 / depth)
 
 
-def attention_scores():
-    """Heads lie inside the rows of both operands, and four query heads share a key head."""
-    q, k, d = half(96, 8, 64, name="q"), half(80, 2, 64, name="k"), te.reduce_axis(64, "d")
-    return [q, k, te.compute((8, 96, 80), lambda h, i, j: te.sum(q[i, h, d] * k[j, h // 4, d], axis=d))]
-
-
-def merged_heads():
-    x, w = half(3, 72, 64, name="x"), half(72, 192, name="w")
-    return [x, w, ops.dense(ops.reshape(ops.transpose(x, (1, 0, 2)), (72, 192)), w)]
-
-
-def split_heads():
-    x, w = half(2, 48, 72, name="x"), half(192, 72, name="w")
-    return [x, w, ops.transpose(ops.reshape(ops.dense(x, w), (2, 48, 3, 64)), (0, 2, 1, 3))]
-
-
-def slices():
-    a, b = half(100, 112, name="a"), half(90, 112, name="b")
-    y = ops.dense(ops.slice(ops.slice(a, 0, 3, 99), 1, 8, 83), ops.slice(b, 1, 16, 91))
-    return [a, b, ops.slice(ops.slice(y, 0, 0, 70), 1, 0, 88)]
-
-
-def experts():
-    x, w, ids = half(4, 40, 72, name="x"), half(3, 72, 72, name="w"), te.placeholder((4,), "int32", "ids")
-    return [x, w, ids, ops.matmul(x, ops.take(w, ids))]
-
-
-def temporal_convolution():
-    """Whole boxes fall in the padding."""
-    x, w = half(2, 64, 3, 8, 8, name="x"), half(72, 3, 1, 1, 64, name="w")
-    return [x, w, ops.conv3d(x, w, padding=(1, 0, 0), kernel_layout="ODHWI")]
-
-
-def dropped_batches():
-    a, b = half(3, 40, 72, name="a"), half(3, 72, 72, name="b")
-    return [a, b, ops.slice(ops.matmul(a, b), 0, 1, 3)]
-
-
-@pytest.mark.parametrize(
-    "case", [attention_scores, merged_heads, split_heads, slices, experts, temporal_convolution, dropped_batches]
-)
+@pytest.mark.parametrize("case", VIEWS)
 def test_views_that_a_tensor_map_describes(case, check):
     inputs = {"ids": np.array([2, 0, 7, -1], np.int32)} if case is experts else None
     schedule = check(te.function(case()), SMALL, inputs=inputs)
@@ -197,21 +127,6 @@ def test_both_operands_copied(check):
     module = te.function([a, b, ops.matmul(a, b, out_dtype="float32")])
     gemm = gemm_of(check(module, SMALL, attrs.evolve(TWO_SMS, clock_hz=1e11, tensor_flops=1e15), orders=(0, 1, 2)))
     assert (gemm.transfers.a, gemm.transfers.b) == (Transfer("cp.async", True, 8), Transfer("cp.async", False, 8))
-
-
-# Each with the width of its stores, or None if TMA makes them.
-EPILOGUES = {
-    "residual": (lambda y, e, v: ops.relu(y + v) + e, None),
-    "a value for each row": (lambda y, e, v: te.compute(y.shape, lambda i, j: y[i, j] * v[i] - e[0, j]), None),
-    "two roundings": (lambda y, e, v: (y.astype("bfloat16") + v.astype("bfloat16")).astype("float16") + y, None),
-    "mask": (lambda y, e, v: te.compute(y.shape, lambda i, j: te.if_then_else(j <= i, y[i, j], -9.0)), None),
-    "integers": (lambda y, e, v: (y + v).astype("int32"), None),
-    "pad": (lambda y, e, v: ops.pad(y + v, [(2, 3), (8, 16)], -3.5), None),
-    "odd pad": (lambda y, e, v: ops.pad(y, [(0, 700), (1, 2)], 7), 1),
-    "ragged slice": (lambda y, e, v: ops.pad(ops.slice(y, 1, 0, 68), [(0, 0), (0, 4)], 1), 4),
-    "two outputs": (lambda y, e, v: [y, ops.relu(y + e)], 8),
-    "bytes": (lambda y, e, v: ops.clip(y, -100, 100).astype("int8"), 8),
-}
 
 
 @pytest.mark.parametrize("kind", EPILOGUES)

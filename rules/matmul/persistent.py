@@ -66,8 +66,7 @@ class PersistentLoop:
     def candidates(self, problem: GemmProblem, tiles: Sequence[PersistentTile]) -> list[Candidate] | str:
         target = problem.target
         if problem.atom.by(self.name, target) is None:
-            kinds = dict.fromkeys(atom.name for atom in atoms_of(target) if atom.instruction == self.name)
-            return f"it takes operands in {', '.join(kinds)}, and this product is in {problem.atom.a_type}"
+            return f"this product is in {problem.atom.a_type}, for which there is no such kernel on {target.arch}"
         if target.threads_per_block < THREADS:
             return f"it needs {THREADS} threads in a block, and the target allows {target.threads_per_block}"
         if not tiles and (why := self.why_too_small(*problem.extents())):

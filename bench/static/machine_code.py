@@ -33,8 +33,8 @@ def code_table(subjects: Sequence[Subject], target: str, dlight: DLight | None) 
     sass.find_nvdisasm()
     arch = as_target(target).arch
     header = ["Function", "Launches", "Blocks x threads", "Instructions", "Per mma", "Loads", "Stores", "Spills"]
-    # One wgmma does the work of dozens of mma.sync, so there the count per instruction compares nothing.
-    with_peers = not as_target(target).has("wgmma")
+    # One wgmma or tcgen05 does the work of dozens of mma.sync, so there the count per instruction compares nothing.
+    with_peers = not as_target(target).has("tma")
     dlight, with_triton = dlight if with_peers else None, with_peers and triton_peer.is_installed()
     header += ["DLight per mma", "DLight loads"] * bool(dlight) + ["Triton per mma"] * with_triton
 

@@ -21,7 +21,8 @@ _BRANCH_TARGET = re.compile(r"\.L_\w+")
 
 _WARP_MMA = ("HMMA", "IMMA")
 _LOADS = ("LDG", "LDGSTS")  # LDGSTS is cp.async
-_TELLING = ("HGMMA", "IGMMA", "QGMMA", *_WARP_MMA, "UTMALDG", "UTMASTG", "LDGSTS")
+_TCGEN05 = ("UTCHMMA", "UTCIMMA", "UTCQMMA", "UTCOMMA")
+_TELLING = ("HGMMA", "IGMMA", "QGMMA", *_TCGEN05, *_WARP_MMA, "UTMALDG", "UTMASTG", "LDGSTS")
 
 
 @attrs.frozen

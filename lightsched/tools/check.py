@@ -84,7 +84,7 @@ def tensor_core_depths(schedule: Schedule, function: Function, dims: Mapping[str
     for launch in scheduled.launches:
         if launch.runs_at(dims):
             ptx = compile_source(program.kernels[launch.kernel.name], program.arch).ptx
-            names |= set(launch.stages if re.search(r"mma\S*\.f32\.", ptx) else ())
+            names |= set(launch.stages if re.search(r"mma\S*\.(f32\.|kind::(?!i8))", ptx) else ())
     return {stage: depth for stage, depth in depths.items() if stage.name in names}
 
 

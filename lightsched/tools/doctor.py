@@ -20,6 +20,7 @@ from lightsched.runtime import cache, compiler, loading
 from lightsched.runtime.executable import Executable, check_device
 from lightsched.target import Target
 from lightsched.target import cuda_driver as driver
+from lightsched.target.arch import Arch
 from lightsched.target.gpus import as_target
 from lightsched.tools import probes
 from lightsched.tools.check import check
@@ -30,7 +31,6 @@ from lightsched.tools.worker import Worker, WorkerError
 _START_SECONDS = 120
 _TRIAL_SECONDS = {"gpu": 30, "sim": 300}  # with compiling and the reference; past this, a kernel is taken to hang
 _REPORT = "This is a fault of lightsched: report it with this output."
-_WAY_BACK = f"Schedule for target='sm_90', which uses no tensor maps, clusters or wgmma. {_REPORT}"
 _SAFE_FOR_WGMMA = (13, 3)  # before it, ptxas may reuse the registers that a wgmma is still reading
 _UPGRADE = "pip install 'nvidia-cuda-nvrtc>=13.3,<14'"
 _OLD_PTXAS = (
@@ -122,12 +122,14 @@ def _trials(target: Target, device: str) -> Iterator[_Trial]:
     first, *others = specimens_for(target)
     yield _Trial("ptxas reports on every compile", partial(_compile_twice, target), reinstall)
     yield of(first, reinstall)
-    if target.has("wgmma"):
-        yield _Trial("tensor map of less than 128 KiB", partial(_tensor_map, 16, device), _WAY_BACK)
-        yield _Trial("tensor map of more than 128 KiB", partial(_tensor_map, 2048, device), _WAY_BACK)
-        yield _Trial("cluster launch", partial(_cluster, device), _WAY_BACK)
+    portable = Arch.of(target.capability, specific=False)
+    way_back = f"Schedule for target='{portable.name}', which has no such kernels. {_REPORT}"
+    if target.has("tma"):
+        yield _Trial("tensor map of less than 128 KiB", partial(_tensor_map, 16, target.arch, device), way_back)
+        yield _Trial("tensor map of more than 128 KiB", partial(_tensor_map, 2048, target.arch, device), way_back)
+        yield _Trial("cluster launch", partial(_cluster, target.arch, device), way_back)
     for specimen in others:
-        yield of(specimen, _WAY_BACK if specimen.needs_wgmma else _REPORT)
+        yield of(specimen, _REPORT if specimen.needs in (None, *portable.features) else way_back)
     if device == "gpu":
         yield _Trial("strided views, streams and graph capture", partial(_capture, target))
         yield _Trial("graph replay", partial(_replay, target), f'Leave out mode="reduce-overhead". {_REPORT}')
@@ -156,16 +158,15 @@ def check_specimen(title: str, target: Target, device: str) -> str:
     return ", ".join(dict.fromkeys(launch["rule"] for launch in schedule.report(specimen.dims)))
 
 
-def _tensor_map(rows: int, device: str) -> str:
+def _tensor_map(rows: int, arch: str, device: str) -> str:
     x = np.random.default_rng(0).random((rows, probes.TILE_COLUMNS)).astype(np.float16)
-    _require(
-        np.array_equal(Executable(probes.last_rows(), device)(x), x[-probes.TILE_ROWS :]), "TMA loaded wrong values"
-    )
+    loaded = Executable(probes.last_rows(arch), device)(x)
+    _require(np.array_equal(loaded, x[-probes.TILE_ROWS :]), "TMA loaded wrong values")
     return ""
 
 
-def _cluster(device: str) -> str:
-    ranks = Executable(probes.cluster_ranks(), device)().tolist()
+def _cluster(arch: str, device: str) -> str:
+    ranks = Executable(probes.cluster_ranks(arch), device)().tolist()
     _require(ranks == [0, 1, 0, 1], f"the blocks' ranks in their clusters are {ranks}")
     return ""
 
@@ -184,10 +185,10 @@ def _replay(target: Target) -> str:
 
 
 def _capture(target: Target) -> str:
-    """Capture a call on a transposed view, and on Hopper a cluster launch too, and replay them."""
+    """Capture a call on a transposed view, and a cluster launch too if the target makes any, and replay them."""
     cupy, module = loading.context().cupy, ELEMENTWISE.module()
     function = Executable(program_of(apply_default_schedule(module, target)), "gpu")
-    cluster = Executable(probes.cluster_ranks(), "gpu") if target.has("wgmma") else None
+    cluster = Executable(probes.cluster_ranks(target.arch), "gpu") if target.has("tma") else None
     (x,) = random_inputs(module.function(), {}).values()
     expected, stream = function(x), cupy.cuda.Stream(non_blocking=True)
     with stream:

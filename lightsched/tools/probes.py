@@ -51,22 +51,23 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) cluster_ranks(int* ranks) {
 """
 
 
-def last_rows() -> Program:
+def last_rows(arch: str = "sm_90a") -> Program:
     """Copies the last 8 rows of `x: float16[rows, 64]` through a tensor map."""
     x = Array("x", "input", "float16", ("rows", TILE_COLUMNS))
     tile = Array("tile", "output", "float16", (TILE_ROWS, TILE_COLUMNS))
     tensor_map = TensorMapArgument(0, 0, (TILE_COLUMNS, "rows"), (2 * TILE_COLUMNS,), (TILE_COLUMNS, TILE_ROWS), 0)
     arguments = (tensor_map, PointerArgument(1), SizeArgument("int32", "rows"))
-    return _program("last_rows", _LAST_ROWS, ("rows",), (x, tile), arguments, blocks=1, cluster=1)
+    return _program(arch, "last_rows", _LAST_ROWS, ("rows",), (x, tile), arguments, blocks=1, cluster=1)
 
 
-def cluster_ranks() -> Program:
+def cluster_ranks(arch: str = "sm_90a") -> Program:
     """Gives each of 4 blocks' rank in its cluster of 2."""
     ranks = Array("ranks", "output", "int32", (4,))
-    return _program("cluster_ranks", _CLUSTER_RANKS, (), (ranks,), (PointerArgument(0),), blocks=4, cluster=2)
+    return _program(arch, "cluster_ranks", _CLUSTER_RANKS, (), (ranks,), (PointerArgument(0),), blocks=4, cluster=2)
 
 
 def _program(
+    arch: str,
     name: str,
     source: str,
     dims: tuple[str, ...],
@@ -87,4 +88,4 @@ def _program(
     )
     parameters = tuple(Parameter(array.name, array.role, array.dtype, array.shape) for array in buffers)
     routine = Routine(name=name, dims=dims, parameters=parameters, buffers=buffers, launches=(launch,))
-    return Program(target="sm_90a", arch="sm_90a", functions=(routine,), kernels={name: source})
+    return Program(target=arch, arch=arch, functions=(routine,), kernels={name: source})

@@ -17,35 +17,43 @@ from lightsched.kernels.attention.mma_sync import AttentionTile
 from lightsched.kernels.attention.wgmma import WgmmaAttentionTile
 from lightsched.kernels.gemm.mma_sync import MmaTile
 from lightsched.kernels.gemm.packed import PackedMmaTile, PackedTile, PackedWgmmaTile
+from lightsched.kernels.gemm.persistent import PersistentTile
+from lightsched.kernels.gemm.tcgen05 import Tcgen05Tile
 from lightsched.kernels.gemm.wgmma import WgmmaTile
 from lightsched.rules import DEFAULT_RULES, Attention, Matmul
 from lightsched.schedule.result import Schedule
 from lightsched.target import Target
+from lightsched.target.arch import Feature
 
 _AttentionTile = AttentionTile | WgmmaAttentionTile
 
 _N = te.var("n")
 _LAST = {"layout": "NHWC", "kernel_layout": "OHWI"}
 _MMA, _LARGE_MMA = MmaTile(64, 64, 64, 32, 32), MmaTile(128, 128, 128, 64, 64)
+_SINGLE, _PAIRED, _SWAPPED = Tcgen05Tile(128, 64), Tcgen05Tile(128, 128, paired=True), Tcgen05Tile(16, 128)
+_NEEDS: tuple[tuple[Any, Feature], ...] = (
+    (WgmmaTile | PackedWgmmaTile | WgmmaAttentionTile, "wgmma"),
+    (Tcgen05Tile, "tcgen05"),
+    (PackedTile, "cp.async"),
+)
 
 
 @attrs.frozen
 class Specimen:
     title: str
     module: Callable[[], Module]
-    tile: MmaTile | WgmmaTile | PackedTile | _AttentionTile | None = None  # in place of the rule's own choice
+    tile: MmaTile | PersistentTile | PackedTile | _AttentionTile | None = None  # in place of the rule's own choice
     dims: Mapping[str, int] = attrs.field(factory=dict, kw_only=True)
     sms: int | None = attrs.field(default=4, kw_only=True)  # of a miniature of the target; None for the real one
     tf32: bool = attrs.field(default=False, kw_only=True)
+    needs: Feature | None = attrs.field(kw_only=True)
 
-    @property
-    def needs_wgmma(self) -> bool:
-        return isinstance(self.tile, WgmmaTile | PackedWgmmaTile | WgmmaAttentionTile)
+    @needs.default
+    def _needed_by_tile(self) -> Feature | None:
+        return next((feature for kind, feature in _NEEDS if isinstance(self.tile, kind)), None)
 
     def suits(self, target: Target) -> bool:
-        return (
-            target.has("wgmma") if self.needs_wgmma else target.has("cp.async") or not isinstance(self.tile, PackedTile)
-        )
+        return self.needs is None or target.has(self.needs)
 
     def schedule(self, target: Target) -> Schedule:
         tile = self.tile
@@ -289,6 +297,35 @@ SPECIMENS = (
     Specimen("wgmma, cooperative, multicast of A", _product(520, 264, 400, "tn"), _cooperative(256, 128, (1, 2))),
     Specimen("wgmma, cooperative, multicast of B", _product(520, 520, 400), _cooperative(128, 256, (2, 1))),
     Specimen("wgmma, clusters on the whole GPU", _product(2808, 760, 72), _cooperative(128, 64, (2, 1)), sms=None),
+    # tcgen05
+    Specimen("tcgen05, K-major operands", _product(328, 520, 400), Tcgen05Tile(128, 256)),
+    Specimen("tcgen05, MN-major operands", _product(328, 264, 400, "tn"), Tcgen05Tile(128, 128)),
+    Specimen("tcgen05, GELU, batched", _product(136, 264, 600, batch=(2,), then=ops.gelu), _SINGLE),
+    Specimen("tcgen05, bfloat16, odd width", _product(328, 391, 400, dtype="bfloat16"), Tcgen05Tile(128, 192)),
+    Specimen("tcgen05, the last wave split", _product(120, 264, 4104), _SINGLE),
+    Specimen("tcgen05, the last wave split, odd width", _product(56, 263, 4104), _SINGLE),
+    Specimen("tcgen05, convolution and pad", _of(_padded_convolution, (4, 14, 14, 40), (72, 3, 3, 40)), _SINGLE),
+    Specimen("tcgen05, copies of 4 and 8 bytes", _product(130, 140, 70, "nn"), _SINGLE, sms=None),
+    Specimen("tcgen05, channels first", _of(ops.conv2d, (2, 40, 16, 24), (72, 40, 3, 3), padding=1), _SINGLE),
+    Specimen("tcgen05, narrow groups merged", _grouped(7, 8), _SINGLE),
+    Specimen("tcgen05, im2col in 1 dimension", _windows((2, 101, 64), stride=3, dilation=2), _SINGLE),
+    Specimen("tcgen05, im2col in 3 dimensions", _windows((2, 3, 5, 7, 64)), _SINGLE),
+    Specimen("tcgen05, gate and up", _of(_gated, (70, 200), (72, 200), (72, 200)), _SINGLE, sms=None),
+    Specimen("tcgen05, grouped GEMM", _experts, _SINGLE),
+    Specimen("tcgen05, residual", _of(lambda x, w, r: ops.dense(x, w) + r, (200, 72), (136, 72), (200, 136)), _SINGLE),
+    Specimen("tcgen05, fp8", _fp8("e5m2", "e4m3fn"), Tcgen05Tile(128, 128)),
+    Specimen("tcgen05, fp8 with scales in blocks of 32", _fp8("e4m3fn", "e4m3fn", 32), _SINGLE),
+    Specimen("tcgen05, int8", _product(136, 200, 656, dtype="int8"), _SINGLE, needs="tcgen05 int8"),
+    Specimen("tcgen05, swapped", _product(13, 648, 720), _SWAPPED),
+    Specimen("tcgen05, swapped, split", _product(27, 136, 2056, "nn"), Tcgen05Tile(32, 128)),
+    Specimen("tcgen05, swapped, MN-major", _product(56, 264, 400, "tn"), Tcgen05Tile(64, 128)),
+    Specimen("tcgen05, pairs", _product(520, 520, 400), Tcgen05Tile(128, 256, paired=True)),
+    Specimen("tcgen05, pairs, MN-major operands", _product(328, 264, 400, "tn"), _PAIRED),
+    Specimen("tcgen05, pairs, split", _product(200, 184, 2056), Tcgen05Tile(128, 192, paired=True)),
+    Specimen("tcgen05, pairs, im2col in 2 dimensions", _windows((3, 19, 14, 64), stride=2), _PAIRED),
+    Specimen("tcgen05, pairs, im2col for B", _of(ops.conv2d, (2, 64, 8, 12), (72, 64, 3, 3), padding=1), _PAIRED),
+    Specimen("tcgen05, pairs, fp8 with block scales", _fp8("e4m3fn", "e4m3fn", 128), _PAIRED),
+    Specimen("tcgen05, pairs on the whole GPU", _product(2808, 888, 72), Tcgen05Tile(128, 64, paired=True), sms=None),
     # Operands of 8 bits
     Specimen("mma.sync, fp8", _fp8("e4m3fn", "e5m2"), _MMA),
     Specimen("mma.sync, fp8 with block scales", _fp8("e4m3fn", "e4m3fn", 128), _MMA),

@@ -11,13 +11,14 @@ from kernel_cases import campaign, free_launches, gemm_of
 
 import lightsched as ls
 from lightsched import ops, te
+from lightsched.kernels.gemm.tcgen05 import Tcgen05Tile
 from lightsched.kernels.gemm.wgmma import WgmmaTile
 from lightsched.rules import DEFAULT_RULES, Matmul
 
 
-def check(seed, device):
+def check(seed, device, archs=("sm_90a", "sm_89", "sm_90a", "sm_80")):
     draw, numbers, inputs = random.Random(seed), np.random.default_rng(seed), Inputs()
-    arch, block = ["sm_90a", "sm_89", "sm_90a", "sm_80"][seed % 4], [32, 32, 16, 64, 64, 96, 256, 48, 128][seed % 9]
+    arch, block = archs[seed % len(archs)], [32, 32, 16, 64, 64, 96, 256, 48, 128][seed % 9]
     m, n = draw.randint(17, 140), draw.randint(17, 140)
     k = draw.choice([block * draw.randint(2, 5), 16 * draw.randint(5, 30), draw.randint(70, 300)])
     dtypes = draw.choice([FP8, FP8, FP8, ("float16", "int8"), ("bfloat16",)])
@@ -43,8 +44,9 @@ def check(seed, device):
 
     x, rows = operand("x", m, block * draw.choice([1, 1, 2]), 1)
     w, columns = operand("w", n, block, draw.choice([1, 32, 128]))
-    tile = WgmmaTile(128, draw.choice([64, 128]))
-    rules = [Matmul(_tiles=(tile,)), *DEFAULT_RULES] if arch == "sm_90a" else DEFAULT_RULES
+    width = draw.choice([64, 128])
+    tile = {"sm_90a": WgmmaTile(128, width), "sm_100a": Tcgen05Tile(128, width, paired=seed % 3 == 1)}.get(arch)
+    rules = [Matmul(_tiles=(tile,)), *DEFAULT_RULES] if tile else DEFAULT_RULES
     target = free_launches(arch, 8) if draw.random() < 0.4 else arch
     schedule = ls.apply_default_schedule(
         te.function([*inputs.tensors, ops.dense(x, w)]), target, rules=rules, tf32=True

@@ -125,11 +125,11 @@ class Case:
         return results
 
 
-def check(seed, device):
+def check(seed, device, archs=("sm_75", "sm_80", "sm_80", "sm_90a", "sm_90a")):
     """Returns the schedule, and the sizes at which it ran."""
     case = Case(seed)
     results = case.results()
-    arch = case.draw.choice(["sm_75", "sm_80", "sm_80", "sm_90a", "sm_90a"])
+    arch = case.draw.choice(archs)
     target = free_launches(arch, case.draw.choice([3, 8])) if case.draw.random() < 0.3 else arch
     schedule = ls.apply_default_schedule(te.function([*case.inputs.tensors, *(y for y, _ in results)]), target)
     dims = None if case.length is None else {"rows": case.rows}

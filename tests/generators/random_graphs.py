@@ -184,10 +184,10 @@ class Graph:
         return te.function([*self.inputs, *outputs])
 
 
-def check_graph(seed, device):
+def check_graph(seed, device, archs=("sm_80", "sm_80", "sm_75", "sm_86", "sm_90a", "sm_90a")):
     graph = Graph(seed)
     module = graph.build()
-    arch = graph.random.choice(["sm_80", "sm_80", "sm_75", "sm_86", "sm_90a", "sm_90a"])
+    arch = graph.random.choice(archs)
     target = free_launches(arch, graph.random.choice([2, 16])) if graph.random.random() < 0.6 else arch
     dims = [{"n": size} for size in (1, graph.nominal, 3 * graph.nominal, 0)] if graph.size is not None else [None]
     specials = (math.nan, math.inf, -math.inf) if seed % 3 == 0 else ()

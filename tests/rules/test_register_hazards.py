@@ -63,7 +63,9 @@ def test_operands_in_registers_are_left_alone_and_a_planted_write_is_found(name)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("specimen", [s for s in specimens_for(H100) if s.needs_wgmma], ids=lambda each: each.title)
+@pytest.mark.parametrize(
+    "specimen", [s for s in specimens_for(H100) if s.needs == "wgmma"], ids=lambda each: each.title
+)
 def test_no_form_of_kernel_has_a_hazard(specimen):
     listings = [listing for listing in machine_code(specimen.schedule(H100)).values() if "GMMA" in listing]
     assert listings and not any(map(hazards_in, listings))

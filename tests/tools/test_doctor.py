@@ -26,7 +26,7 @@ def forms_in(schedule, dims=None):
     [
         *((real_sizes.common, gpu) for gpu in ("a100", "h100")),
         *(slow(real_sizes.common, gpu) for gpu in ("t4", "a10g", "rtx4090", "h100-pcie", "b200")),
-        *(slow(real_sizes.swept, gpu) for gpu in ("t4", "a100", "h100")),
+        *(slow(real_sizes.swept, gpu) for gpu in ("t4", "a100", "h100", "b200")),
     ],
 )
 def test_every_form_that_real_sizes_choose_has_a_specimen(functions, gpu):
@@ -91,6 +91,12 @@ def test_it_tries_hoppers_features_on_a_hopper(examine):
     assert "ok      tensor map of less than 128 KiB" in output and "ok      wgmma, ping-pong, multicast of A" in output
 
 
+def test_a_form_that_is_wrong_on_a_blackwell_names_the_target_to_use_instead(examine):
+    status, output = examine(H100 | {"major": 10, "minor": 3}, "tcgen05, swapped", matmul="nothing")
+    assert status == 1 and output.endswith("1 failed.\n") and "ok      cluster launch" in output
+    assert "FAILED  tcgen05, swapped" in output and "Schedule for target='sm_103'," in output
+
+
 def test_a_hang_a_fault_or_wrong_values_cost_one_trial_each(examine):
     titles = "transpose", "pooling", "sums of rows of 8", "matrix times vector"
     status, output = examine(A100, *titles, transpose="hang", window="fault", gemv="nothing")
@@ -126,7 +132,7 @@ def test_for_wgmma_it_advises_an_nvrtc_that_keeps_operands_intact(examine, monke
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gpu", ["t4", "a100", "h100"])
+@pytest.mark.parametrize("gpu", ["t4", "a100", "h100", "b200"])
 def test_every_specimen_is_right_on_the_simulator(gpu, capsys):
     assert cli.main(["doctor", "--target", gpu, "--device", "sim"]) == 0
     output = capsys.readouterr().out

@@ -11,8 +11,10 @@ import lightsched as ls
 from lightsched import ops, simulator, te
 from lightsched.ir import dtypes
 from lightsched.kernels.gemm.mma_sync import MmaTile
+from lightsched.kernels.gemm.tcgen05 import Tcgen05Tile
 from lightsched.kernels.gemm.wgmma import WgmmaTile
 from lightsched.rules import Fallback, Matmul
+from lightsched.rules.matmul.tcgen05 import TCGEN05_TILES
 
 TILES = (
     MmaTile(32, 32, 64, 16, 16),
@@ -40,12 +42,12 @@ def slow_tensor_cores(arch, sms):
     return attrs.evolve(target, tensor_flops=target.tensor_flops / 100)
 
 
-def random_case(seed, device):
+def random_case(seed, device, tiles=TILES):
     """Runs one random product, and returns which kinds of split its calls made."""
-    random, tile = np.random.default_rng(seed), TILES[seed % len(TILES)]
-    is_wgmma, is_symbolic = isinstance(tile, WgmmaTile), seed % 3 == 0
-    dtype, total = ("float16", "float32") if is_wgmma or seed % 4 else ("int8", "int32")
-    target = slow_tensor_cores("sm_90a" if is_wgmma else "sm_80", sms=int(random.choice([4, 6, 8])))
+    random, tile = np.random.default_rng(seed), tiles[seed % len(tiles)]
+    arch, is_symbolic = {MmaTile: "sm_80", WgmmaTile: "sm_90a", Tcgen05Tile: "sm_100a"}[type(tile)], seed % 3 == 0
+    dtype, total = ("float16", "float32") if arch == "sm_90a" or seed % 4 else ("int8", "int32")
+    target = slow_tensor_cores(arch, sms=int(random.choice([4, 6, 8])))
     columns = int(random.integers(4, tile.block_n // 3)) * 8 - (seed % 5 == 4) * int(random.integers(8))
     depth, batch = 16 * int(random.integers(33, 60)), int(random.integers(1, 3))
     counts = random.integers(2, 3 * tile.block_m, 3 if is_symbolic else 1).tolist()
@@ -82,6 +84,11 @@ def test_random_products_reach_every_kind_of_split(device):
 @pytest.mark.parametrize("seed", range(5, 150))
 def test_more_random_products(seed, device):
     random_case(seed, device)
+
+
+@pytest.mark.parametrize("seed", [9, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(10, 54))])
+def test_random_products_by_tcgen05(seed, device):
+    random_case(seed, device, TCGEN05_TILES)
 
 
 @pytest.mark.parametrize("tile", TILES[:2], ids=["mma.sync", "wgmma"])

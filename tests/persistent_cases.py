@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 from kernel_cases import assert_exact, gemm_of
 from support import assert_matches_reference, compile_schedule
@@ -95,3 +96,40 @@ EPILOGUES = {
     "two outputs": (lambda y, e, v: [y, ops.relu(y + e)], 8),
     "bytes": (lambda y, e, v: ops.clip(y, -100, 100).astype("int8"), 8),
 }
+
+
+def dense(rows, columns, depth, layout=(False, True), dtype="float16", batch=(), finish=lambda y, e: ops.relu(y)):
+    a = te.placeholder((*batch, *((depth, rows) if layout[0] else (rows, depth))), dtype, "a")
+    b = te.placeholder((*batch, *((columns, depth) if layout[1] else (depth, columns))), dtype, "b")
+    bias, extra = te.placeholder((columns,), dtype, "bias"), te.placeholder((rows, columns), dtype, "extra")
+    return te.function([a, b, bias, extra, finish(ops.matmul(a, b, *layout) + bias, extra)])
+
+
+def convolution(image, weight, convolve=ops.conv2d, **options):
+    x, w = te.placeholder(image, "float16", "x"), te.placeholder(weight, "float16", "w")
+    return te.function([x, w, ops.relu(convolve(x, w, **options))])
+
+
+FULL_SIZE = {
+    "NT": lambda: dense(4096, 4096, 4096),
+    "NN in bfloat16": lambda: dense(4096, 4096, 4096, (False, False), "bfloat16"),
+    "TN": lambda: dense(4096, 4096, 4096, (True, False)),
+    "ragged with a residual": lambda: dense(3000, 5000, 1000, finish=lambda y, e: y + e),
+    "symbolic rows": lambda: dense(te.var("m"), 4096, 4096, finish=lambda y, e: y + e),
+    "GELU": lambda: dense(1024, 3072, 768, finish=lambda y, e: ops.gelu(y)),
+    "batched": lambda: dense(512, 512, 128, batch=(64,)),
+    "NHWC": lambda: convolution((16, 64, 64, 128), (3, 3, 128, 128), padding=1, layout="NHWC", kernel_layout="HWIO"),
+    "NCHW": lambda: convolution((16, 256, 30, 30), (512, 256, 3, 3), padding=1),
+    "temporal": lambda: convolution((2, 640, 16, 32, 32), (640, 640, 3, 1, 1), ops.conv3d, padding=(1, 0, 0)),
+}
+
+
+def loop_around(opcode, sass):
+    """The lines of the shortest loop that holds every instruction of this opcode."""
+    lines = [line for line in sass.splitlines() if re.search(r"/\*[0-9a-f]{4}\*/|^\.L_", line)]
+    places = [i for i, line in enumerate(lines) if opcode in line]
+    labels = {line.rstrip(":"): i for i, line in enumerate(lines[: places[0]]) if line.startswith(".L_")}
+    for end in range(places[-1], len(lines)):
+        if (branch := re.search(r"BRA.*(\.L_\w+)", lines[end])) and branch[1] in labels:
+            return [line for line in lines[labels[branch[1]] : end + 1] if not line.startswith(".L_")]
+    raise AssertionError(f"{opcode} is in no loop")

@@ -58,7 +58,7 @@ def compile_schedule(schedule):
 
 def machine_code(schedule):
     """Each kernel's name to its SASS."""
-    return {name: _disassemble(compiled.cubin) for name, compiled in compile_schedule(schedule).items()}
+    return {name: disassemble(compiled.cubin) for name, compiled in compile_schedule(schedule).items()}
 
 
 def _complete(function, dims, inputs, seed):
@@ -79,7 +79,7 @@ def skip_unless_the_gpu_can_run(schedule):
 
 
 @functools.lru_cache(maxsize=256)
-def _disassemble(cubin):
+def disassemble(cubin):
     packaged = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/nvdisasm*")
     program = next(packaged, None) or shutil.which("nvdisasm")
     if program is None:

@@ -42,7 +42,6 @@ def test_the_issuing_loop_is_no_longer_than_tritons():
     theirs = len(loop_around("UTCHMMA", disassemble(kernel.asm["cubin"])))
     for module in dense(4096, 4096, 4096), dense(128, 28672, 4096), dense(16, 14336, 4096):
         (sass,) = machine_code(ls.apply_default_schedule(module, "b200")).values()
-        print(theirs, len(loop_around("UTCHMMA", sass)))
         assert len(loop_around("UTCHMMA", sass)) <= theirs
 
 

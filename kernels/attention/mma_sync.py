@@ -10,6 +10,8 @@ from lightsched.kernels.attention.hooks import SUBTILE_BYTES, AttentionForm, Spl
 from lightsched.kernels.gemm.loaders import Loader, add_loader
 from lightsched.plan import Launch
 
+LONGEST_NARROW_HEAD = 256  # beyond it one warp's registers cannot hold a row's results
+
 
 @attrs.frozen
 class Head:
@@ -17,6 +19,17 @@ class Head:
 
     head_dim: int
     columns: int
+    values_are_keys: bool = False  # each value is the start of its key, so one tile serves both
+
+    @staticmethod
+    def rounded(head_dim: int, columns: int) -> Head:
+        """A wide head must divide into slices."""
+        steps = (64, 128) if Head(head_dim, columns).is_wide else (16, 16)
+        return Head(-(-head_dim // steps[0]) * steps[0], -(-columns // steps[1]) * steps[1])
+
+    @property
+    def is_wide(self) -> bool:
+        return max(self.head_dim, self.columns) > LONGEST_NARROW_HEAD
 
     @property
     def head_dim_pitch(self) -> int:
@@ -24,30 +37,37 @@ class Head:
 
     @property
     def column_pitch(self) -> int:
-        return pitch_of(self.columns)
+        return pitch_of(self.head_dim if self.values_are_keys else self.columns)
 
 
 def pitch_of(length: int) -> int:
     """The elements in a line of a tile."""
-    return max(1 << (length - 1).bit_length(), 32)
+    return -(-length // 64) * 64 if length > LONGEST_NARROW_HEAD else max(1 << (length - 1).bit_length(), 32)
 
 
 @attrs.frozen
 class AttentionTile:
-    """A block's rows, the keys of one KV tile, and a warp's rows."""
+    """A block's rows, the keys of one KV tile, a warp's rows, and how many warps share those."""
 
     block_m: int
     block_n: int
     warp_m: int
+    head_slices: int = 1
+
+    @property
+    def warps(self) -> int:
+        """That multiply."""
+        return self.block_m // self.warp_m * self.head_slices
 
     @property
     def threads(self) -> int:
-        return 32 * max(self.block_m // self.warp_m, 4)
+        return 32 * max(self.warps, 4)
 
     def shared_bytes(self, head: Head, element_bytes: int) -> int:
-        """The three operands, or the result subtiles that reuse their memory if those are larger."""
+        """The three operands and the slices' scores, or the subtiles that reuse their memory if those are larger."""
         elements = (self.block_m + self.block_n) * head.head_dim_pitch + self.block_n * head.column_pitch
-        return max(elements * element_bytes, self.block_m // self.warp_m * SUBTILE_BYTES)
+        scores = self.head_slices * self.block_m * self.block_n if self.head_slices > 1 else 0
+        return max(elements * element_bytes + 4 * scores, self.warps * SUBTILE_BYTES)
 
 
 @attrs.frozen
@@ -80,6 +100,8 @@ def emit_mma_sync_attention(plan: MmaSyncAttention) -> Launch:
         COLUMN_PITCH=head.column_pitch,
         K_STRIDE=plan.strides[0],
         V_STRIDE=plan.strides[1],
+        HEAD_SLICES=tile.head_slices,
+        VALUES_ARE_KEYS=head.values_are_keys,
         HOLDS_QUERIES=plan.holds_queries,
         HAS_WIDE_WEIGHTS=plan.has_wide_weights,
     )

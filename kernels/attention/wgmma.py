@@ -17,21 +17,29 @@ from lightsched.kernels.gemm.warp_specialised import CONSUMER_WARPS, SHARED_OVER
 from lightsched.plan import Launch, SymbolicTensorMap
 
 BLOCK_M = 128
+_HAND_OVER_BYTES = 128 * 72  # in which a wide head's weights pass from one consumer to the other
 BOX = 64  # keys, and elements of the head, that one TMA load brings
 
 
 @attrs.frozen
 class WgmmaAttentionTile:
-    """The keys of one KV tile, and how many KV tiles of K and of V shared memory holds."""
+    """The keys of one KV tile, and how many KV tiles of K and of V shared memory holds.
+
+    With two `head_slices`, the consumers divide the columns of a wide head and not the rows.
+    """
 
     block_n: int
     stages: int
-    block_m = BLOCK_M
+    head_slices: int = 1
+
+    @property
+    def block_m(self) -> int:
+        return BLOCK_M // self.head_slices
 
     def shared_bytes(self, head: Head) -> int:
-        stage = self.block_n * (_in_boxes(head.head_dim) + _in_boxes(head.columns))
-        operands = 2 * (BLOCK_M * query_pitch(head) + self.stages * stage)
-        return SHARED_OVERHEAD + operands + CONSUMER_WARPS * SUBTILE_BYTES
+        stage = self.block_n * (_in_boxes(head.head_dim) + (not head.values_are_keys) * _in_boxes(head.columns))
+        operands = 2 * (self.block_m * query_pitch(head) + self.stages * stage)
+        return SHARED_OVERHEAD + operands + (_HAND_OVER_BYTES if head.is_wide else CONSUMER_WARPS * SUBTILE_BYTES)
 
 
 def query_pitch(head: Head) -> int:
@@ -58,13 +66,16 @@ class WgmmaAttention:
 
 def emit_wgmma_attention(plan: WgmmaAttention) -> Launch:
     form, tile, head = plan.form, plan.tile, plan.head
-    problem, work_tiles = start_attention(form, plan.split, BLOCK_M, tile.block_n, [plan.q.matrix.value, *plan.reads])
+    operands = [plan.q.matrix.value, *plan.reads]
+    problem, work_tiles = start_attention(form, plan.split, tile.block_m, tile.block_n, operands)
     pitch = query_pitch(head)
     problem.constants(HEAD_DIM=head.head_dim, HEAD_DIM_PITCH=pitch, COLUMNS=_in_boxes(head.columns), STAGES=tile.stages)
     problem.constants(IS_PERSISTENT=plan.most_blocks is not None, IS_CRAMPED=plan.is_cramped)
-    add_loader(problem, "Q", plan.q, pitch, is_ragged=linear(volume(form.rows)).alignment % BLOCK_M != 0)
+    problem.constants(HEAD_SLICES=tile.head_slices, VALUES_ARE_KEYS=head.values_are_keys)
+    add_loader(problem, "Q", plan.q, pitch, is_ragged=linear(volume(form.rows)).alignment % tile.block_m != 0)
     keys = _add_boxes(problem, "key_coordinates", plan.k, form, tile.block_n, head.head_dim)
-    values = _add_boxes(problem, "value_coordinates", plan.v, form, tile.block_n, head.columns)
+    loaded = head.head_dim if head.values_are_keys else head.columns
+    values = _add_boxes(problem, "value_coordinates", plan.v, form, tile.block_n, loaded)
     add_roles(problem, [keys, values], "" if form.key.extent.op == "const" else "keys() == 0")
     blocks = work_tiles
     if plan.most_blocks is not None:  # too many work tiles are still too many, and refused
@@ -72,12 +83,12 @@ def emit_wgmma_attention(plan: WgmmaAttention) -> Launch:
             if_then_else(at_most(work_tiles, MAX_DIM), binary("min", work_tiles, plan.most_blocks), work_tiles)
         )
     return problem.launch(
-        ["warp_specialised<WgmmaAttention>(problem);"],
+        [f"warp_specialised<{'Wide' * head.is_wide}WgmmaAttention>(problem);"],
         threads=THREADS,
         resident=1,
         blocks=blocks,
         shared_bytes=tile.shared_bytes(head),
-        headers=("attention/wgmma.cuh",),
+        headers=("attention/wgmma_wide.cuh" if head.is_wide else "attention/wgmma.cuh",),
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from lightsched.kernels.attention.hooks import AttentionForm, Split
-from lightsched.kernels.attention.mma_sync import AttentionTile, MmaSyncAttention, emit_mma_sync_attention
+from lightsched.kernels.attention.mma_sync import AttentionTile, Head, MmaSyncAttention, emit_mma_sync_attention
 from lightsched.plan import Launch
 from lightsched.rules.attention.choices import transfer_by
 from lightsched.rules.attention.main_loop import AttentionConfig, AttentionLoop
@@ -28,6 +28,19 @@ TILES = tuple(
     )
     for block_n in block_ns
 )
+WIDE_TILES = tuple(
+    AttentionTile(*sizes)
+    for sizes in (
+        (64, 32, 32, 4),
+        (64, 32, 16, 2),
+        (32, 32, 16, 4),
+        (32, 32, 16, 2),
+        (32, 16, 16, 2),
+        (16, 32, 16, 4),
+        (16, 16, 16, 4),
+        (16, 16, 16, 2),
+    )
+)
 
 _SPARE_REGISTERS = 24  # beyond the estimate, before ptxas is held to an occupancy
 
@@ -44,14 +57,17 @@ class MmaSync(AttentionLoop):
     def candidates(self, problem: AttentionProblem, tiles: Sequence[AttentionTile]) -> Iterator[Candidate]:
         """The tiles within the target's limits. If all would spill registers, the smallest is taken."""
         target, shape, size = problem.target, problem.shape(problem.layout), problem.qk_atom.element_bytes
+        own = [tile for tile in (WIDE_TILES if problem.head.is_wide else TILES) if tile.block_m < 2 * max(shape.m, 16)]
         legal = {
             tile: _registers(problem, tile)
-            for tile in tiles or [tile for tile in TILES if tile.block_m < 2 * max(shape.m, 16)]
+            for tile in tiles or own
             if tile.shared_bytes(problem.head, size) <= target.shared_per_block
             and tile.threads <= target.threads_per_block
+            and _slices_evenly(problem.head, tile)
         }
         for tile in [tile for tile in legal if legal[tile] <= MOST_REGISTERS] or list(legal)[-1:]:
-            queries, registers = tile.warp_m * problem.head.head_dim * size // 128, legal[tile] + _SPARE_REGISTERS
+            queries = tile.warp_m * problem.head.head_dim * size // 128 // tile.head_slices
+            registers = legal[tile] + _SPARE_REGISTERS
             holds = problem.qk_atom.uses_tensor_cores and registers + queries <= MOST_REGISTERS
             registers = min(int(registers) + holds * queries, MOST_REGISTERS)
             resident = max(target.resident_blocks(tile.threads, registers, tile.shared_bytes(problem.head, size))[0], 1)
@@ -78,24 +94,33 @@ class MmaSync(AttentionLoop):
         return emit_mma_sync_attention(plan), tuple(map(transfer_by, loaders))
 
 
+def _slices_evenly(head: Head, tile: AttentionTile) -> bool:
+    """A warp's columns must not straddle the 64 within which a line is swizzled."""
+    columns = head.columns // tile.head_slices
+    return tile.head_slices == 1 or columns % 64 == 0 or 64 % columns == 0
+
+
 def _kv_tile_cost(problem: AttentionProblem, tile: AttentionTile, holds_queries: bool) -> KTileCost:
-    """Each warp reads all of K and V. Those two wait for memory in turn, so half a KV tile is in flight."""
+    """The warps of each row read all of K and V. Those two wait for memory in turn, so half a KV tile is in flight."""
     head, target, atom, warps = problem.head, problem.target, problem.qk_atom, tile.block_m // tile.warp_m
     elements, loads = tile.block_n * (head.head_dim + head.columns), [each.load for each in problem.layout]
     multiplies = tile.block_m * (elements + problem.has_wide_weights * tile.block_n * head.columns)
     read = ((warps + 1) * elements + (not holds_queries) * tile.block_m * head.head_dim) * atom.element_bytes
-    copying = elements / 64 * sum(load.instructions / load.loader.width for load in loads)
+    read += 4 * tile.block_m * tile.block_n * {1: 0, 2: 4, 4: 20}[tile.head_slices]  # to add up the slices
+    arriving = tile.block_n * head.head_dim if head.values_are_keys else elements
+    copying = arriving / 64 * sum(load.instructions / load.loader.width for load in loads)
     cycles = 2 * multiplies * target.sms * target.clock_hz / atom.flops(target)
     issued = multiplies / (128 * atom.k if atom.uses_tensor_cores else 32) + read / 512 + copying
-    loaded = elements / 2 * sum(load.global_bytes for load in loads)
-    return KTileCost(cycles, read / target.costs.shared_bytes_per_cycle, issued, loaded, warps, in_flight=0.5)
+    loaded, in_flight = arriving / 2 * sum(load.global_bytes for load in loads), 1 if head.values_are_keys else 0.5
+    return KTileCost(cycles, read / target.costs.shared_bytes_per_cycle, issued, loaded, tile.warps, in_flight)
 
 
 def _registers(problem: AttentionProblem, tile: AttentionTile) -> float:
     head, mma_tiles = problem.head, tile.warp_m // 16
-    acc, scores = mma_tiles * head.columns // 2, mma_tiles * tile.block_n // 2
+    acc, scores = mma_tiles * head.columns // tile.head_slices // 2, mma_tiles * tile.block_n // 2
     cursors = 0.0
-    for operand, pitch in zip(problem.layout, (head.head_dim_pitch, head.column_pitch), strict=True):
+    pitches = (head.head_dim_pitch, head.column_pitch)[: 2 - head.values_are_keys]
+    for operand, pitch in zip(problem.layout, pitches, strict=False):
         load = operand.load
         copies = max(tile.block_n * pitch / (load.loader.width * tile.threads), 1)
         cursors += 6 if load.is_ideal and not load.loader.matrix.value.args[0].has_load else load.registers * copies

@@ -12,7 +12,6 @@ from lightsched.analysis.index.vectors import VECTOR_BYTES, varies
 from lightsched.analysis.match.operands import Matrix, as_copy, masked
 from lightsched.analysis.tma.boxes import stride_of
 from lightsched.ir.expr import MAX_DIM, Buffer, Expr, axis, less
-from lightsched.kernels.attention.mma_sync import pitch_of
 from lightsched.rules.attention.problem import AttentionProblem
 from lightsched.rules.common.atoms import as_element
 from lightsched.rules.common.loads import Layout, Operand, OperandLoad, choose_load
@@ -37,10 +36,11 @@ def key_stride(operand: Operand, key: Expr) -> int:
 
 def plan_operands(problem: AttentionProblem, is_reread: bool) -> Layout:
     """If many tiles of rows read the same keys, any work on those is done once, by a repack."""
-    form = problem.form
-    k = _operand(problem, "keys", _element(problem.key, problem.qk_atom), form.head_dim, problem.qk_atom, is_reread)
-    v = _operand(problem, "values", _element(problem.value, problem.pv_atom), form.columns, problem.pv_atom, is_reread)
-    return k, v
+    form, head = problem.form, problem.head
+    k = _operand(problem, "keys", problem.key, form.head_dim, head.head_dim_pitch, problem.qk_atom, is_reread)
+    if head.values_are_keys:
+        return k, attrs.evolve(k, source=in_memory(k, ())[0], repack=None)
+    return k, _operand(problem, "values", problem.value, form.columns, head.column_pitch, problem.pv_atom, is_reread)
 
 
 def load_queries(problem: AttentionProblem, pitch: int) -> OperandLoad:
@@ -66,9 +66,10 @@ def _padded(value: Expr, head: Sequence[Expr], length: int) -> tuple[Expr, Expr]
 
 
 def _operand(
-    problem: AttentionProblem, name: str, value: Expr, head: tuple[Expr, ...], atom: MmaAtom, is_reread: bool
+    problem: AttentionProblem, name: str, value: Expr, head: Sequence[Expr], pitch: int, atom: MmaAtom, is_reread: bool
 ) -> Operand:
-    direct = Operand(_load(problem, value, head, atom), value)
+    value = _element(value, atom)
+    direct = Operand(_load(problem, value, head, pitch, atom), value)
     if not is_reread or direct.load.is_ideal:
         return direct
     width = VECTOR_BYTES // atom.element_bytes
@@ -76,7 +77,7 @@ def _operand(
     axes = (*(each for each in problem.form.batch if varies(value, each)), problem.form.key, padded)
     buffer = Buffer(f"repacked {name} of {problem.name}", tuple(each.extent for each in axes), atom.b_type)
     store = Store(buffer, flatten(axes, buffer.shape), value)
-    load = _load(problem, fetch(buffer, store.offset), (padded,), atom)
+    load = _load(problem, fetch(buffer, store.offset), (padded,), pitch, atom)
     if 2 * _instructions(load) > _instructions(direct.load):
         return direct
     return Operand(load, direct.source, Region(long_axes(axes), (store,)))
@@ -86,10 +87,10 @@ def _instructions(load: OperandLoad) -> float:
     return load.instructions / load.loader.width
 
 
-def _load(problem: AttentionProblem, value: Expr, head: Sequence[Expr], atom: MmaAtom) -> OperandLoad:
+def _load(problem: AttentionProblem, value: Expr, head: Sequence[Expr], pitch: int, atom: MmaAtom) -> OperandLoad:
     """To its loader this is an operand whose sum runs over the keys, as each KV tile brings new ones."""
     form = problem.form
-    padded, value = _padded(value, head, pitch_of(volume(head).value))
+    padded, value = _padded(value, head, pitch)
     matrix = Matrix(value, form.batch, (padded,), (form.key,))
     if atom.element_bytes == 2:
         return choose_load(matrix, atom, problem.target)

@@ -27,13 +27,13 @@ from lightsched.kernels.attention.mma_sync import Head
 from lightsched.plan import Decline
 from lightsched.rules.attention.epilogue import plan_epilogue
 from lightsched.rules.attention.scores import plan_scores
-from lightsched.rules.common.atoms import narrow_atom, wide_atom
+from lightsched.rules.common.atoms import as_element, narrow_atom, wide_atom
 from lightsched.rules.common.cost import GemmShape, bytes_read, repack_seconds
 from lightsched.rules.common.loads import Layout
 from lightsched.target import Target
 from lightsched.target.atoms import MmaAtom
 
-LONGEST_HEAD = 256
+LONGEST_KEY, LONGEST_VALUE = 576, 512
 FEWEST_KEYS_TO_SPLIT = 512  # fewer take less time than the second launch would
 _MOST_FACTORS = 6
 _FEW_ROWS = 16
@@ -134,7 +134,7 @@ def prepare_problem(group: Group, found: Attended, target: Target) -> AttentionP
     is_coarse = all(dtypes.size_of(store.buffer.dtype) < 4 for store in stores) or result.outputs[0].dtype != "float32"
     qk_atom, pv_atom = _choose_atoms(q, k, v, found.weight_type != "float32" or is_coarse, target)
     has_wide_weights = pv_atom.element_bytes == 2 and found.weight_type not in (pv_atom.b_type, "bfloat16")
-    head = Head(*(-(-volume(box).value // 16) * 16 for box in (form.head_dim, form.columns)))
+    head = _head_of(form, as_element(k, qk_atom.b_type), as_element(v, pv_atom.b_type))
     name = result.outputs[0].name
     return AttentionProblem(name, form, q, k, v, head, qk_atom, pv_atom, has_wide_weights, epilogue.borders, target)
 
@@ -176,6 +176,15 @@ def _gate(kept: Sequence[Literal], factors: Sequence[Expr], score: Expr) -> Expr
     return gate
 
 
+def _head_of(form: AttentionForm, k: Expr, v: Expr) -> Head:
+    head_dim, columns = volume(form.head_dim).value, volume(form.columns).value
+    head, along = Head.rounded(head_dim, columns), axis("along the head", columns)
+    if not head.is_wide or columns > head_dim or head.columns > head.head_dim:
+        return head
+    start, value = (lower(at(x, unflatten(along, box))) for x, box in ((k, form.head_dim), (v, form.columns)))
+    return attrs.evolve(head, values_are_keys=start is value)
+
+
 def _factors_along(term: Expr, summed_axes: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
     """The factors that change along a sum, and those that can be applied after it."""
     factors = factors_of(term, _MOST_FACTORS)
@@ -214,9 +223,9 @@ def _unsuitable(
     name, keys = found.result.name, found.key.extent
     if ZERO in (keys, *map(volume, (batch, rows, columns, head_dim))):
         return f"'{name}' is empty"
-    for size in volume(head_dim), volume(columns):
-        if size.op != "const" or size.value > LONGEST_HEAD:
-            return f"the head size of '{name}' is {size}, not a constant up to {LONGEST_HEAD}"
+    for size, longest in (volume(head_dim), LONGEST_KEY), (volume(columns), LONGEST_VALUE):
+        if size.op != "const" or size.value > longest:
+            return f"the head size of '{name}' is {size}, not a constant up to {longest}"
     if estimate(keys) > MOST_KEYS:
         return f"'{name}' has more than {MOST_KEYS} keys"
     unshared = [a for a in batch if varies(k, a) != varies(v, a)]

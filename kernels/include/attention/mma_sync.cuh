@@ -1,12 +1,15 @@
 #pragma once
 // Attention without its scores in memory. Warps divide the rows, and step through the keys together: V arrives while
 // they multiply by K, and the next K while they multiply by V. `Warp` is TensorCoreAttention or FmaAttention.
+// If VALUES_ARE_KEYS, V is the start of each key. Then there is one load for each KV tile, into two stages in turn.
 //
 // Besides what attention/softmax.cuh asks for, the Problem supplies
 //   constants  THREADS, WARP_M, HEAD_DIM, HEAD_DIM_PITCH, COLUMNS, COLUMN_PITCH, HOLDS_QUERIES, HAS_WIDE_WEIGHTS
+//              HEAD_SLICES, VALUES_ARE_KEYS
 //              K_STRIDE and V_STRIDE, the elements from one key to the next if cp.async can rely on that, or else 0
 //   operands   Q, K and V, with the hooks that gemm/shared_tile.cuh states
 
+#include "attention/queries.cuh"
 #include "attention/warps.cuh"
 
 namespace ls {
@@ -37,12 +40,12 @@ template <class Operand, class Tile, int THREADS, int STRIDE>
 struct KeyLoad : OperandLoad<Operand, Tile, THREADS> {
   template <class Problem>
   LS_DEVICE void request(const Problem& problem, u8* tile, int kv_tile, bool live) {
-    if constexpr (STRIDE == 0 || THREADS % KeyLoad::PER_LINE != 0) {
+    if constexpr (STRIDE == 0) {
       this->template begin<1>(problem, 0, tile, kv_tile, live);
     } else if (this->has_work) {
-      const auto* const first = problem.source(this->cursors[0], kv_tile).pointer;
 #pragma unroll
       for (int i = 0; i < KeyLoad::COPIES; ++i) {
+        const auto* const first = problem.source(this->cursors[i % KeyLoad::PASSES], kv_tile).pointer;
         copy_async<Operand::WIDTH * sizeof(*first)>(shared_address(tile) + this->offset(i),
                                                     first + u64(this->line_step(i)) * STRIDE,
                                                     live && problem.source(this->cursors[i], kv_tile).valid);
@@ -55,21 +58,20 @@ template <template <class> class Warp, class Problem>
 LS_DEVICE void attention(const Problem& problem) {
   using Tiles = AttentionTiles<Problem>;
   using Softmax = OnlineSoftmax<Problem>;
-  using Index = typename Problem::Index;
-  constexpr int THREADS = Problem::THREADS, MMA_TILES = Tiles::MMA_TILES;
-  static_assert(Tiles::Q::BYTES + Tiles::K::BYTES + Tiles::V::BYTES <= Problem::SHARED_BYTES &&
-                Problem::BLOCK_M / Problem::WARP_M * Softmax::Subtile::BYTES <= Problem::SHARED_BYTES);
+  using Sliced = SlicedScores<Problem>;
+  constexpr int THREADS = Problem::THREADS, MMA_TILES = Tiles::MMA_TILES, SLICES = Tiles::SLICES;
+  constexpr int WARPS = Problem::BLOCK_M / Problem::WARP_M * SLICES;  // that multiply
+  static_assert(Tiles::Q::BYTES + Tiles::K::BYTES + Tiles::V::BYTES + Sliced::BYTES <= Problem::SHARED_BYTES &&
+                WARPS * Softmax::Subtile::BYTES <= Problem::SHARED_BYTES);
   u8* const q_tile = shared_memory;
-  u8* const k_tile = q_tile + Tiles::Q::BYTES;
-  u8* const v_tile = k_tile + Tiles::K::BYTES;
+  u8* k_tile = q_tile + Tiles::Q::BYTES;
+  u8* v_tile = k_tile + Tiles::K::BYTES;
+  const Sliced sliced{v_tile + Tiles::V::BYTES};
 
   AttentionWorkTile<Problem> work(problem, blockIdx.x);
-  OperandLoad<typename Problem::Q, typename Tiles::Q, THREADS> q;
   KeyLoad<typename Problem::K, typename Tiles::K, THREADS, Problem::K_STRIDE> k;
   KeyLoad<typename Problem::V, typename Tiles::V, THREADS, Problem::V_STRIDE> v;
-  q.start(problem, threadIdx.x, work.batch, work.first_row, Index(problem.rows()));
-  q.template begin<1>(problem, 0, q_tile, 0, true);
-  q.end(problem, q_tile, 0, true);
+  load_queries<typename Tiles::Q, THREADS>(problem, threadIdx.x, work.batch, work.first_row, q_tile);
   k.start(problem, threadIdx.x, work.batch, 0, Problem::HEAD_DIM_PITCH);
   k.request(problem, k_tile, work.first_kv_tile, work.first_kv_tile < work.end_kv_tile);
   k.end(problem, k_tile, work.first_kv_tile, work.first_kv_tile < work.end_kv_tile);
@@ -79,28 +81,36 @@ LS_DEVICE void attention(const Problem& problem) {
   __syncthreads();
 
   // With few rows, as in decoding, the warps that have none only help to load.
-  const int warp = threadIdx.x / 32, first_row = warp * Problem::WARP_M % Problem::BLOCK_M;
-  const bool has_rows = THREADS / 32 * Problem::WARP_M == Problem::BLOCK_M || warp < Problem::BLOCK_M / Problem::WARP_M;
-  Warp<Problem> mma(q_tile, first_row);
+  const int warp = threadIdx.x / 32, first_row = warp / SLICES * Problem::WARP_M % Problem::BLOCK_M;
+  const bool has_rows = THREADS / 32 == WARPS || warp < WARPS;
+  Warp<Problem> mma(q_tile, first_row, warp % SLICES);
   Softmax softmax[MMA_TILES];
   typename Tiles::Acc acc = {};
 
 #pragma unroll 1
   for (int kv_tile = work.first_kv_tile; kv_tile < work.end_kv_tile; ++kv_tile) {
     typename Tiles::Scores weights = {};
-    v.request(problem, v_tile, kv_tile, true);
+    if constexpr (Problem::VALUES_ARE_KEYS) {
+      u8* const landed = k_tile;
+      k_tile = v_tile, v_tile = landed;
+      k.request(problem, k_tile, kv_tile + 1, kv_tile + 1 < work.end_kv_tile);
+    } else {
+      v.request(problem, v_tile, kv_tile, true);
+    }
     commit_copies();
-    if (has_rows) mma.multiply_keys(weights, k_tile);
-    v.end(problem, v_tile, kv_tile, true);
-    wait_copies<0>();
+    if (has_rows) mma.multiply_keys(weights, Problem::VALUES_ARE_KEYS ? v_tile : k_tile), sliced.store(weights, warp);
+    if constexpr (!Problem::VALUES_ARE_KEYS) v.end(problem, v_tile, kv_tile, true), wait_copies<0>();
     __syncthreads();
 
-    k.request(problem, k_tile, kv_tile + 1, kv_tile + 1 < work.end_kv_tile);
-    commit_copies();
+    if constexpr (!Problem::VALUES_ARE_KEYS) {
+      k.request(problem, k_tile, kv_tile + 1, kv_tile + 1 < work.end_kv_tile);
+      commit_copies();
+    }
     if (work.keys_in_use(kv_tile) < Problem::BLOCK_N) {
       clear_keys_from<typename Tiles::V, THREADS>(work.keys_in_use(kv_tile), v_tile);
     }
     if (has_rows) {
+      sliced.add_up(weights, warp);
 #pragma unroll
       for (int i = 0; i < MMA_TILES; ++i) {
         softmax[i].weigh(problem, work, first_row + 16 * i, kv_tile, weights[i]);
@@ -119,7 +129,8 @@ LS_DEVICE void attention(const Problem& problem) {
   if constexpr (Problem::STORES_PARTIALS && Problem::STORES_RESULTS) work.place(problem, block_afresh());
 #pragma unroll
   for (int i = 0; has_rows && i < MMA_TILES; ++i) {
-    softmax[i].finish(problem, work, first_row + 16 * i, acc[i], shared_memory + warp * Softmax::Subtile::BYTES);
+    softmax[i].finish(problem, work, first_row + 16 * i, acc[i], shared_memory + warp * Softmax::Subtile::BYTES,
+                      warp % SLICES * Tiles::COLUMNS);
   }
 }
 

@@ -243,10 +243,10 @@ struct OnlineSoftmax {
     for (int i = 0; i < COUNT; ++i) acc[i] *= decay[i / 2 % 2];
   }
 
-  // Normalises the rows and stores them, by way of the warp's own `memory`.
+  // Normalises the rows and stores them, by way of the warp's own `memory`. Other warps may have other columns.
   template <int COUNT>
   LS_DEVICE void finish(const Problem& problem, const AttentionWorkTile<Problem>& work, int first_row,
-                        const float (&acc)[COUNT], u8* memory) {
+                        const float (&acc)[COUNT], u8* memory, int first_column = 0) {
     const u32 lane = thread_afresh() % 32;
     float inverse[2] = {1, 1};
 #pragma unroll
@@ -256,7 +256,7 @@ struct OnlineSoftmax {
       if (!work.is_split(problem)) inverse[half] = inverse_of(problem, total[half]);
       if constexpr (Problem::STORES_PARTIALS) {
         const auto row = work.first_row + int(first_row + half * 8 + lane / 4);
-        if (work.is_split(problem) && lane % 4 == 0 && row < problem.rows()) {
+        if (work.is_split(problem) && lane % 4 == 0 && first_column == 0 && row < problem.rows()) {
           problem.store_statistics(work.batch, work.split, row, {row_max[half], total[half]});
         }
       }
@@ -271,7 +271,7 @@ struct OnlineSoftmax {
                      Vec<float, 2>{acc[i] * inverse[half], acc[i + 1] * inverse[half]});
       }
       __syncwarp();
-      drain(problem, work, first_row, first, subtile);
+      drain(problem, work, first_row, first_column + first, min_of(2 * COUNT - first, SUBTILE_COLUMNS), subtile);
       __syncwarp();
     }
   }
@@ -324,7 +324,7 @@ struct OnlineSoftmax {
 
   // Each thread takes consecutive columns, so that the epilogue loads and stores whole vectors.
   LS_DEVICE void drain(const Problem& problem, const AttentionWorkTile<Problem>& work, int first_row, int first_column,
-                       const Subtile& subtile) const {
+                       int columns, const Subtile& subtile) const {
     constexpr int WIDTH = Problem::STORE_WIDTH, PER_ROW = SUBTILE_COLUMNS / WIDTH, PART = WIDTH < 4 ? WIDTH : 4;
 #pragma unroll 1
     for (int piece = thread_afresh() % 32; piece < Subtile::ROWS * PER_ROW; piece += 32) {
@@ -332,6 +332,7 @@ struct OnlineSoftmax {
       const auto row = work.first_row + (first_row + piece / PER_ROW);
       const float most = of_row(row_max, piece / PER_ROW), sum = of_row(total, piece / PER_ROW);
       if (row >= problem.rows() || column >= problem.columns()) continue;
+      if (Problem::HEAD_SLICES > 1 && within >= columns) continue;
       Vec<Vec<float, PART>, WIDTH / PART> parts;
 #pragma unroll
       for (int i = 0; i < WIDTH / PART; ++i) parts[i] = load_vec<PART>(subtile.at(piece / PER_ROW, within + i * PART));

@@ -1,5 +1,6 @@
 #pragma once
 // A warp's two products in attention/mma_sync.cuh: scores = Q K^T, and acc += weights V. It has MMA_TILES of 16 rows.
+// With a wide head, HEAD_SLICES warps share those. Each sums over a slice of the head, and has a slice of the columns.
 
 #include "attention/softmax.cuh"
 #include "gemm/shared_tile.cuh"
@@ -7,7 +8,8 @@
 
 namespace ls {
 
-// The head sizes are HEAD_DIM and COLUMNS, rounded up to whole instructions. Lines are longer still: a power of two.
+// The head sizes are HEAD_DIM and COLUMNS, rounded up to whole instructions. Lines are longer still: a power of two,
+// or with a wide head a multiple of 64.
 // To their loaders, K and V are both operands whose sum runs over the keys.
 template <class Problem>
 struct AttentionTiles {
@@ -15,9 +17,45 @@ struct AttentionTiles {
   using K = SharedTile<typename Problem::K::Element, Problem::HEAD_DIM_PITCH, Problem::BLOCK_N, Problem::K::K_MAJOR>;
   using V = SharedTile<typename Problem::V::Element, Problem::COLUMN_PITCH, Problem::BLOCK_N, Problem::V::K_MAJOR>;
   using KOverHeadDim = SharedTile<typename K::Element, Problem::BLOCK_N, Problem::HEAD_DIM_PITCH, !K::K_MAJOR>;
-  static constexpr int MMA_TILES = Problem::WARP_M / 16;
+  static constexpr int MMA_TILES = Problem::WARP_M / 16, SLICES = Problem::HEAD_SLICES;
+  static constexpr int COLUMNS = Problem::COLUMNS / SLICES;  // of one warp
   using Scores = float[MMA_TILES][Problem::BLOCK_N / 2];
-  using Acc = float[MMA_TILES][Problem::COLUMNS / 2];
+  using Acc = float[MMA_TILES][COLUMNS / 2];
+};
+
+// Where the warps that share rows add up their slices of the dot products. All add in one order, so all agree.
+template <class Problem>
+struct SlicedScores {
+  using Tiles = AttentionTiles<Problem>;
+  static constexpr int SLICES = Tiles::SLICES, PER_TILE = Problem::BLOCK_N / 8, VECTORS = Tiles::MMA_TILES * PER_TILE;
+  static constexpr int BYTES = SLICES > 1 ? SLICES * Problem::BLOCK_M * Problem::BLOCK_N * 4 : 0;
+  u8* memory;
+
+  LS_DEVICE float* at(u32 warp, int vector) const {
+    return reinterpret_cast<float*>(memory) + ((warp * VECTORS + vector) * 32 + threadIdx.x % 32) * 4;
+  }
+
+  LS_DEVICE void store(const typename Tiles::Scores& scores, u32 warp) const {
+#pragma unroll
+    for (int i = 0; SLICES > 1 && i < VECTORS; ++i) {
+      const float* const four = scores[i / PER_TILE] + i % PER_TILE * 4;
+      store_shared(at(warp, i), Vec<float, 4>{four[0], four[1], four[2], four[3]});
+    }
+  }
+
+  // After a barrier.
+  LS_DEVICE void add_up(typename Tiles::Scores& scores, u32 warp) const {
+#pragma unroll
+    for (int i = 0; SLICES > 1 && i < VECTORS; ++i) {
+      float* const four = scores[i / PER_TILE] + i % PER_TILE * 4;
+#pragma unroll
+      for (int slice = SLICES == 2; slice < SLICES; ++slice) {  // of two, either may come first
+        const auto part = load_vec<4>(at(SLICES == 2 ? warp ^ 1 : warp / SLICES * SLICES + slice, i));
+#pragma unroll
+        for (int j = 0; j < 4; ++j) four[j] = slice == 0 ? part[j] : four[j] + part[j];
+      }
+    }
+  }
 };
 
 // 16-bit operands, or float32 ones as tf32. With HOLDS_QUERIES, those stay in registers.
@@ -26,15 +64,19 @@ struct TensorCoreAttention {
   using Tiles = AttentionTiles<Problem>;
   using Element = typename Tiles::Q::Element;
   using Weight = typename Tiles::V::Element;
-  static constexpr int MMA_TILES = Tiles::MMA_TILES, K_BLOCKS = Problem::HEAD_DIM * sizeof(Element) / 32;
+  static constexpr int MMA_TILES = Tiles::MMA_TILES, SLICES = Tiles::SLICES;
+  static constexpr int K_BLOCKS = Problem::HEAD_DIM * sizeof(Element) / 32 / SLICES;  // the slices take them in turn
   static constexpr bool IS_TF32 = sizeof(Element) == 4;
 
   FragmentReader<typename Tiles::Q, true> q_reader;
   FragmentReader<typename Tiles::KOverHeadDim, false> k_reader{0};
   const u8* q_tile;
+  int first_column;
   u32 queries[K_BLOCKS][MMA_TILES][4];
 
-  LS_DEVICE TensorCoreAttention(const u8* q_tile, int first_row) : q_reader(first_row), q_tile(q_tile) {
+  LS_DEVICE TensorCoreAttention(const u8* q_tile, int first_row, int slice)
+      : q_reader(first_row), q_tile(q_tile), first_column(slice * Tiles::COLUMNS) {
+    if constexpr (SLICES > 1) skip<typename Tiles::Q>(q_reader, slice), skip<typename Tiles::KOverHeadDim>(k_reader, slice);
 #pragma unroll
     for (int k_block = 0; Problem::HOLDS_QUERIES && k_block < K_BLOCKS; ++k_block) read_queries(k_block);
   }
@@ -46,7 +88,7 @@ struct TensorCoreAttention {
 #pragma unroll
       for (int key = 0; key < Problem::BLOCK_N; key += 16) {
         u32 keys[1][4];
-        k_reader.read(keys[0], k_tile, key, k_block);
+        k_reader.read(keys[0], k_tile, key, k_block * SLICES);
         if constexpr (IS_TF32) round_to_tf32(keys);
         multiply<Element>(scores, key, queries[k_block], keys[0]);
       }
@@ -59,9 +101,15 @@ struct TensorCoreAttention {
   }
 
  private:
+  template <class Tile, class Reader>
+  LS_DEVICE static void skip(Reader& reader, int k_blocks) {
+    const u32 k = k_blocks * Reader::K_BLOCK;
+    reader.base = Tile::K_MAJOR ? Tile::moved(reader.base, 0, k) : Tile::moved(reader.base, k, 0);
+  }
+
   LS_DEVICE void read_queries(int k_block) {
 #pragma unroll
-    for (int i = 0; i < MMA_TILES; ++i) q_reader.read(queries[k_block][i], q_tile, i * 16, k_block);
+    for (int i = 0; i < MMA_TILES; ++i) q_reader.read(queries[k_block][i], q_tile, i * 16, k_block * SLICES);
     if constexpr (IS_TF32) round_to_tf32(queries[k_block]);
   }
 
@@ -77,9 +125,9 @@ struct TensorCoreAttention {
 
   // Two neighbouring 16 x 8 results are, as they lie, one A operand. Weights that the function does not round to
   // 16 bits go in twice: rounded, and then what that lost.
-  LS_DEVICE static void multiply_16_bit_values(typename Tiles::Acc& acc, const typename Tiles::Scores& weights,
-                                               const u8* v_tile) {
-    const FragmentReader<typename Tiles::V, false> v_reader(0);
+  LS_DEVICE void multiply_16_bit_values(typename Tiles::Acc& acc, const typename Tiles::Scores& weights,
+                                        const u8* v_tile) const {
+    const FragmentReader<typename Tiles::V, false> v_reader(first_column);
 #pragma unroll
     for (int k_block = 0; k_block < Problem::BLOCK_N / 16; ++k_block) {
       u32 rounded[MMA_TILES][4], lost[MMA_TILES][4];
@@ -93,7 +141,7 @@ struct TensorCoreAttention {
         }
       }
 #pragma unroll
-      for (int column = 0; column < Problem::COLUMNS; column += 16) {
+      for (int column = 0; column < Tiles::COLUMNS; column += 16) {
         u32 values[4];
         v_reader.read(values, v_tile, column, k_block);
         multiply<Weight>(acc, column, rounded, values);
@@ -103,8 +151,8 @@ struct TensorCoreAttention {
   }
 
   // The instruction wants keys t and t + 4 where a lane has 2t and 2t + 1. A sum does not mind, if V is read alike.
-  LS_DEVICE static void multiply_tf32_values(typename Tiles::Acc& acc, const typename Tiles::Scores& weights,
-                                             const u8* v_tile) {
+  LS_DEVICE void multiply_tf32_values(typename Tiles::Acc& acc, const typename Tiles::Scores& weights,
+                                      const u8* v_tile) const {
     const u32 lane = threadIdx.x % 32;
 #pragma unroll
     for (int key = 0; key < Problem::BLOCK_N; key += 8) {
@@ -115,11 +163,11 @@ struct TensorCoreAttention {
       }
       round_to_tf32(a);
 #pragma unroll
-      for (int column = 0; column < Problem::COLUMNS; column += 16) {
+      for (int column = 0; column < Tiles::COLUMNS; column += 16) {
         u32 values[1][4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const u32 base = Tiles::V::offset(lane % 4 * 2 + i % 2, lane / 4);
+          const u32 base = Tiles::V::offset(lane % 4 * 2 + i % 2, first_column + lane / 4);
           values[0][i] = *reinterpret_cast<const u32*>(v_tile + Tiles::V::moved(base, key, column + i / 2 * 8));
         }
         round_to_tf32(values);
@@ -135,14 +183,14 @@ struct FmaAttention {
   using Tiles = AttentionTiles<Problem>;
   static constexpr int ROWS = 2 * Tiles::MMA_TILES;  // of one thread, 8 apart
   const u8* q_tile;
-  int first_row;
+  int first_row, slice;
 
-  LS_DEVICE FmaAttention(const u8* q_tile, int first_row) : q_tile(q_tile), first_row(first_row) {}
+  LS_DEVICE FmaAttention(const u8* q_tile, int first_row, int slice) : q_tile(q_tile), first_row(first_row), slice(slice) {}
 
   LS_DEVICE void multiply_keys(typename Tiles::Scores& scores, const u8* k_tile) const {
     const u32 lane = threadIdx.x % 32;
 #pragma unroll 2
-    for (int d = 0; d < Problem::HEAD_DIM; d += 4) {
+    for (int d = 4 * slice; d < Problem::HEAD_DIM; d += 4 * Tiles::SLICES) {
       Vec<float, 4> queries[ROWS];
 #pragma unroll
       for (int i = 0; i < ROWS; ++i) queries[i] = read<4>(q_tile + Tiles::Q::offset(first_row + 8 * i + lane / 4, d));
@@ -164,9 +212,9 @@ struct FmaAttention {
         float weight[ROWS];
 #pragma unroll
         for (int i = 0; i < ROWS; ++i) weight[i] = __shfl_sync(~0u, element(weights, i, j), lender, 4);
-        const u32 base = Tiles::V::offset(lender * 2 + j % 2, threadIdx.x % 4 * 2);
+        const u32 base = Tiles::V::offset(lender * 2 + j % 2, slice * Tiles::COLUMNS + threadIdx.x % 4 * 2);
 #pragma unroll
-        for (int column = 0; column < Problem::COLUMNS; column += 8) {
+        for (int column = 0; column < Tiles::COLUMNS; column += 8) {
           const auto values = read<2>(v_tile + Tiles::V::moved(base, j / 2 * 8, column));
 #pragma unroll
           for (int i = 0; i < ROWS * 2; ++i) element(acc, i / 2, column / 4 + i % 2) += weight[i / 2] * values[i % 2];

@@ -6,9 +6,11 @@
 // operands arrive while the results leave. If IS_CRAMPED the softmax needs the weights' registers, and waits for them.
 //
 // Besides what attention/softmax.cuh asks for, the Problem supplies
-//   constants  HEAD_DIM, HEAD_DIM_PITCH (a power of two), COLUMNS (a multiple of 64), STAGES, IS_PERSISTENT, IS_CRAMPED
+//   constants  HEAD_DIM, HEAD_DIM_PITCH, COLUMNS (a multiple of 64), STAGES, IS_PERSISTENT, IS_CRAMPED
+//              HEAD_SLICES and VALUES_ARE_KEYS, for attention/wgmma_wide.cuh
 //   operands   Q, K-major, with the hooks that gemm/shared_tile.cuh states
 
+#include "attention/queries.cuh"
 #include "attention/softmax.cuh"
 #include "arch/tma.cuh"
 #include "arch/wgmma.cuh"
@@ -31,15 +33,20 @@ struct WgmmaAttention {
     static constexpr int LINE_LENGTH = Problem::HEAD_DIM_PITCH, BYTES = 64 * LINE_LENGTH * 2;
   };
   using PanelK = SwizzledTile<Element, BLOCK_N, true>;
-  using TileV = SwizzledTile<Element, COLUMNS, false>;
-  static constexpr u32 K_BYTES = HEAD_DIM_PANELS * PanelK::BYTES, V_BYTES = BOXES * TileV::BYTES;
-  static constexpr u32 KEYS = 2 * TileQ::BYTES, VALUES = KEYS + STAGES * K_BYTES, SUBTILES = VALUES + STAGES * V_BYTES;
-  static constexpr u32 BARRIERS = SUBTILES + Problem::CONSUMER_WARPS * Softmax::Subtile::BYTES;
+  static constexpr u32 V_PANELS = Problem::VALUES_ARE_KEYS ? HEAD_DIM_PANELS : COLUMNS / 64;
+  using TileV = SwizzledTile<Element, 64 * V_PANELS, false>;
+  static constexpr u32 K_BYTES = Problem::VALUES_ARE_KEYS ? 0 : HEAD_DIM_PANELS * PanelK::BYTES;
+  static constexpr u32 V_BYTES = BOXES * TileV::BYTES, KEYS = Problem::BLOCK_M / 64 * TileQ::BYTES;
+  static constexpr u32 VALUES = KEYS + STAGES * K_BYTES, SUBTILES = VALUES + STAGES * V_BYTES;
+  static constexpr u32 HAND_OVER_BYTES = 128 * 72;  // which lie where the subtiles would
+  static constexpr u32 BARRIERS =
+      SUBTILES + (Problem::HEAD_SLICES > 1 ? HAND_OVER_BYTES : Problem::CONSUMER_WARPS * Softmax::Subtile::BYTES);
   static constexpr u32 BARRIER_COUNT = 4 * STAGES + 3;
 
   const Problem& problem;
   u8* memory;  // Q, the stages of K, those of V, each consumer warp's results, then the barriers
 
+  using Acc = float[COLUMNS / Problem::HEAD_SLICES / 2];
   using Stages = Pipeline<STAGES>;
   using Cursor = typename Stages::Cursor;
   LS_DEVICE Stages keys() const { return {shared_address(memory) + BARRIERS}; }
@@ -120,7 +127,7 @@ struct WgmmaAttention {
     }
   }
 
- private:
+ protected:
   LS_DEVICE void load_keys(Cursor& cursor, const WorkTile& work, int kv_tile) const {
     const Mbarrier full = keys().acquire(cursor);
     if (elect_one()) {
@@ -145,8 +152,7 @@ struct WgmmaAttention {
 #pragma unroll
       for (u32 i = 0; i < V_BYTES / BOX_BYTES; ++i) {
         load_box<1>(shared_address(stage) + i * BOX_BYTES,
-                    problem.value_coordinates(work.batch, kv_tile * BOXES + i / (COLUMNS / 64), i % (COLUMNS / 64)),
-                    landed);
+                    problem.value_coordinates(work.batch, kv_tile * BOXES + i / V_PANELS, i % V_PANELS), landed);
       }
     }
     __syncwarp();
@@ -156,7 +162,7 @@ struct WgmmaAttention {
 #pragma unroll 1
     for (u32 key = in_use + lane / 8; key < BLOCK_N; key += 4) {
 #pragma unroll
-      for (u32 column = 0; column < COLUMNS; column += 64) {
+      for (u32 column = 0; column < 64 * V_PANELS; column += 64) {
         u8* const chunk = stage + key / 64 * TileV::BYTES + TileV::offset(key % 64, column + lane % 8 * 8);
         store_shared(reinterpret_cast<u32*>(chunk), Vec<u32, 4>{});
       }
@@ -171,18 +177,15 @@ struct WgmmaAttention {
   }
 
   LS_DEVICE void load_queries(const WorkTile& work, u32 consumer) const {
-    using Index = typename Problem::Index;
-    u8* const tile = memory + consumer * TileQ::BYTES;
-    OperandLoad<typename Problem::Q, TileQ, 128> q;
-    q.start(problem, thread_afresh() % 128, work.batch, work.first_row + int(consumer * 64), Index(problem.rows()));
-    q.template begin<1>(problem, 0, tile, 0, true);
-    q.end(problem, tile, 0, true);
+    ls::load_queries<TileQ, 128>(problem, thread_afresh() % 128, work.batch, work.first_row + int(consumer * 64),
+                                 memory + consumer * TileQ::BYTES);
     commit_copies();
   }
 
   LS_DEVICE void start_qk(float (&scores)[BLOCK_N / 2], u32 queries, Cursor cursor) const {
-    const u32 stage = PanelK::describe(shared_address(memory) + KEYS + cursor.stage * K_BYTES);
-    keys().wait(cursor);
+    const u32 place = Problem::VALUES_ARE_KEYS ? VALUES + cursor.stage * V_BYTES : KEYS + cursor.stage * K_BYTES;
+    const u32 stage = PanelK::describe(shared_address(memory) + place);
+    (Problem::VALUES_ARE_KEYS ? values() : keys()).wait(cursor);
     begin_wgmmas();
 #pragma unroll
     for (int k_block = 0; k_block < Problem::HEAD_DIM / 16; ++k_block) {
@@ -192,8 +195,8 @@ struct WgmmaAttention {
     commit_wgmmas();
   }
 
-  LS_DEVICE void start_pv(float (&acc)[COLUMNS / 2], u32 (&weights)[BLOCK_N / 16][4], Cursor cursor) const {
-    const u32 stage = TileV::describe(shared_address(memory) + VALUES + cursor.stage * V_BYTES);
+  LS_DEVICE void start_pv(Acc& acc, u32 (&weights)[BLOCK_N / 16][4], Cursor cursor, u32 first_column = 0) const {
+    const u32 stage = TileV::describe(shared_address(memory) + VALUES + cursor.stage * V_BYTES + first_column * 128);
     values().wait(cursor);
     pin(acc), pin(weights), begin_wgmmas();
 #pragma unroll
@@ -203,7 +206,7 @@ struct WgmmaAttention {
     commit_wgmmas();
   }
 
-  LS_DEVICE void end_pv(float (&acc)[COLUMNS / 2], u32 (&weights)[BLOCK_N / 16][4], Cursor& cursor) const {
+  LS_DEVICE void end_pv(Acc& acc, u32 (&weights)[BLOCK_N / 16][4], Cursor& cursor) const {
     wait_wgmmas<0>(), pin(acc), pin(weights);
     values().release(cursor.stage), cursor.next();
   }

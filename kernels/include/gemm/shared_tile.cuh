@@ -88,22 +88,24 @@ template <class Operand, class Tile, int THREADS>
 struct Cursors {
   static constexpr u32 WIDTH = Operand::WIDTH;
   static constexpr u32 PER_LINE = Tile::LINE_LENGTH / WIDTH;
-  static constexpr u32 PIECES = Tile::LINES * PER_LINE;
-  static constexpr int COPIES = (PIECES + THREADS - 1) / THREADS;
+  // So many threads stand side by side, and each makes PASSES copies of a line.
+  static constexpr u32 ABREAST = (PER_LINE | THREADS) & (0 - (PER_LINE | THREADS)), PASSES = PER_LINE / ABREAST;
+  static constexpr u32 PIECES = Tile::LINES * ABREAST;  // of one pass
+  static constexpr int COPIES = (PIECES + THREADS - 1) / THREADS * PASSES;
 
   typename Operand::Cursor cursors[COPIES];
   u32 first_offset;
   bool has_work;
 
-  LS_DEVICE static constexpr u32 line_step(int copy) { return copy * THREADS / PER_LINE; }
-  LS_DEVICE static constexpr u32 piece_step(int copy) { return copy * THREADS % PER_LINE; }
+  LS_DEVICE static constexpr u32 line_step(int copy) { return copy / PASSES * (THREADS / ABREAST); }
+  LS_DEVICE static constexpr u32 piece_step(int copy) { return copy % PASSES * ABREAST; }
 
   // A ragged tile repeats its last row or column. Those results are never stored, and the loop needs no test.
   template <class Problem, class Index>
   LS_DEVICE void start(const Problem& problem, u32 thread, int batch, Index first, Index size) {
     static_assert(sizeof(OperandHooks<Problem, Operand>) > 0);
     has_work = PIECES >= THREADS || thread < PIECES;
-    const u32 line = thread / PER_LINE % Tile::LINES, piece = thread % PER_LINE;
+    const u32 line = thread / ABREAST % Tile::LINES, piece = thread % ABREAST;
     first_offset = Tile::offset(line, piece * WIDTH);
     constexpr int GRAIN = Tile::K_MAJOR ? 1 : WIDTH;
 #pragma unroll

@@ -39,9 +39,9 @@ def test_a_chain_without_the_rule_gives_three_launches():
 
 
 def test_a_declined_attention_gives_three_launches_that_say_why():
-    report = ls.apply_default_schedule(attention(shapes(256, 256, 264, heads=4)), "sm_80").report()
+    report = ls.apply_default_schedule(attention(shapes(256, 256, 584, heads=4)), "sm_80").report()
     assert [launch["rule"] for launch in report] == THREE_LAUNCHES
-    assert all("264, not a constant up to 256" in launch["declined"][0]["reason"] for launch in report)
+    assert all("584, not a constant up to 576" in launch["declined"][0]["reason"] for launch in report)
 
 
 def test_other_groups_never_hear_of_it():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from numbers import Real
 from typing import Any, Protocol
 
@@ -102,6 +102,7 @@ class Launch:
     math: str | None = None  # what does them: "float16", "bfloat16", "int8", "fp8", "tf32" or "fma"
     accesses: tuple[tuple[Buffer, Expr], ...] = ()  # offsets over the kernel's axes; a buffer with none is used whole
     model: TimeModel | None = attrs.field(default=None, eq=False)
+    derives: Hashable = None  # what it puts in scratch space, if a later plan may use that and not launch it again
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -11,6 +11,7 @@ from lightsched.analysis.index.addresses import Store, at, fetch, flatten, unfla
 from lightsched.analysis.index.linear import bounds
 from lightsched.analysis.index.simplify import linear, simplify
 from lightsched.analysis.index.vectors import lane_axis, varies, varies_with_any
+from lightsched.analysis.match.mask_summary import span_keys
 from lightsched.analysis.match.masks import KeyRange, Mask
 from lightsched.analysis.match.online import ROW_MAX, ROW_TOTAL
 from lightsched.ir.expr import (
@@ -87,7 +88,7 @@ class AttentionForm:
         return any(varies_with_any(store.value, _STATISTICS) for store in self.stores + self.row_stores)
 
     def has_edges(self, block_n: int) -> bool:
-        """Whether a mask of indices, or a ragged last KV tile, may hide some of a tile's keys."""
+        """Whether a mask, or a ragged last KV tile, may hide some of a tile's keys."""
         return self.scores.mask.is_bounded(self.key) or linear(self.key.extent).alignment % block_n != 0
 
 
@@ -140,6 +141,7 @@ def start_attention(
     stores = [*form.stores, *form.row_stores] if stores_results else []
     stores += [partials.acc, partials.statistics] if partials else []
     reads = [*operands, form.scores.gate, mask.edge_score, mask.visible.first, mask.visible.end]
+    reads += [] if mask.spans is None else [mask.spans, mask.is_open]
     problem = Problem(stores, reads, {_SPLITS: split.count} if split else None)
     _add_common(problem, form, place, block_m)
     is_bounded, is_ragged = mask.is_bounded(form.key), linear(keys).alignment % block_n != 0
@@ -150,6 +152,11 @@ def start_attention(
     problem.sizes(row_tiles=row_tiles, splits=splits, k_tiles=simplify(ceil_div(keys, block_n)))
     if is_bounded:
         _add_range(problem, "visible", place, mask.visible, mask.is_open)
+    if mask.spans is not None:
+        problem.constants(HAS_GAPS=True)
+        problem.sizes(span_keys=span_keys(keys))
+        with problem.method(f"u64 spans({place.of_row})", place.names) as body:
+            body.line(f"return {body.value(at(mask.spans, place.point))};")
     _add_score(problem, "score", form, place, mask.score, is_ragged=False)
     if mask.edge_score is mask.score and not (is_ragged and mask.score.has_load):
         with problem.method(f"Vec<float, 2> edge_score({place.of_row}, int pair, Vec<float, 2> scores)", {}) as body:

@@ -15,6 +15,8 @@ struct Defaults {
   static constexpr bool IS_BOUNDED = false, HAS_EDGES = false, STORES_PARTIALS = false, STORES_RESULTS = true;
   static constexpr bool ZERO_IF_EMPTY = false, MENDS = false, IS_PERSISTENT = false, IS_CRAMPED = false;
   static constexpr bool HOLDS_QUERIES = false, HAS_WIDE_WEIGHTS = false, USES_STATISTICS = false, HAS_GATE = false;
+  static constexpr bool HAS_GAPS = false, VALUES_ARE_KEYS = false;
+  static constexpr int HEAD_SLICES = 1;
   // reduce/
   static constexpr bool ACROSS = false, SPLIT = false, HAS_SPARE_ROWS = false, WHOLE_ROUNDS = false;
   static constexpr bool STORES_PARTIAL = false, STORES_ROW = false, STORES_COLUMNS = false;

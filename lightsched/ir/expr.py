@@ -122,6 +122,11 @@ class Buffer:
 
 
 @attrs.frozen(cache_hash=True)
+class Table(Buffer):
+    """Costly values that many elements share. They are always stored, never inlined. Only the scheduler makes one."""
+
+
+@attrs.frozen(cache_hash=True)
 class JoinedBuffer(Buffer):
     """Buffers of constant shapes, read where they lie as if concatenated. Only the scheduler makes one."""
 

@@ -20,7 +20,7 @@ from lightsched.schedule.explain import format_bytes
 from lightsched.schedule.naming import SHARED_KERNELS, KernelTable
 from lightsched.schedule.result import Schedule
 from lightsched.schedule.scheduled import ScheduledFunction, ScheduledLaunch
-from lightsched.schedule.storage import share_versions
+from lightsched.schedule.storage import share_versions, without_repeats
 from lightsched.target import Target
 
 
@@ -82,6 +82,7 @@ def _schedule(
         return launches
 
     planned = [each for part in (ahead, call) for each in launches_for(arranged(function, part, target), chain)]
+    planned = without_repeats(planned)
     if assertions:
         _, repeated = split_launches(planned, function.outputs, given)
         planned = carry(assertions, function, groups, planned, repeated, kernels, name_of(plain))

@@ -6,7 +6,7 @@ Elsewhere the old version is copied first, so the result never rests on how the 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import attrs
 
@@ -55,6 +55,21 @@ def share_versions(
         if each.copies and (name := skipped.get((each.copies, each.launch.writes[0]))):
             launches[position] = attrs.evolve(each, unless_in_place=name)
     return launches, tuple(parameter.name for parameter in in_place)
+
+
+def without_repeats(launches: Sequence[ScheduledLaunch]) -> list[ScheduledLaunch]:
+    """What several plans derive alike, as each layer does the summary of one mask, is derived once."""
+    first: dict[Hashable, ScheduledLaunch] = {}
+    earlier: dict[Buffer, Buffer] = {}
+    kept = []
+    for each in launches:
+        launch = each.launch
+        if launch.derives is None or first.setdefault(key := (launch.derives, launch.code, launch.when), each) is each:
+            kept.append(_in_last_version(each, earlier) if earlier else each)
+        else:
+            pairs = zip(launch.writes, first[key].launch.writes, strict=True)
+            earlier |= {own: other for own, other in pairs if own != other}
+    return kept
 
 
 def _copy(patch: Stage, source: Buffer, target: Buffer) -> Group:

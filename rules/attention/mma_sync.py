@@ -72,7 +72,9 @@ class MmaSync(AttentionLoop):
             registers = min(int(registers) + holds * queries, MOST_REGISTERS)
             resident = max(target.resident_blocks(tile.threads, registers, tile.shared_bytes(problem.head, size))[0], 1)
             cost = _kv_tile_cost(problem, tile, holds)
-            yield self.rated(problem, shape, tile, cost, stages=1, resident=resident, has_spare_registers=holds)
+            yield self.rated(
+                problem, shape, tile, cost, tile.head_slices, stages=1, resident=resident, has_spare_registers=holds
+            )
 
     def plan(self, candidate: Candidate, split: Split | None, form: AttentionForm) -> tuple[Launch, tuple[str, ...]]:
         problem, config, (k, v) = candidate.problem, candidate.config, candidate.layout

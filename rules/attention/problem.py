@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import reduce
+from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache, reduce
 from itertools import accumulate
 
 import attrs
@@ -11,16 +11,17 @@ import attrs
 from lightsched.analysis.fusion.epilogue import finish
 from lightsched.analysis.group import Group
 from lightsched.analysis.index.addresses import Region, at, long_axes, lower, unflatten, volume
-from lightsched.analysis.index.estimates import can_estimate, estimate
+from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.index.invert import split_digits
+from lightsched.analysis.index.linear import bounds
 from lightsched.analysis.index.simplify import simplify
 from lightsched.analysis.index.vectors import VECTOR_BYTES, contiguous_start, varies, varies_with_any, widths_dividing
 from lightsched.analysis.match.attention import Attended
 from lightsched.analysis.match.contraction import factors_of
-from lightsched.analysis.match.masks import Literal, key_range, literals, needed_for_weight
+from lightsched.analysis.match.masks import KeyRange, Literal, key_range, literals, needed_for_weight
 from lightsched.analysis.match.online import MEAN, unwidened
 from lightsched.ir import dtypes
-from lightsched.ir.expr import TRUE, ZERO, Expr, axis, cast, const, if_then_else, less, select, slot
+from lightsched.ir.expr import TRUE, ZERO, Buffer, Expr, axis, cast, const, if_then_else, less, select, slot
 from lightsched.ir.traverse import replace, substitute
 from lightsched.kernels.attention.hooks import MOST_KEYS, WEIGHT, AttentionForm, Place, Scores, SerialForm
 from lightsched.kernels.attention.mma_sync import Head
@@ -37,6 +38,7 @@ LONGEST_KEY, LONGEST_VALUE = 576, 512
 FEWEST_KEYS_TO_SPLIT = 512  # fewer take less time than the second launch would
 _MOST_FACTORS = 6
 _FEW_ROWS = 16
+_SAMPLED_ROWS = 8
 _LARGEST_GROUP = 64
 
 
@@ -59,11 +61,10 @@ class AttentionProblem:
     layout: Layout = ()
 
     def shape(self, layout: Layout) -> GemmShape:
-        """As a product whose K is the keys that the middle row sees, or all if data decides that."""
+        """As a product whose K is the most keys that a row sees on average, whatever the data."""
         form, sizes, mask = self.form, self.sizes, self.form.scores.mask
-        seen = at(mask.visible.end - mask.visible.first, {a: (a.extent - 1) // 2 for a in form.batch + form.rows})
-        extents = *map(volume, (form.batch, form.rows, form.columns)), seen if can_estimate(seen) else form.key.extent
-        batch, m, n, k = (max(estimate(extent, sizes), 1) for extent in extents)
+        batch, m, n = (max(estimate(volume(box), sizes), 1) for box in (form.batch, form.rows, form.columns))
+        k = _mean_keys(mask.visible, form.key.extent, tuple(sizes.items()))
         inputs = bytes_read([each.source for each in layout], sizes, batch * (k + m) * max(self.head.head_dim, n))
         inputs += bytes_read([self.query], sizes, batch * m * self.head.head_dim)
         inputs += bytes_read([mask.edge_score], sizes, batch * m * k)
@@ -73,7 +74,21 @@ class AttentionProblem:
         return GemmShape(*numbers, repack_seconds(layout, sizes, self.target), is_attention=True)
 
 
-def prepare_problem(group: Group, found: Attended, target: Target) -> AttentionProblem | Decline:
+@lru_cache(maxsize=256)
+def _mean_keys(visible: KeyRange, keys: Expr, sizes: tuple[tuple[str, int], ...]) -> int:
+    """Over rows that are evenly spaced."""
+    seen, dims, total = visible.end - visible.first, dict(sizes), 0
+    for sample in range(_SAMPLED_ROWS):
+        share = (sample + 0.5) / _SAMPLED_ROWS
+        point = {each: const(int(estimate(each.extent, dims) * share)) for each in seen.symbols if each.op == "axis"}
+        point |= {each: const(estimate(each, dims)) for each in (seen, *seen.symbols) if each.op == "dim"}
+        total += min(max(bounds(at(seen, point))[1], 0), estimate(keys, dims))
+    return max(total // _SAMPLED_ROWS, 1)
+
+
+def prepare_problem(
+    group: Group, found: Attended, shared: Collection[Buffer], target: Target
+) -> AttentionProblem | Decline:
     result, key = found.result, found.key
     assert result.reduction is not None
     around = attrs.evolve(group, stages=tuple(stage for stage in group.stages if stage not in found.inner))
@@ -106,7 +121,7 @@ def prepare_problem(group: Group, found: Attended, target: Target) -> AttentionP
         summed is not TRUE or varies_with_any(gate, [a for a in axes if a not in of_scores and varies(v, a)])
     ):
         return Decline(f"the weights of '{result.name}' are changed after a softmax in a way that no tile can follow")
-    scores = attrs.evolve(plan_scores(score, lower(summed), key, found.dot, found.is_zero_if_empty), gate=gate)
+    scores = attrs.evolve(plan_scores(score, lower(summed), found, shared), gate=gate)
 
     columns = [a for a in axes if varies(v, a) and a not in of_scores]
     rows = _ordered_rows([a for a in axes if not varies(k, a) and not varies(v, a)], scores)

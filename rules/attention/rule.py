@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import partial
 
 import attrs
 
@@ -21,6 +22,7 @@ from lightsched.rules.attention.choices import AttentionChoices
 from lightsched.rules.attention.mma_sync import MmaSync
 from lightsched.rules.attention.operands import plan_operands
 from lightsched.rules.attention.problem import FEWEST_KEYS_TO_SPLIT, prepare_problem
+from lightsched.rules.attention.summaries import plan_summary, shared_by_scores
 from lightsched.rules.attention.wgmma import Wgmma
 from lightsched.rules.common.ranking import Candidate, MainLoop, choose
 from lightsched.rules.common.splits import choose_splits
@@ -42,20 +44,22 @@ class Attention:
 
     def propose_fusions(self, graph: GroupGraph) -> Iterator[Fusion]:
         """Each attention whose scores and weights nothing else wants."""
-        for found in find_attention(graph.whole.stages, graph.whole.outputs):
-            yield Fusion(Group(found.stages, found.result.outputs), plan=self._plan_fused)
+        attentions = list(find_attention(graph.whole.stages, graph.whole.outputs))
+        plan = partial(self._plan_fused, shared_by_scores(attentions, graph.whole.stages))
+        for found in attentions:
+            yield Fusion(Group(found.stages, found.result.outputs), plan=plan)
 
     def __call__(self, group: Group, target: Target) -> Decline:
         return Decline("")  # it plans only what it proposes
 
-    def _plan_fused(self, group: Group, target: Target) -> Plan | Decline:
+    def _plan_fused(self, shared: Collection[Buffer], group: Group, target: Target) -> Plan | Decline:
         found = next(find_attention(group.stages, group.outputs), None)
         if found is None:
             return Decline("this is not a product, a softmax and a second product")
-        problem = prepare_problem(group, found, target)
+        problem = prepare_problem(group, found, shared, target)
         if isinstance(problem, Decline):
             return problem
-        launches, tiles = [], [self._tile] if self._tile else []
+        launches, tiles = plan_summary(problem.form.scores.mask, target), [self._tile] if self._tile else []
         for served in _size_ranges(problem.form):
             layout = plan_operands(problem, estimate(volume(problem.form.rows), served.typical) >= _REREADING_ROWS)
             sized = attrs.evolve(problem, sizes=served.typical, layout=layout)

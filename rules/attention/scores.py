@@ -3,21 +3,35 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 
 import attrs
 
+from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.index.vectors import varies
+from lightsched.analysis.index.work import instructions
+from lightsched.analysis.match.attention import Attended
+from lightsched.analysis.match.mask_summary import summarised
 from lightsched.analysis.match.masks import find_mask
-from lightsched.ir.expr import MATH, Expr, binary, const, symbols_of, with_args
-from lightsched.ir.traverse import postorder, rewrite
-from lightsched.kernels.attention.hooks import Scores
+from lightsched.ir.expr import MATH, Buffer, Expr, binary, const, symbols_of, with_args
+from lightsched.ir.traverse import loads_in, postorder, rewrite
+from lightsched.kernels.attention.hooks import WEIGHT, Scores
 
 _ORDINARY = (2.0**-40, 2.0**40)  # a constant so far from 1 that it might overflow is applied as written
+_FEWEST_KEYS_TO_SUMMARISE = 512  # with fewer, there is less to skip than a launch costs
 
 
-def plan_scores(score: Expr, summed: Expr, key: Expr, dot: Expr, is_zero_if_empty: bool) -> Scores:
-    """For a lowered float32 `score`, which reads the dot product through `dot`."""
+def plan_scores(score: Expr, summed: Expr, found: Attended, shared: Collection[Buffer]) -> Scores:
+    """For a lowered float32 `score`. Other attentions' scores read the `shared` buffers too."""
+    key, dot, is_zero_if_empty = found.key, found.dot, found.is_zero_if_empty
+
+    def is_mask(added: Expr) -> bool:
+        """It may as well be a bias, unless the function expects rows of -inf. Layers share the cost of finding out."""
+        return is_zero_if_empty or all(read.value in shared for read in loads_in([added]))
+
     mask = find_mask(rewrite(score, _without_division), summed, key)
+    if estimate(key.extent) >= _FEWEST_KEYS_TO_SUMMARISE:
+        mask = summarised(mask, key, found.result.outputs[0].name, is_mask)
     inside, edge = _unscaled(mask.score, dot), _unscaled(mask.edge_score, dot)
     if inside is None or edge is None or inside[1] != edge[1] or not _is_ordinary(edge[1]):
         return Scores(dot, mask, None, is_zero_if_empty)
@@ -28,6 +42,12 @@ def is_heavy(scores: Scores, key: Expr) -> bool:
     """Whether a score takes loads or a long function. The compiler starts all of a KV tile's at once, in registers."""
     parts = [part for part in postorder([scores.mask.edge_score]) if varies(part, key)]
     return any(part.op in ("fetch", "div", *MATH) for part in parts)
+
+
+def score_instructions(scores: Scores, key: Expr) -> float:
+    """What each score takes besides the softmax. A mask from data is rated as if it hid nothing and left gaps."""
+    score = scores.mask.edge_score if scores.mask.summary else scores.mask.score
+    return instructions(score, [key]) + instructions(scores.gate, [key, WEIGHT])
 
 
 def _is_ordinary(number: float) -> bool:

@@ -88,12 +88,13 @@ LS_DEVICE void attention(const Problem& problem) {
   typename Tiles::Acc acc = {};
 
 #pragma unroll 1
-  for (int kv_tile = work.first_kv_tile; kv_tile < work.end_kv_tile; ++kv_tile) {
+  for (int kv_tile = work.first_kv_tile, next; kv_tile < work.end_kv_tile; kv_tile = next) {
+    next = work.after(kv_tile);
     typename Tiles::Scores weights = {};
     if constexpr (Problem::VALUES_ARE_KEYS) {
       u8* const landed = k_tile;
       k_tile = v_tile, v_tile = landed;
-      k.request(problem, k_tile, kv_tile + 1, kv_tile + 1 < work.end_kv_tile);
+      k.request(problem, k_tile, next, next < work.end_kv_tile);
     } else {
       v.request(problem, v_tile, kv_tile, true);
     }
@@ -103,7 +104,7 @@ LS_DEVICE void attention(const Problem& problem) {
     __syncthreads();
 
     if constexpr (!Problem::VALUES_ARE_KEYS) {
-      k.request(problem, k_tile, kv_tile + 1, kv_tile + 1 < work.end_kv_tile);
+      k.request(problem, k_tile, next, next < work.end_kv_tile);
       commit_copies();
     }
     if (work.keys_in_use(kv_tile) < Problem::BLOCK_N) {
@@ -118,7 +119,7 @@ LS_DEVICE void attention(const Problem& problem) {
       }
       mma.multiply_values(acc, weights, v_tile);
     }
-    k.end(problem, k_tile, kv_tile + 1, kv_tile + 1 < work.end_kv_tile);
+    k.end(problem, k_tile, next, next < work.end_kv_tile);
     wait_copies<0>();
     __syncthreads();
   }

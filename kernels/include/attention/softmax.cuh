@@ -6,7 +6,9 @@
 //   constants  BLOCK_M rows and BLOCK_N keys in a KV tile, BATCH_GROUP, STORE_WIDTH, and
 //              SCALE       by which a score is still to be multiplied; positive
 //              ROUND_SCALE a power of two near it if the softmax applies SCALE with one FMA, and otherwise 0
-//              IS_BOUNDED  whether a mask of indices hides keys; HAS_EDGES, whether that or a ragged last KV tile can
+//              IS_BOUNDED  whether a mask hides keys; HAS_EDGES, whether that or a ragged last KV tile can
+//              HAS_GAPS    whether it may hide whole KV tiles between those that it shows; see spans()
+//              HEAD_SLICES how many warps share each row, and divide its columns
 //              STORES_PARTIALS, STORES_RESULTS  whether splits() may be more than 1, and whether it may be 1
 //              ZERO_IF_EMPTY, MENDS  see inverse_of() and store_results()
 //              USES_STATISTICS  whether the epilogue takes the row's greatest score and its total of exp(score - greatest),
@@ -56,6 +58,7 @@ struct AttentionWorkTile {
   using Pair = Vec<float, 2>;
   using Results = Vec<float, Problem::STORE_WIDTH>;  // which `column` counts
   LS_HOOK(Problem::IS_BOUNDED, visible, KeyRange(int batch, Index row));  // outside which the row's scores are -inf
+  LS_HOOK(Problem::HAS_GAPS, spans, u64(int batch, Index row));  // a bit for every span_keys(): 0 if it sees none
   LS_HOOK(true, score, Pair(int batch, Index row, int pair, Pair scores));  // modified, of two keys that are visible
   LS_HOOK(true, edge_score, Pair(int batch, Index row, int pair, Pair scores));  // of any; hidden ones are not used
   LS_HOOK(Problem::HAS_GATE, gate, Pair(int batch, Index row, int pair, Pair weights));  // of any two keys
@@ -74,6 +77,8 @@ struct AttentionWorkTile {
   int batch, split, first_kv_tile, end_kv_tile;
   Index first_row;
   KeyRange seen_by_some, seen_by_all;  // of the block's rows
+  u64 seen_spans = 0;
+  u32 kv_tiles_per_span = 1;
 
   LS_DEVICE static u32 count(const Problem& problem) {
     return u32(problem.batches()) * problem.row_tiles() * problem.splits();
@@ -88,6 +93,15 @@ struct AttentionWorkTile {
     const u32 first = seen_by_some.first / BLOCK_N;
     const u32 kv_tiles = seen_by_some.first < seen_by_some.end ? (seen_by_some.end + BLOCK_N - 1) / BLOCK_N - first : 0;
     first_kv_tile = first + u64(kv_tiles) * split / splits, end_kv_tile = first + u64(kv_tiles) * (split + 1) / splits;
+    first_kv_tile = after(first_kv_tile - 1);
+  }
+
+  // The next KV tile that some row may see. It is end_kv_tile or more if there is none.
+  LS_DEVICE int after(int kv_tile) const {
+    if constexpr (!Problem::HAS_GAPS) return kv_tile + 1;
+    const u32 span = u32(kv_tile + 1) / kv_tiles_per_span;
+    const u64 ahead = span < 64 ? seen_spans >> span : 0;
+    return ahead == 0 ? end_kv_tile : max_of<int>(kv_tile + 1, (span + __ffsll(ahead) - 1) * kv_tiles_per_span);
   }
 
   // Within each group of BATCH_GROUP matrices the last rows go first, since under a causal mask they take longest.
@@ -127,7 +141,9 @@ struct AttentionWorkTile {
     seen_by_some = {seen_by_all.end, 0};
 #pragma unroll
     for (int within = 0; within < Problem::BLOCK_M; within += 32) {
-      const KeyRange own = problem.visible(batch, row(problem, within + threadIdx.x % 32 % Problem::BLOCK_M));
+      const Index asked = row(problem, within + threadIdx.x % 32 % Problem::BLOCK_M);
+      const KeyRange own = problem.visible(batch, asked);
+      if constexpr (Problem::HAS_GAPS) seen_spans |= problem.spans(batch, asked);
       if (own.first < own.end) {
         seen_by_some = {min_of(seen_by_some.first, own.first), max_of(seen_by_some.end, own.end)};
       }
@@ -140,7 +156,9 @@ struct AttentionWorkTile {
                       max_of(seen_by_some.end, other(seen_by_some.end))};
       seen_by_all = {max_of(seen_by_all.first, other(seen_by_all.first)),
                      min_of(seen_by_all.end, other(seen_by_all.end))};
+      if constexpr (Problem::HAS_GAPS) seen_spans |= u64(u32(other(seen_spans >> 32))) << 32 | u32(other(seen_spans));
     }
+    if constexpr (Problem::HAS_GAPS) kv_tiles_per_span = problem.span_keys() / BLOCK_N;
   }
 };
 

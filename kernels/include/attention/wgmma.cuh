@@ -69,8 +69,8 @@ struct WgmmaAttention {
       const WorkTile work(problem, index);
       if (work.first_kv_tile < work.end_kv_tile) load_keys(k_cursor, work, work.first_kv_tile);
 #pragma unroll 1
-      for (int kv_tile = work.first_kv_tile; kv_tile < work.end_kv_tile; ++kv_tile) {
-        if (kv_tile + 1 < work.end_kv_tile) load_keys(k_cursor, work, kv_tile + 1);
+      for (int kv_tile = work.first_kv_tile; kv_tile < work.end_kv_tile; kv_tile = work.after(kv_tile)) {
+        if (work.after(kv_tile) < work.end_kv_tile) load_keys(k_cursor, work, work.after(kv_tile));
         load_values(v_cursor, work, kv_tile, cleared);
       }
     }
@@ -98,7 +98,8 @@ struct WgmmaAttention {
         round_weights(weights, scores);
         // With just two KV tiles the compiler would drop the loop, and then keep both tiles' scores in registers.
 #pragma unroll 1
-        for (int kv_tile = opaque(work.first_kv_tile + 1); kv_tile < work.end_kv_tile; ++kv_tile, parity ^= 1) {
+        for (int kv_tile = opaque(work.after(work.first_kv_tile)); kv_tile < work.end_kv_tile;
+             kv_tile = work.after(kv_tile), parity ^= 1) {
           turn(consumer).wait(parity);
           start_qk(scores, queries, k_cursor);
           start_pv(acc, weights, v_cursor);

@@ -35,7 +35,7 @@ struct WideWgmmaAttention : WgmmaAttention<Problem> {
     Cursor k_cursor, v_cursor;
     u32 cleared = 0;
 #pragma unroll 1
-    for (int kv_tile = work.first_kv_tile; kv_tile < work.end_kv_tile; ++kv_tile) {
+    for (int kv_tile = work.first_kv_tile; kv_tile < work.end_kv_tile; kv_tile = work.after(kv_tile)) {
       if constexpr (!Problem::VALUES_ARE_KEYS) this->load_keys(k_cursor, work, kv_tile);
       this->load_values(v_cursor, work, kv_tile, cleared);
     }
@@ -50,7 +50,8 @@ struct WideWgmmaAttention : WgmmaAttention<Problem> {
 
     sync_consumers();  // now no product reads a tile, and the last weights are taken
     if (warp < 4) {
-      store_shared(handed<float>(0), Vec<float, 4>{softmax.row_max[0], softmax.row_max[1], softmax.total[0], softmax.total[1]});
+      store_shared(handed<float>(0),
+                   Vec<float, 4>{softmax.row_max[0], softmax.row_max[1], softmax.total[0], softmax.total[1]});
     }
     sync_consumers();
     const auto last = load_vec<4>(handed<float>(0));
@@ -68,7 +69,7 @@ struct WideWgmmaAttention : WgmmaAttention<Problem> {
     Cursor cursor;
     Turn turn;
 #pragma unroll 1
-    for (int kv_tile = work.first_kv_tile; kv_tile < work.end_kv_tile; ++kv_tile, turn.next()) {
+    for (int kv_tile = work.first_kv_tile; kv_tile < work.end_kv_tile; kv_tile = work.after(kv_tile), turn.next()) {
       float scores[32];
       u32 weights[4][4];
       this->start_qk(scores, queries, cursor);
@@ -96,7 +97,7 @@ struct WideWgmmaAttention : WgmmaAttention<Problem> {
     Cursor cursor;
     Turn turn;
 #pragma unroll 1
-    for (int kv_tile = work.first_kv_tile; kv_tile < work.end_kv_tile; ++kv_tile, turn.next()) {
+    for (int kv_tile = work.first_kv_tile; kv_tile < work.end_kv_tile; kv_tile = work.after(kv_tile), turn.next()) {
       u32 weights[4][4];
       hand_over().wait(turn);
 #pragma unroll

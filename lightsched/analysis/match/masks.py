@@ -10,19 +10,20 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
+from lightsched.analysis.group import Group
 from lightsched.analysis.index.linear import Linear, bounds, may_wrap
 from lightsched.analysis.index.simplify import linear, simplify
-from lightsched.analysis.index.vectors import varies
+from lightsched.analysis.index.vectors import varies, varies_with_any
 from lightsched.ir.dtypes import BOOL, FLOATS, INDEX, INTEGERS, integer_range, represent
 from lightsched.ir.expr import FALSE, ZERO, Expr, all_of, binary, cast, const, less, select, unary
 from lightsched.ir.traverse import loads_in, postorder, replace, rewrite
 
 LARGEST_DOT = 2.0**14
-_VERY_LOW = -65504.0  # float16's lowest number, which models add to a score in place of -inf
+VERY_LOW = -65504.0  # float16's lowest number, which models add to a score in place of -inf
 _WEIGHTLESS = 128.0  # a score so far below another has a weight of 0 in float32
 _FAR = 2**52  # beyond times in microseconds, and far from overflowing a sum of such
 _ANY_FLOAT = (-math.inf, math.inf)
@@ -45,9 +46,10 @@ class Mask:
     visible: KeyRange
     score: Expr
     edge_score: Expr
-    is_open: (
-        Expr  # for a row that a finite mask hides every key from, or whose positions are so large that they may wrap
-    )
+    # For a row that a finite mask hides every key from, whose positions may wrap, or whose summary found a gap.
+    is_open: Expr
+    spans: Expr | None = None  # with a summary, a bit for each span of keys: no key has weight where it is 0
+    summary: Group | None = None  # what must be computed first; see `mask_summary.py`
 
     def is_bounded(self, key: Expr) -> bool:
         return (self.visible.first, self.visible.end) != (ZERO, key.extent) or self.is_open is not FALSE
@@ -56,13 +58,13 @@ class Mask:
 def find_mask(score: Expr, summed: Expr, key: Expr) -> Mask:
     """For a float32 `score`, of which only the keys that are `summed` count."""
     score = simplify(select(summed, rewrite(score, _as_choice), const(-math.inf, score.dtype)))
-    hard = list(_needed(score, -math.inf))
+    hard = list(needed(score, -math.inf))
     visible, understood = key_range(hard, key)
-    exact = _assuming(score, understood)
-    if_near, provisos = _understood_if_near(_needed(exact, _VERY_LOW), key)
-    still_hard = set(_needed(exact, -math.inf))
+    exact = assuming(score, understood)
+    if_near, provisos = _understood_if_near(needed(exact, VERY_LOW), key)
+    still_hard = set(needed(exact, -math.inf))
     if soft := [literal for literal in if_near if literal not in still_hard]:
-        if _outweighs(_assuming(exact, if_near), [_assuming(exact, [(each, not truth)]) for each, truth in soft]):
+        if outweighs(assuming(exact, if_near), [assuming(exact, [(each, not truth)]) for each, truth in soft]):
             whole = key_range([*understood, *if_near.values()], key)[0]
             provisos.append(less(whole.first, whole.end))  # a finite mask hides a key only from a row that sees another
         else:
@@ -72,7 +74,7 @@ def find_mask(score: Expr, summed: Expr, key: Expr) -> Mask:
     first, end = select(is_open, visible.first, narrow.first), select(is_open, visible.end, narrow.end)
     if (either := KeyRange(simplify(first), simplify(end))) == visible:
         return Mask(visible, exact, exact, FALSE)
-    return Mask(either, _assuming(exact, if_near), exact, is_open)
+    return Mask(either, assuming(exact, if_near), exact, is_open)
 
 
 def _understood_if_near(conditions: Iterable[Literal], key: Expr) -> tuple[dict[Literal, Literal], list[Expr]]:
@@ -96,7 +98,7 @@ def _understood_if_near(conditions: Iterable[Literal], key: Expr) -> tuple[dict[
     return found, provisos
 
 
-def _outweighs(seen: Expr, hidden: Iterable[Expr]) -> bool:
+def outweighs(seen: Expr, hidden: Iterable[Expr]) -> bool:
     """Whether any score `seen` leaves no weight for any of the others, however each is rounded."""
     least = _float_bounds(seen)[0]
     return all(_float_bounds(score)[1] < least - abs(least) / 64 - _WEIGHTLESS for score in hidden)
@@ -199,35 +201,47 @@ def _constant_truth(condition: Expr) -> bool | None:
 
 def needed_for_weight(score: Expr) -> Iterator[Literal]:
     """Conditions without which a score is -inf."""
-    return _needed(rewrite(score, _as_choice), -math.inf)
+    return needed(rewrite(score, _as_choice), -math.inf)
 
 
 def _is_at_most(expr: Expr, limit: float) -> bool:
     return expr.op == "const" and expr.value <= limit
 
 
-def _needed(score: Expr, limit: float) -> Iterator[Literal]:
+def needed(score: Expr, limit: float) -> Iterator[Literal]:
     """Conditions without which the score is `limit` or less, or has that added to it."""
+    for expr in _additive_parts(score, limit):
+        for truth in (True, False) if expr.op in ("if", "select") else ():
+            yield from literals(expr.args[0], truth) if _is_at_most(expr.args[1 + truth], limit) else ()
+
+
+def summands(score: Expr, limit: float) -> list[Expr]:
+    """The terms that are added up, and perhaps rounded or scaled, wherever the score is more than `limit`."""
+    return [expr for expr in _additive_parts(score, limit) if not _parts_added(expr, limit)]
+
+
+def _additive_parts(score: Expr, limit: float) -> Iterator[Expr]:
     pending, seen = [score], set()
     while pending:
         if (expr := pending.pop()) in seen:
             continue
         seen.add(expr)
-        args = expr.args
-        if expr.op in ("if", "select"):
-            for truth in True, False:
-                if _is_at_most(args[1 + truth], limit):
-                    yield from literals(args[0], truth)
-                    pending.append(args[2 - truth])
-        elif expr.op == "add":
-            pending += args
-        elif expr.op == "sub" or (expr.op == "cast" and expr.dtype in ("float32", "float16", "bfloat16")):
-            pending += [args[0]] if args[0].dtype not in (*INTEGERS, INDEX, BOOL) else []
-        elif expr.op in ("mul", "div") and args[1].op == "const" and 0 < args[1].value < math.inf:
-            pending.append(args[0])
+        yield expr
+        pending += _parts_added(expr, limit)
 
 
-def _assuming(score: Expr, known: Iterable[Literal]) -> Expr:
+def _parts_added(expr: Expr, limit: float) -> list[Expr]:
+    args = expr.args
+    if expr.op in ("if", "select"):
+        return [args[2 - truth] for truth in (True, False) if _is_at_most(args[1 + truth], limit)]
+    if expr.op == "sub" or (expr.op == "cast" and expr.dtype in ("float32", "float16", "bfloat16")):
+        return [args[0]] if args[0].dtype not in (*INTEGERS, INDEX, BOOL) else []
+    if expr.op in ("mul", "div") and args[1].op == "const" and 0 < args[1].value < math.inf:
+        return [args[0]]
+    return list(args) if expr.op == "add" else []
+
+
+def assuming(score: Expr, known: Iterable[Literal]) -> Expr:
     """The score where these hold, without the zeros that masks then add to it."""
 
     def tidy(expr: Expr) -> Expr:
@@ -274,7 +288,7 @@ def _margins(condition: Expr, truth: bool, key: Expr) -> list[Linear]:
         sides = [binary(condition.op, side, right) for side in (left.args[0], const(0, left.dtype) - left.args[0])]
         below, above = (_margins(side, True, key) for side in sides)
         return below + above if below and above else []
-    gap = linear(_as_index(right, key)) - linear(_as_index(left, key))
+    gap = linear(as_index_along(right, [key])) - linear(as_index_along(left, [key]))
     if condition.op in ("eq", "ne"):
         return [gap, gap * -1] if truth == (condition.op == "eq") else []
     gap -= int(condition.op == "lt")
@@ -289,13 +303,13 @@ def _either_side(form: Linear, key: Expr) -> list[Linear]:
     return [form]
 
 
-def _as_index(number: Expr, key: Expr) -> Expr:
-    """An integer as an index, with the arithmetic on the key laid open as far as it cannot wrap."""
-    if number.dtype != INDEX and varies(number, key) and not may_wrap(number):
+def as_index_along(number: Expr, axes: Sequence[Expr]) -> Expr:
+    """An integer as an index, with the arithmetic on these axes laid open as far as it cannot wrap."""
+    if number.dtype != INDEX and varies_with_any(number, axes) and not may_wrap(number):
         if number.op == "cast" and number.args[0].dtype in (INDEX, *INTEGERS):
-            return _as_index(number.args[0], key)
+            return as_index_along(number.args[0], axes)
         if number.op in ("add", "sub", "mul", "floordiv"):
-            return binary(number.op, *(_as_index(arg, key) for arg in number.args))
+            return binary(number.op, *(as_index_along(arg, axes) for arg in number.args))
     return cast(number, INDEX)
 
 

@@ -1,0 +1,41 @@
+"""The launches that summarise a mask, and which masks several attentions share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+import attrs
+
+from lightsched.analysis.group import Group
+from lightsched.analysis.match.attention import Attended
+from lightsched.analysis.match.masks import Mask
+from lightsched.analysis.normalise import normalise_stage
+from lightsched.ir.expr import Buffer
+from lightsched.ir.function import Stage
+from lightsched.ir.traverse import loads_in
+from lightsched.plan import Launch, Plan
+from lightsched.rules.common.delegation import preparing
+from lightsched.rules.fallback import Fallback
+from lightsched.rules.reduction import Reduction
+from lightsched.target import Target
+
+
+def shared_by_scores(attentions: Sequence[Attended], stages: Sequence[Stage]) -> frozenset[Buffer]:
+    """The buffers that the scores of two attentions or more read, at first hand or through elementwise stages."""
+    pointwise, readers = [stage for stage in stages if not stage.reduction], Counter[Buffer]()
+    for found in attentions if attentions[1:] else ():
+        reads = [read.value for read in loads_in([found.score])]
+        readers.update({*reads, *(each for stage in Group.computing(reads, pointwise).stages for each in stage.reads)})
+    return frozenset(buffer for buffer, count in readers.items() if count > 1)
+
+
+def plan_summary(mask: Mask, target: Target) -> list[Launch]:
+    if mask.summary is None:
+        return []
+    summary = Group(tuple(map(normalise_stage, mask.summary.stages)), mask.summary.outputs)
+    answer, rows = Reduction()(summary, target), summary.stages[0]
+    launches = (answer if isinstance(answer, Plan) else Fallback()(summary, target)).launches
+    sources = ", ".join(buffer.name for buffer in rows.reads) or "the mask"
+    launches = tuple(attrs.evolve(each, derives=(rows.axes, rows.expressions)) for each in launches)
+    return preparing(launches, f"finds the keys that each row sees, from {sources}", "mask_summary")

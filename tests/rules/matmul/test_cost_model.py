@@ -24,6 +24,10 @@ CUBLAS = {
     ("h100", 32, 6144, 4096): 22.1,
     ("h100", 256, 4096, 4096): 19.3,
     ("h100", 4096, 4096, 4096): 178.5,
+    ("b200", 16, 4096, 4096): 11.4,
+    ("b200", 64, 16384, 4096): 23.5,
+    ("b200", 256, 8192, 8192): 31.0,
+    ("b200", 4096, 4096, 4096): 90.2,
 }
 
 
@@ -39,6 +43,11 @@ def modelled_us(schedule):
 def test_an_estimate_is_near_what_cublas_takes(case):
     """The smallest cases are mostly the floor and the memory's latency, and the largest its bandwidth or arithmetic."""
     assert 0.75 <= modelled_us(dense(*case)) / CUBLAS[case] <= 1.35
+
+
+def test_mma_sync_on_a_b200_is_rated_near_a_published_run():
+    """That run reached 409 TFLOPS at this size."""
+    assert 0.75 <= modelled_us(dense("sm_100", 4096, 4096, 4096)) / (2 * 4096**3 / 409e6) <= 1.35
 
 
 @pytest.mark.parametrize("gpu", ["a100", "h100"])

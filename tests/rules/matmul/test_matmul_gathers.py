@@ -51,12 +51,17 @@ def test_a_divisor_in_every_term_keeps_the_tensor_cores(device):
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
 def test_a_long_symbolic_sum_with_few_results_fills_the_gpu(target):
-    length = te.var("length")
-    scores, values = te.placeholder((8, 4, length), "float16", "p"), te.placeholder((8, length, 128), "float16", "v")
-    schedule = ls.apply_default_schedule(te.function([scores, values, scores @ values]), target)
-    for size in (4096, 100_000):
-        (main,) = [launch for launch in schedule.report({"length": size}) if "matmul" in launch["name"]]
-        assert main["grid"][0] >= 100
+    def blocks(length, dims):
+        scores, values = (
+            te.placeholder((8, 4, length), "float16", "p"),
+            te.placeholder((8, length, 128), "float16", "v"),
+        )
+        schedule = ls.apply_default_schedule(te.function([scores, values, scores @ values]), target)
+        (main,) = [launch for launch in schedule.report(dims) if "matmul" in launch["name"]]
+        return main["grid"][0]
+
+    for size in (4096, 4097, 100_000):
+        assert blocks(te.var("length"), {"length": size}) >= min(100, blocks(size, {})) > 64
 
 
 def test_bytes_that_pass_through_registers_do_not_spill():

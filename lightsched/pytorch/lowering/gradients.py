@@ -1,4 +1,4 @@
-"""The backward operators of convolution and pooling. PyTorch decomposes the others."""
+"""The backward operators of convolution, batch norm and pooling. PyTorch decomposes the others."""
 
 from __future__ import annotations
 
@@ -15,8 +15,10 @@ from lightsched.frontend.ops import gradients
 from lightsched.frontend.ops.gradients import Share
 from lightsched.frontend.ops.pointwise import widened
 from lightsched.frontend.ops.pooling import bin_at, pool_windows, window_divisor
+from lightsched.frontend.ops.reductions import Rows
 from lightsched.frontend.ops.windows import Layout, flat_index, windows
-from lightsched.frontend.value import Value, cast
+from lightsched.frontend.value import Value, cast, convert
+from lightsched.ir.dtypes import compute_type
 from lightsched.pytorch.fakes import Unsupported, fake_of, memory_order
 from lightsched.pytorch.lowering.arrays import Array, copied, is_empty, laid_out, resized
 from lightsched.pytorch.lowering.contractions import batched, layout_of, one_or_each, unbatched
@@ -66,6 +68,39 @@ def _convolution_backward(call: Call, gradient: Array, x: Array, weight: Array, 
         summed = [gradient.position(d) for d in range(x.ndim) if d != 1]
         results[2] = ops.sum(gradient.tensor, summed, name=f"{call.name}_bias")
     return results
+
+
+@lowers(aten.native_batch_norm_backward.default)
+def _batch_norm_backward(call: Call, gradient: Array, x: Array, weight: Array | None, *options: Any) -> list[Any]:
+    """PyTorch's decomposition hides that its two sums read one gradient, and so they would not share a pass."""
+    running_mean, running_variance, saved_mean, saved_rstd, is_training, eps, wanted = options
+    if is_empty(x.shape):
+        raise Unsupported("of an empty tensor")
+    wide, gradient = compute_type(x.dtype), resized(gradient, dict(enumerate(x.shape)))
+    axis = gradient.position(1)
+    rows = Rows(gradient.tensor, [d for d in range(x.ndim) if d != axis])
+
+    def rstd(c: Value) -> Value:
+        return convert(saved_rstd[c,], wide) if is_training else te.rsqrt(convert(running_variance[c,], wide) + eps)
+
+    def centred(i: Sequence[Value]) -> Value:
+        value = convert(x[[i[gradient.position(d)] for d in range(x.ndim)]], wide)
+        return value - convert((saved_mean if is_training else running_mean)[i[axis],], wide)
+
+    total = rows.reduce(te.sum, lambda i: convert(gradient.tensor[i], wide), f"{call.name}_bias")
+    moment = rows.reduce(te.sum, lambda i: convert(gradient.tensor[i], wide) * centred(i), f"{call.name}_moment")
+
+    def element(*i: Value) -> Value:
+        c, value = i[axis], convert(gradient.tensor[i], wide)
+        if is_training:
+            share = 1 / cast(rows.length, wide)
+            value = value - centred(i) * (moment[c] * share * rstd(c) * rstd(c)) - total[c] * share
+        return convert(value * (rstd(c) if weight is None else rstd(c) * convert(weight[c,], wide)), x.dtype)
+
+    of_data = Array(te.compute(gradient.tensor.shape, element, call.name), gradient.order)
+    of_weight = te.compute(total.shape, lambda c: moment[c] * rstd(c), f"{call.name}_weight")
+    results = laid_out(of_data, call.order) if wanted[0] else None, of_weight, total
+    return [result if is_wanted else None for result, is_wanted in zip(results, wanted, strict=True)]
 
 
 @attrs.frozen

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
 from lightsched import te
 from lightsched.frontend.builder import sizes
 from lightsched.frontend.builder.sizes import Shape, Size, same
@@ -14,7 +16,7 @@ from lightsched.frontend.ops.layout import replaced
 from lightsched.frontend.ops.scatters import scattered
 from lightsched.frontend.value import Value, as_value, cast, convert
 from lightsched.ir.dtypes import FLOATS, compute_type
-from lightsched.pytorch.fakes import Unsupported
+from lightsched.pytorch.fakes import Unsupported, fake_of, typical
 from lightsched.pytorch.lowering.arrays import Array, is_empty
 from lightsched.pytorch.lowering.pointwise import as_type, scaled
 from lightsched.pytorch.lowering.table import Call, aten, lowers
@@ -41,6 +43,31 @@ def _slice_scatter(call: Call, x: Array, source: Array, dim: int, start: Size, e
 def _select_scatter(call: Call, x: Array, source: Array, dim: int, index: Size) -> Tensor:
     dim, at = dim % x.ndim, position_of(call, 3, index, dim)
     return call.compute(lambda *i: te.if_then_else(i[dim] == at, convert(source[replaced(i, dim)], x.dtype), x[i]))
+
+
+@lowers(aten.as_strided_scatter.default)
+def _as_strided_scatter(call: Call, x: Array, source: Array, shape: Shape, strides: Shape, offset: Any) -> Tensor:
+    """Only as the gradient of `as_strided`, into new zeros. Other memory may reach beyond the tensor that views it."""
+    made = call.node.all_input_nodes[0]
+    if made.target not in (aten.full.default, aten.full_like.default) or x.ndim != 1:
+        raise Unsupported
+    lengths, steps = ([*map(fake_of, call.traced(position))] for position in (2, 3))
+    inner_first = sorted((d for d, n in enumerate(shape) if not same(n, 1)), key=lambda d: typical(steps[d]))
+    reach: Any = 1
+    for d in inner_first:
+        if not statically_known_true(steps[d] >= reach):
+            raise Unsupported("whose elements may overlap")
+        reach = reach + (lengths[d] - 1) * steps[d]
+
+    def element(i: Value) -> Value:
+        rest = i if offset is None else i - offset
+        inside, index = rest >= 0, [as_value(0)] * len(shape)
+        for d in reversed(inner_first):
+            index[d], rest = rest // strides[d], rest % strides[d]
+            inside = inside & (index[d] < shape[d])
+        return te.if_then_else(inside & (rest == 0), convert(source[index], x.dtype), x[i,])
+
+    return call.compute(element)
 
 
 @lowers(aten.index_put.default, aten._unsafe_index_put.default)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightsched.pytorch import saved_bytes
+from lightsched.pytorch import saved_bytes, schedules
 
 SEEDS = int(os.environ.get("LIGHTSCHED_SAMPLES", "40"))
 
@@ -117,3 +117,48 @@ def test_a_max_pool_gives_the_first_of_equal_values_the_gradient_and_saves_a_byt
     x[0, 0, :4] = -torch.inf
     compiled = gradients.check(function, x.requires_grad_())
     assert saved_bytes(compiled, x) == function(x).numel()
+
+
+@pytest.mark.slow
+def test_writes_through_views_and_strided_views(gradients):
+    def function(x, y, picture):
+        z = x * 2
+        z[:, 1:3] = y
+        z[0].relu_()
+        return z, (x * 3).as_strided((2, 3), (9, 2), 1) + 1, F.adaptive_avg_pool2d(picture, 1)
+
+    gradients.check(function, leaf(4, 5), leaf(4, 2), leaf(2, 4, 3, 3, channels_last=True))
+
+
+GEOMETRIES = [(3, 2, 1, 1), (1, 2, 1, 1), (3, 1, 2, 1), (3, 2, 2, 2), (4, 2, 1, 1), (5, 5, 2, 1), (3, 4, 2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("taps", "stride", "dilation", "groups"),
+    [GEOMETRIES[0], *(pytest.param(*each, marks=pytest.mark.slow) for each in GEOMETRIES[1:])],
+)
+def test_a_convolutions_gradients_take_its_own_multiplications(harness, gradients, taps, stride, dilation, groups):
+    layer = nn.Conv2d(64, 64, taps, stride, taps // 2 * dilation, dilation, groups, bias=False).half()
+    x = leaf(4, 64, 60, 60, dtype=torch.float16, channels_last=True)
+    compiled = harness.compile(layer.to(memory_format=torch.channels_last), target="a100")
+    forward, backward = schedules(compiled, x)
+    work = {"data": 0, "weight": 0}
+    for launch in backward.report():
+        if "tensor cores" in " ".join(launch["notes"]):
+            kind = "weight" if "convolution_backward_weight" in launch["stages"] else "data"
+            work[kind] += launch["operations"]
+            assert kind == "data" or "K split" in " ".join(launch["notes"])
+    needed = forward.report()[0]["operations"]
+    assert work["weight"] == needed and 0.9 * needed < work["data"] < 1.2 * needed  # the edges differ
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize(("taps", "stride", "dilation", "groups"), GEOMETRIES)
+def test_half_precision_gradients_are_eagers_and_the_same_bits_each_time(
+    gradients, taps, stride, dilation, groups, target
+):
+    layer = nn.Conv2d(32, 16, taps, stride, taps // 2, dilation, groups).half().to(memory_format=torch.channels_last)
+    x = leaf(2, 32, 13, 10, dtype=torch.float16, channels_last=True)
+    compiled = gradients.check(layer, x, target=target)
+    gradients.harness.assert_same(*(gradients.step(compiled, layer, [x]) for _ in range(2)), slack=0)

@@ -19,6 +19,7 @@ from lightsched.frontend.ops.pooling import bin_at
 from lightsched.frontend.ops.windows import Layout, Window, is_inside, padded
 from lightsched.frontend.value import Value, as_value, convert
 
+_K_TILE = 64  # the longest that is usual
 # From the sample, the channel, a window's position and an element's place: what that window gives the element.
 Share = Callable[[Value, Value, Sequence[Value], Sequence[Value]], Value]
 
@@ -180,12 +181,15 @@ def conv_weight_gradient(
     batch, filters, *positions = data.unpack(gradient.shape)
     per_group, depth = sizes.tidy(filters // groups), sizes.tidy(data.unpack(x.shape)[1] // groups)
     source, n, position = padded(x, data, slides, 0), reduce_axis(batch, "rn"), _tap_axes(positions, data)
+    # A k-tile that lies along one axis finds its place in the others once, and not for each copy.
+    in_batch, in_line = (math.gcd(size, _K_TILE) if isinstance(size, int) else 0 for size in (batch, positions[-1]))
+    summed = [*position, n] if data.letters[-1] == "C" and in_batch > in_line else [n, *position]
 
     def element(*index: Value) -> Reduced:
         f, c, *taps = kernel.unpack(index)
         channel = f // per_group * depth + c if groups > 1 else c
         right = source[data.pack(n, channel, *map(Window.at, slides, position, taps))]
-        return sum_of_products(gradient[data.pack(n, f, *position)], right, [n, *position], None)
+        return sum_of_products(gradient[data.pack(n, f, *position)], right, summed, None)
 
     return compute(kernel.pack(filters, depth, *(window.taps for window in slides)), element, name)
 

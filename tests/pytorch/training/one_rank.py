@@ -18,7 +18,8 @@ COMPILE = {"backend": compile_graph, "options": {"device": "sim", "target": "sm_
 
 def parallel(kind, model):
     mesh = init_device_mesh("cpu", (2,))
-    if kind == "ddp":  # buckets so small that Dynamo cuts the graph between them
+    if kind == "ddp":
+        dist._DEFAULT_FIRST_BUCKET_BYTES = 256  # buckets so small that Dynamo cuts the graph between them
         return torch.compile(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.0005), **COMPILE)
     if kind == "tensor":
         plan = {"0.0": ColwiseParallel(), "1.0": RowwiseParallel()}
@@ -47,7 +48,7 @@ def train(run, model, batches):
 def main(kind, rank, store):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
-    whole = nn.Sequential(Block(nn.Linear(12, 16), nn.GELU()), Block(nn.Linear(16, 10), nn.Tanh()))
+    whole = Block(Block(nn.Linear(12, 16), nn.GELU()), Block(nn.Linear(16, 10), nn.Tanh()))
     model, batches = copy.deepcopy(whole), torch.randn(2, 8, 12)
     ran = train(parallel(kind, model), model, batches if kind == "tensor" else batches.chunk(2, 1)[rank].contiguous())
     assert not ran & {"aten::mm", "aten::addmm"}, "PyTorch ran a product"

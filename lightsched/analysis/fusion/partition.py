@@ -21,7 +21,7 @@ from lightsched.analysis.match.contraction import is_contraction
 from lightsched.analysis.ordering import gives, needs
 from lightsched.errors import Error
 from lightsched.ir import dtypes
-from lightsched.ir.expr import Buffer, Expr
+from lightsched.ir.expr import Buffer, Expr, Table
 from lightsched.ir.function import Stage
 from lightsched.ir.traverse import loads_in, postorder
 
@@ -54,7 +54,7 @@ class _Partitioner:
         self.level: dict[Buffer, int] = {}  # the latest group that a buffer depends on
         self.earliest: dict[Buffer, int] = {}  # the first group that may read a buffer, if it depends on a patch
         self.floating: dict[Buffer, Definition] = {}
-        self.sealed: set[Buffer] = set()  # too large to inline: always read from memory
+        self.sealed: set[Buffer] = set()  # too large or too costly to inline: always read from memory
 
     def add(self, stage: Stage, claim: _Home | None) -> None:
         level = max((self.level.get(buffer, -1) for buffer in stage.reads), default=-1)
@@ -122,7 +122,8 @@ class _Partitioner:
             home = None
         definition = define(stage, self._visible(stage, home))
         is_large = is_too_large_to_inline(definition[1])
-        if home is None and not is_large and buffer not in self.outputs:
+        is_stored = is_large or isinstance(buffer, Table)
+        if home is None and not is_stored and buffer not in self.outputs:
             self.floating[buffer] = definition
             return None
         if home is None:
@@ -130,7 +131,7 @@ class _Partitioner:
             has_room = last and not last.reductions and len(last.outputs) < _MOST_OUTPUTS
             has_room = has_room and last and last.position >= self._earliest(stage)
             home = last if last and has_room and level < last.position and not is_large else self.open()
-        if is_large or len(home.outputs) >= _MOST_OUTPUTS:
+        if is_stored or len(home.outputs) >= _MOST_OUTPUTS:
             self.sealed.add(buffer)
         else:
             home.definitions[buffer] = definition

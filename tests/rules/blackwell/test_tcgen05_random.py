@@ -7,7 +7,8 @@ from generators.random_convolutions import Layer, check_layer
 from generators.random_graphs import check_graph
 from kernel_cases import free_launches
 
-from lightsched.rules import Fallback, Matmul
+from lightsched.kernels.gemm.tcgen05 import Tcgen05Tile
+from lightsched.rules import Matmul
 from lightsched.rules.matmul.tcgen05 import TCGEN05_TILES
 
 
@@ -23,7 +24,8 @@ def test_convolutions(seed, device):
     layer = Layer.draw(
         random, int(random.choice([1, 2, 2, 3])), (24 if is_copied else 64) * groups, 24 * groups, groups
     )
-    rules = [Matmul(_tiles=(tile,)), Fallback()]
+    # A symbolic image has no im2col map, and not every tile can copy.
+    rules = [Matmul(_tiles=(tile,)), Matmul(_tiles=(Tcgen05Tile(128, 64),))]
     schedule = check_layer(random, device, layer, free_launches("sm_100a", sms=2), random.random() < 0.7, rules)
     assert "tcgen05 tile" in schedule.explain()
 

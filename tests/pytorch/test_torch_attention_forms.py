@@ -4,7 +4,9 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from kernel_cases import choices_of, rules_of
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
 from lightsched.pytorch import schedules
 from lightsched.rules.attention.choices import AttentionChoices
@@ -141,3 +143,77 @@ def test_two_attentions_merge_by_their_logsumexps_in_the_second(harness):
         return (a * (of_a - whole).exp() + b * (of_b - whole).exp()).half(), whole
 
     assert len(assert_one_kernel(harness, cascade, *operands()).report()) == 2
+
+
+def flex_operands(queries=150, keys=200):
+    """Grouped heads, which lie within each token."""
+    sizes = (queries, 4), (keys, 2), (keys, 2)
+    return [torch.randn(2, length, heads, DEPTH).half().transpose(1, 2) for length, heads in sizes]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_takes_a_score_mod_and_gives_its_logsumexp(harness):
+    slopes = torch.rand(4) / 8
+
+    def alibi(score, batch, head, query, key):
+        return torch.where(key < query, score + slopes[head] * (key - query), -torch.inf)
+
+    def attend(q, k, v):
+        return flex_attention(q, k, v, alibi, enable_gqa=True, return_aux=AuxRequest(lse=True))
+
+    assert_one_kernel(harness, attend, *flex_operands())
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_takes_a_block_mask(harness):
+    documents = torch.randint(0, 3, (2, 200)).sort().values
+
+    def is_seen(batch, head, query, key):
+        return (key <= query) & (documents[batch, query] == documents[batch, key])
+
+    def attend(q, k, v, mask):
+        return flex_attention(q, k, v, block_mask=mask, scale=0.2, enable_gqa=True)
+
+    inputs = *flex_operands(), create_block_mask(is_seen, 2, None, 150, 200, harness.place, BLOCK_SIZE=64)
+    (schedule,) = schedules(harness.check(attend, *inputs, slack=2), *inputs)
+    assert choices_of(schedule, AttentionChoices)[0].skips_keys and schedule.workspace_bytes() < 150 * 200
+
+
+@pytest.mark.slow
+def test_flex_attention_sees_only_the_blocks_that_are_listed(harness):
+    counts, columns = torch.tensor([[[1, 0, 2]]]).int(), torch.tensor([[[[2, 0, 1], [0, 1, 2], [1, 0, 2]]]]).int()
+    mask, (q, k, v) = BlockMask.from_kv_blocks(counts, columns, BLOCK_SIZE=32), flex_operands(96, 96)
+    seen = torch.tensor([[0, 0, 1], [0, 0, 0], [1, 1, 0]]).bool().repeat_interleave(32, 0).repeat_interleave(32, 1)
+    got = harness.compile(lambda *x: flex_attention(*x, block_mask=mask, enable_gqa=True))(q, k, v)
+    harness.assert_same(got, F.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True), 2, strides=False)
+
+
+def tiny_gpt_oss(transformers):
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "head_dim": 16, "vocab_size": 64, "sliding_window": 8}
+    counts = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 2}
+    config = transformers.GptOssConfig(**sizes, **counts, num_experts_per_tok=2, use_cache=False)
+    model = transformers.GptOssModel._from_config(config, attn_implementation="eager", experts_implementation="batched_mm")
+    for layer in model.layers:
+        layer.self_attn.sinks.normal_()
+    return model, torch.randint(64, (1, 20))
+
+
+def tiny_sam(transformers):
+    sizes = {"hidden_size": 32, "output_channels": 16, "image_size": 48, "patch_size": 8, "mlp_dim": 32}
+    layers = {"num_hidden_layers": 2, "num_attention_heads": 2, "window_size": 4, "global_attn_indexes": [1]}
+    model = transformers.SamVisionModel(transformers.SamVisionConfig(**sizes, **layers, initializer_range=0.1))
+    for name, parameter in model.named_parameters():
+        if "rel_pos" in name:
+            parameter.normal_(std=0.3)
+    return model, torch.randn(1, 3, 48, 48).half()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [tiny_gpt_oss, tiny_sam])
+def test_all_the_attention_of_a_model_is_fused(harness, build):
+    model, given = build(pytest.importorskip("transformers"))
+    model = model.half().eval()
+    compiled = harness.check(lambda x: model(x).last_hidden_state, given, slack=3)
+    assert sum(len(choices_of(each, AttentionChoices)) for each in schedules(compiled, given)) == 2

@@ -48,7 +48,7 @@ def plan(workloads: Sequence[Workload], models: Sequence[Model], peers: Sequence
     for workload in workloads:
         jobs += [Job(workload, OURS, choice) for choice in range(1 + candidates)]
         jobs += [Job(workload, BARE), Job(workload, EAGER)]
-        jobs += [Job(workload, library) for library in LIBRARIES if isinstance(workload, Attention | ScaledGemm)]
+        jobs += [Job(workload, library) for library in LIBRARIES if type(workload) in (Attention, ScaledGemm)]
     jobs += [Job(model, contender) for model in models for contender in (OURS, EAGER)]
     jobs += [Job(workload, TRITON) for workload in workloads if triton_peer.configurations(workload)]
     jobs += [Job(workload, COMPILED) for workload in workloads] + [Job(model, COMPILED) for model in models]

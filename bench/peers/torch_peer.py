@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from bench.report.results import CUDNN, FLASH, SCALED_MM
 from bench.workloads.catalogue import (
     Attention,
+    AttentionVariant,
     BlockScaledGemm,
     Conv,
     DenseAdd,
@@ -68,6 +69,8 @@ def versions(workload: Workload) -> Versions:
             return Versions(Version(lambda x, gate, up: functional.silu(x @ gate.T) * (x @ up.T)))
         case GroupedGemm():
             return Versions(Version(functools.partial(_grouped_gemm, workload.fixed_inputs()["ends"])))
+        case AttentionVariant():
+            return Versions(Version(functools.partial(_attention_variant, workload.kind)))
         case Attention():
             return _attention(workload)
         case Conv():
@@ -136,6 +139,28 @@ def _grouped_gemm(stops: list[int], x: Tensor, w: Tensor, ends: Tensor) -> Tenso
         return torch._grouped_mm(x, w.mT, ends)
     # Elsewhere that operator reads the ends on the host, which a graph cannot.
     return torch.cat([run @ matrix.T for run, matrix in zip(x.tensor_split(stops[:-1]), w, strict=True)])
+
+
+def _attention_variant(kind: str, q: Tensor, k: Tensor, v: Tensor, *more: Tensor) -> Tensor:
+    """A head at a time, since the scores of them all would take gigabytes."""
+    results = []
+    for head in range(q.shape[1]):
+        shared = head * k.shape[1] // q.shape[1]
+        s = (q[:, head] @ k[:, shared].mT).float()
+        s = (s + more[0][:, head] @ more[1][:, shared].mT if kind == "rotary" else s) * q.shape[3] ** -0.5
+        if kind == "biased":
+            s = s + (more[0][:, head, :, :, None].float() + more[1][:, head, :, None]).flatten(2)
+        if kind == "sinks":
+            weights = torch.cat([s, more[0][:, head].expand(*s.shape[:2], 1)], 2).softmax(2)[..., :-1]
+        else:
+            weights = s.softmax(2).where(more[0] > 0, 0) if kind == "masked" else s.softmax(2)
+        weights = weights * more[1][:, head] if kind in ("sinks", "masked") else weights
+        out = weights.to(v.dtype) @ v[:, shared]
+        if kind == "merged":
+            share = (s.logsumexp(2, keepdim=True) - more[1][:, head]).sigmoid()
+            out = more[0][:, head].float().lerp(out.float(), share.float()).to(v.dtype)
+        results.append(out)
+    return torch.stack(results, 1)
 
 
 def _attention(attention: Attention) -> Versions:

@@ -125,6 +125,59 @@ def attention(
 
 
 @triton.jit
+def attention_variant(
+    q,
+    k,
+    v,
+    first,
+    second,
+    out,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    HEAD: tl.constexpr,
+    SHARING: tl.constexpr,
+    HEADS: tl.constexpr,
+    KIND: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+):
+    """Each KIND of the catalogue's `AttentionVariant`, for whole tiles of keys. Scores are in base 2."""
+    m, d = tl.program_id(0) * BM + tl.arange(0, BM), tl.arange(0, HEAD)[None, :]
+    row, first_key = tl.program_id(1) * ROWS + m % ROWS, tl.program_id(1) // SHARING * KEYS
+    queries, sums = tl.load(q + row[:, None] * HEAD + d), tl.zeros((BM, HEAD), tl.float32)
+    peak, total = tl.full((BM,), -float("inf"), tl.float32), tl.zeros((BM,), tl.float32)
+    half = tl.arange(0, HEAD // 2)[None, :]
+    if KIND == "rotary":
+        rotary = tl.load(first + row[:, None] * (HEAD // 2) + half)
+    for start in range(0, KEYS, BN):
+        n = start + tl.arange(0, BN)
+        key = first_key + n[:, None]
+        scores = tl.dot(queries, tl.trans(tl.load(k + key * HEAD + d)))
+        if KIND == "rotary":
+            scores = tl.dot(rotary, tl.trans(tl.load(second + key * (HEAD // 2) + half)), scores)
+        scores *= 1.44269504 / HEAD**0.5
+        if KIND == "biased":
+            by_row = tl.load(first + row[:, None] * (KEYS // 64) + n[None, :] // 64).to(tl.float32)
+            scores += (by_row + tl.load(second + row[:, None] * 64 + n[None, :] % 64)) * 1.44269504
+        most = tl.maximum(peak, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - most[:, None]), tl.exp2(peak - most)
+        peak, total = most, total * decay + tl.sum(weights, 1)
+        if KIND == "masked":
+            weights = tl.where(tl.load(first + (m % ROWS)[:, None] * KEYS + n[None, :]) > 0, weights, 0)
+        sums = tl.dot(weights.to(queries.dtype), tl.load(v + key * HEAD + d), sums * decay[:, None])
+    if KIND == "sinks":
+        total += tl.exp2(tl.load(first + tl.program_id(1) % HEADS) * 1.44269504 - peak)
+    sums /= total[:, None]
+    if KIND == "sinks" or KIND == "masked":
+        sums *= tl.load(second + tl.program_id(1) % HEADS)
+    if KIND == "merged":
+        partial = tl.load(first + row[:, None] * HEAD + d)
+        share = tl.sigmoid((peak + tl.log2(total)) / 1.44269504 - tl.load(second + row))
+        sums = partial + (sums - partial) * share[:, None]
+    tl.store(out + row[:, None] * HEAD + d, sums, m[:, None] < ROWS)
+
+
+@triton.jit
 def conv_nhwc(
     x,
     w,

@@ -14,7 +14,7 @@ import attrs
 
 from bench.peers.dlight import Binary, PeerError
 from bench.report.tables import one_line
-from bench.workloads.catalogue import Attention, Conv, Gemm, Int4Gemm, ScaledGemm, Streaming, Workload
+from bench.workloads.catalogue import Attention, AttentionVariant, Conv, Gemm, Int4Gemm, ScaledGemm, Streaming, Workload
 
 _TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int8": "i8", "int32": "i32"}
 _TYPES |= {"uint32": "u32", "float8_e4m3fn": "fp8e4nv"}
@@ -106,12 +106,14 @@ def _quantised(gemm: Int4Gemm | ScaledGemm) -> list[Configuration]:
 def _attention(attention: Attention) -> list[Configuration]:
     """Heads that share keys are further rows, where no mask tells them apart."""
     sharing = attention.heads[0] // attention.heads[1]
-    packed = 1 if attention.is_causal else sharing
+    packed = 1 if attention.is_causal or isinstance(attention, AttentionVariant) else sharing
     rows, matrices = attention.queries * packed, attention.batch * attention.heads[0] // packed
     sizes = {"ROWS": rows, "KEYS": attention.keys, "HEAD": attention.head, "SHARING": sharing // packed}
-    sizes["IS_CAUSAL"] = attention.is_causal
+    kernel, more = "attention", dict[str, Any](IS_CAUSAL=attention.is_causal)
+    if isinstance(attention, AttentionVariant):
+        kernel, more = "attention_variant", {"HEADS": attention.heads[0], "KIND": attention.kind}
     return [
-        Configuration("attention", (math.ceil(rows / m), matrices), sizes, {"BM": m, "BN": n}, warps, stages)
+        Configuration(kernel, (math.ceil(rows / m), matrices), sizes | more, {"BM": m, "BN": n}, warps, stages)
         for m, n, warps, stages in (_ATTENTION_TILES if rows > 16 else ((16, 64, 4, 4), (16, 128, 4, 3)))
     ]
 

@@ -14,6 +14,7 @@ from lightsched import ops, te
 from lightsched.ir.expr import Buffer
 
 Shape = tuple[int, ...]
+VARIANTS = ("sinks", "merged", "masked", "rotary", "biased")  # of attention
 _MEMORY_BOUND_ROWS = 32  # with so few rows, reading the weights takes longer than multiplying them
 
 
@@ -226,6 +227,60 @@ class Attention(Workload):
 
 
 @attrs.frozen
+class AttentionVariant(Attention):
+    """One step away from the textbook, written out in plain operators.
+
+    Each kind has two more inputs, `first` and `second`:
+    sinks    a column for each head, which is joined to the scores and dropped from the weights; a scale for each
+    merged   a partial result and its logsumexp, which are merged with this one by its own
+    masked   positive where a weight is kept after the softmax; and a scale for each head
+    rotary   queries and keys of half as long a head, whose product is added to the scores
+    biased   each query's bias for the row and for the column of a key, in a grid 64 wide
+    """
+
+    kind: str = attrs.field(kw_only=True)
+
+    @property
+    def operations(self) -> int:
+        return super().operations * (5 if self.kind == "rotary" else 4) // 4
+
+    def tensors(self) -> tuple[list[te.Tensor], te.Tensor]:
+        (q, k, v), _ = super().tensors()
+        rows, sharing = q.shape[:3], self.heads[0] // self.heads[1]
+        by_head = (1, self.heads[0], 1, 1), "float32"
+        shapes = {
+            "sinks": [by_head, by_head],
+            "merged": [(q.shape, "float16"), ((*rows, 1), "float32")],
+            "masked": [((self.queries, self.keys), "int8"), by_head],
+            "rotary": [((*each.shape[:3], self.head // 2), "float16") for each in (q, k)],
+            "biased": [((*rows, length), "float16") for length in (self.keys // 64, 64)],
+        }
+        more = [te.placeholder(*each, name) for name, each in zip(("first", "second"), shapes[self.kind], strict=True)]
+
+        def for_each_head(x: te.Tensor) -> te.Tensor:
+            return te.compute((*rows[:2], *x.shape[2:]), lambda b, h, j, d: x[b, h // sharing, j, d])
+
+        def product(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+            return ops.matmul(a, for_each_head(b), transpose_b=True, out_dtype="float32")
+
+        s = (product(q, k) + product(*more) if self.kind == "rotary" else product(q, k)) * self.head**-0.5
+        if self.kind == "biased":
+            s = te.compute(s.shape, lambda *i, s=s: s[i] + more[0][(*i[:3], i[3] // 64)] + more[1][(*i[:3], i[3] % 64)])
+        if self.kind == "sinks":
+            weights = ops.slice(ops.softmax(ops.concat([s, ops.broadcast_to(more[0], (*rows, 1))], 3)), 3, 0, -1)
+        else:
+            weights = ops.where(more[0] > 0, ops.softmax(s), 0) if self.kind == "masked" else ops.softmax(s)
+        weights = weights * more[1] if self.kind in ("sinks", "masked") else weights
+        out = ops.matmul(weights.astype("float16"), for_each_head(v), out_dtype="float32")
+        if self.kind == "merged":
+            peak = ops.max(s, 3, keepdims=True)
+            total = ops.sum(te.compute(s.shape, lambda *i: te.exp(s[i] - peak[(*i[:3], 0)])), 3, keepdims=True)
+            own = te.compute(peak.shape, lambda *i: peak[i] + te.log(total[i]))
+            out = more[0] + (out - more[0]) * ops.sigmoid(own - more[1])
+        return [q, k, v, *more], out.astype("float16")
+
+
+@attrs.frozen
 class Conv(Workload):
     """A float16 convolution with a bias, and then the steps that are switched on, in the order below.
 
@@ -373,6 +428,7 @@ WORKLOADS: tuple[Workload, ...] = (
     Attention("attention_decode_1", 1, (32, 8), 1, 8192, 128),
     Attention("attention_decode_16", 16, (32, 8), 1, 8192, 128),
     Attention("attention_vit", 64, (12, 12), 197, 197, 64),
+    *(AttentionVariant(f"attention_{kind}", 2, (32, 8), 4096, 4096, 128, kind=kind) for kind in VARIANTS),
     GroupedGemm("experts_16", 16, 14336, 4096, 8),
     GroupedGemm("experts_8192", 8192, 14336, 4096, 8),
     Gemm("gemv_rows", 1, 14336, 4096),

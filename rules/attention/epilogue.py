@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import attrs
 
 from lightsched.analysis.fusion.epilogue import Element, Epilogue, Obstacle, find_epilogue, place_consumer
 from lightsched.analysis.group import Group
-from lightsched.analysis.index.addresses import Store, at, flatten, lower
+from lightsched.analysis.index.addresses import Region, Store, at, flatten, lower
 from lightsched.analysis.index.simplify import simplify
 from lightsched.analysis.index.vectors import varies
 from lightsched.analysis.match.attention import Attended
-from lightsched.ir.expr import TRUE, Expr, all_of, const, less, select
+from lightsched.ir.expr import TRUE, Buffer, Expr, all_of, const, less, select
 from lightsched.ir.traverse import loads_in, rewrite
 from lightsched.plan import Decline
 
@@ -51,8 +51,21 @@ def plan_epilogue(
 
     stores = [each.at(point) for each in epilogue.stores]
     stores = [attrs.evolve(each, value=rewrite(each.value, held)) for each in stores] if placed else stores
-    for store in (*stores, *(each for region in epilogue.borders for each in region.stores)):
-        if any(read.value in placed for read in loads_in(store.expressions)):
-            reader = next(each for each in consumers[1:] if not {*placed, *stage_of}.isdisjoint(each.reads))
-            return Decline(f"cannot inline '{reader.name}': it reads the maximum or the total of another row", reader)
-    return attrs.evolve(epilogue, stores=tuple(stores)), tuple(row_stores)
+    epilogue = attrs.evolve(epilogue, stores=tuple(stores))
+    if readers := [each for each in consumers[1:] if not {*placed, *stage_of}.isdisjoint(each.reads)]:
+        own = find_epilogue(attrs.evolve(around, outputs=tuple(each.outputs[0] for each in readers)), found.result)
+        reads = loads_in(expr for store in stores for expr in store.expressions)
+        if isinstance(own, Obstacle) or own.borders or any(read.value in placed for read in reads):
+            reason = "it reads the maximum or the total of another row"
+            return Decline(f"cannot inline '{readers[0].name}': {reason}", readers[0])
+        epilogue = attrs.evolve(epilogue, borders=tuple(_without(placed, region) for region in epilogue.borders))
+    return epilogue, tuple(row_stores)
+
+
+def _without(buffers: Collection[Buffer], border: Region) -> Region:
+    """A border reads statistics only in the branch that it does not take, and they are not in memory."""
+
+    def dropped(read: Expr) -> Expr:
+        return const(0, read.dtype) if read.op == "fetch" and read.value in buffers else read
+
+    return Region(border.axes, tuple(attrs.evolve(each, value=rewrite(each.value, dropped)) for each in border.stores))

@@ -7,7 +7,9 @@ from types import SimpleNamespace
 
 from bench.report.results import Result
 from bench.workloads.catalogue import (
+    VARIANTS,
     Attention,
+    AttentionVariant,
     BlockScaledGemm,
     Conv,
     DenseAdd,
@@ -57,6 +59,7 @@ NEWER = (
     GroupedGemm("experts", 19, 24, 40, 3),
     Attention("attention", 2, (4, 2), 19, 70, 16),
     Attention("attention_causal", 1, (4, 2), 70, 70, 16, is_causal=True),
+    *(AttentionVariant(f"attention_{kind}", 2, (4, 2), 19, 128, 16, kind=kind) for kind in VARIANTS),
     Streaming("cumsum", "cumsum", (3, 70), "float32"),
     Streaming("sort", "sort", (3, 70), "float32"),
 )

@@ -8,10 +8,10 @@ import functools
 import operator
 
 import numpy as np
+from generators.random_attention import EPSILON, Case
 from kernel_cases import campaign, rules_of
 
 import lightsched as ls
-from generators.random_attention import EPSILON, Case
 from lightsched import ops, te
 
 
@@ -160,7 +160,10 @@ class FormCase(Case):
         y = xp.mix(weights, v)
         if normalisation == "rescaled":
             y = y / (1 + xp.exp(sinks - logsumexp(xp, s)))
-        return [y / xp.sum(powers) if normalisation == "after" else y, *(STATISTICS[each](xp, s) for each in self.wanted)]
+        return [
+            y / xp.sum(powers) if normalisation == "after" else y,
+            *(STATISTICS[each](xp, s) for each in self.wanted),
+        ]
 
     def build(self):
         """The module, and for each of its results what is expected and how far it may be from that."""
@@ -174,7 +177,10 @@ class FormCase(Case):
         sinks, sink_values = self.by_head("sinks", lambda size: self.random.choice([-2, 0, 3, 5, 200, -np.inf], size))
         heads, head_values = self.by_head("heads", self.random.random)
         flags, flag_values = self.data("dropped", "ij", lambda size: self.random.random(size) < 0.7, "bool")
-        other, values = self.square(lambda *at: flags[at[2:]]), (lambda b, h, j, e: v(b, h // share, j, e), self.shape["e"])
+        other, values = (
+            self.square(lambda *at: flags[at[2:]]),
+            (lambda b, h, j, e: v(b, h // share, j, e), self.shape["e"]),
+        )
         y, *statistics = self.attend(Stages(self.dtype), s, values, self.shape["j"], sinks, heads, seen, other)
         with np.errstate(all="ignore"):
             given = self.sizes["j"], sink_values, head_values, visible, flag_values != 0
@@ -186,6 +192,9 @@ class FormCase(Case):
             want = np.where(is_empty, 0, want)
         y, want = self.epilogue(y.astype(self.dtype), want)
         tolerance = abs(vs).max() * 4 * EPSILON[self.dtype] * (most if self.normalisation == "never" else 1)
+        tolerance *= np.nanmax(
+            abs(want), initial=1
+        )  # in a row of equal huge scores, `s - logsumexp` normalises nothing
         return te.function([*self.tensors, y, *statistics]), [(want, tolerance), *((each, 1e-4) for each in expected)]
 
 

@@ -194,7 +194,9 @@ def tiny_gpt_oss(transformers):
     sizes = {"hidden_size": 32, "intermediate_size": 16, "head_dim": 16, "vocab_size": 64, "sliding_window": 8}
     counts = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 2}
     config = transformers.GptOssConfig(**sizes, **counts, num_experts_per_tok=2, use_cache=False)
-    model = transformers.GptOssModel._from_config(config, attn_implementation="eager", experts_implementation="batched_mm")
+    model = transformers.GptOssModel._from_config(
+        config, attn_implementation="eager", experts_implementation="batched_mm"
+    )
     for layer in model.layers:
         layer.self_attn.sinks.normal_()
     return model, torch.randint(64, (1, 20))

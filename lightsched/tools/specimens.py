@@ -191,6 +191,20 @@ def _attention(queries: int, keys: int, head: int, heads: int = 1, **options: An
     return _of(ops.attention, (heads, queries, head), (1, keys, head), (1, keys, head), **options)
 
 
+def _attention_with_sinks(queries: int, keys: int) -> Callable[[], Module]:
+    """Some weights are dropped after the softmax, and a logsumexp scales the result."""
+
+    def attend(q: Any, k: Any, v: Any, sinks: Any, kept: Any) -> Any:
+        scores = ops.matmul(q, k, transpose_b=True, out_dtype="float32") / 8
+        peak = ops.max(scores, 1, keepdims=True)
+        powers = te.compute(scores.shape, lambda i, j: te.exp(scores[i, j] - peak[i, 0]))
+        total = ops.sum(powers, 1, keepdims=True)
+        share = te.compute(peak.shape, lambda *i: te.sigmoid(peak[i] + te.log(total[i]) - sinks[i]))
+        return (ops.matmul(ops.where(kept > 0, powers / total, 0).astype(v.dtype), v) * share).astype(v.dtype)
+
+    return _of(attend, (queries, 64), (keys, 64), (keys, 64), (queries, 1), (queries, keys))
+
+
 def _cooperative(rows: int, columns: int, cluster: tuple[int, int] = (1, 1)) -> WgmmaTile:
     return WgmmaTile(rows, columns, False, *cluster)
 
@@ -367,6 +381,9 @@ SPECIMENS = (
     Specimen("attention, mma.sync, a head of 256", _attention(70, 70, 256), AttentionTile(64, 32, 16)),
     Specimen("attention, decoding", _attention(1, 200, 128, heads=4)),
     Specimen("attention, decoding, split", _attention(1, 1100, 128, heads=4)),
+    Specimen("attention, sinks", _attention_with_sinks(70, 100), AttentionTile(64, 32, 16)),
+    Specimen("attention, sinks, split", _attention_with_sinks(4, 1100)),
+    Specimen("attention, wgmma, sinks", _attention_with_sinks(100, 150), WgmmaAttentionTile(64, 2)),
     Specimen("attention, float32", _attention(40, 70, 24, dtype="float32")),
     Specimen("attention, keys repacked", _attention(260, 70, 18, heads=2)),
     Specimen("attention, wgmma", _attention(150, 300, 64, heads=2), WgmmaAttentionTile(128, 2), sms=2),

@@ -162,6 +162,10 @@ struct AttentionWorkTile {
   }
 };
 
+// A NaN reaches the results through the total. It need reach the maximum only if that is read, which sm_75 pays for.
+template <class Problem>
+LS_DEVICE float greater(float a, float b) { return Problem::USES_STATISTICS ? max_of(a, b) : fmaxf(a, b); }
+
 // What normalises a row. One that sees no key gives zeros or NaN, as its function says; a sum of nothing is 0.
 template <class Problem>
 LS_DEVICE float inverse_of(const Problem& problem, float total) {
@@ -205,11 +209,9 @@ LS_DEVICE void store_results(const Problem& problem, int batch, Index row, int c
     if (has_nan) results = attend_serially(problem, batch, row, column);
   }
   if constexpr (Problem::USES_STATISTICS) {
-    // The total is NaN for an infinite score, which is 1 times itself; and for a NaN, which fmaxf has passed over.
-    const bool is_infinite = row_max == infinity();
-    problem.store_with_statistics(batch, row, column, results,
-                                  total == total || is_infinite ? row_max * Problem::SCALE : total,
-                                  is_infinite ? 1 : total);
+    // An infinite score leaves a total of NaN, but is once itself, and the logsumexp is infinite.
+    problem.store_with_statistics(batch, row, column, results, row_max * Problem::SCALE,
+                                  row_max == infinity() ? 1 : total);
   } else {
     problem.store(batch, row, column, results);
   }
@@ -235,9 +237,11 @@ struct OnlineSoftmax {
     for (int half = 0; half < 2; ++half) {
       float most = row_max[half];
 #pragma unroll
-      for (int i = 2 * half; i < SCORES; i += 4) most = fmaxf(most, fmaxf(scores[i], scores[i + 1]));
-      most = fmaxf(most, __shfl_xor_sync(~0u, most, 1));
-      most = fmaxf(most, __shfl_xor_sync(~0u, most, 2));
+      for (int i = 2 * half; i < SCORES; i += 4) {
+        most = greater<Problem>(most, greater<Problem>(scores[i], scores[i + 1]));
+      }
+      most = greater<Problem>(most, __shfl_xor_sync(~0u, most, 1));
+      most = greater<Problem>(most, __shfl_xor_sync(~0u, most, 2));
       const float shift = most == -infinity() ? 0 : most;
       decay[half] = fast_exp2((row_max[half] - shift) * RATE);
       row_max[half] = most;
@@ -378,11 +382,11 @@ LS_DEVICE void merge_splits(const Problem& problem) {
   float row_max = -infinity(), total = 0;
 #pragma unroll 4
   for (int split = lane; split < problem.splits(); split += LANES) {
-    row_max = fmaxf(row_max, problem.statistics(batch, split, row)[0]);
+    row_max = greater<Problem>(row_max, problem.statistics(batch, split, row)[0]);
   }
 #pragma unroll
   for (int distance = LANES / 2; distance > 0; distance /= 2) {
-    row_max = fmaxf(row_max, __shfl_xor_sync(~0u, row_max, distance));
+    row_max = greater<Problem>(row_max, __shfl_xor_sync(~0u, row_max, distance));
   }
   const float shift = row_max == -infinity() ? 0 : row_max;
   Vec<float, WIDTH> acc = {};

@@ -19,7 +19,7 @@ class Head:
 
     head_dim: int
     columns: int
-    values_are_keys: bool = False  # each value is the start of its key, so one tile serves both
+    values_are_keys: bool = False  # each value is the start of its key, so only the rest of a key is loaded as K
 
     @staticmethod
     def rounded(head_dim: int, columns: int) -> Head:
@@ -37,7 +37,16 @@ class Head:
 
     @property
     def column_pitch(self) -> int:
-        return pitch_of(self.head_dim if self.values_are_keys else self.columns)
+        return pitch_of(self.columns)
+
+    @property
+    def loaded_key(self) -> int:
+        """How much of a key is loaded as K. It may be nothing."""
+        return self.head_dim - self.values_are_keys * self.columns
+
+    @property
+    def key_pitch(self) -> int:
+        return pitch_of(self.loaded_key)
 
 
 def pitch_of(length: int) -> int:
@@ -65,7 +74,8 @@ class AttentionTile:
 
     def shared_bytes(self, head: Head, element_bytes: int) -> int:
         """The three operands and the slices' scores, or the subtiles that reuse their memory if those are larger."""
-        elements = (self.block_m + self.block_n) * head.head_dim_pitch + self.block_n * head.column_pitch
+        stage = self.block_n * (bool(head.loaded_key) * head.key_pitch + head.column_pitch)
+        elements = self.block_m * head.head_dim_pitch + (1 + head.values_are_keys) * stage
         scores = self.head_slices * self.block_m * self.block_n if self.head_slices > 1 else 0
         return max(elements * element_bytes + 4 * scores, self.warps * SUBTILE_BYTES)
 
@@ -96,6 +106,7 @@ def emit_mma_sync_attention(plan: MmaSyncAttention) -> Launch:
         WARP_M=tile.warp_m,
         HEAD_DIM=head.head_dim,
         HEAD_DIM_PITCH=head.head_dim_pitch,
+        KEY_PITCH=head.key_pitch,
         COLUMNS=head.columns,
         COLUMN_PITCH=head.column_pitch,
         K_STRIDE=plan.strides[0],

@@ -37,7 +37,7 @@ class WgmmaAttentionTile:
         return BLOCK_M // self.head_slices
 
     def shared_bytes(self, head: Head) -> int:
-        stage = self.block_n * (_in_boxes(head.head_dim) + (not head.values_are_keys) * _in_boxes(head.columns))
+        stage = self.block_n * (_in_boxes(head.loaded_key) + _in_boxes(head.columns))
         operands = 2 * (self.block_m * query_pitch(head) + self.stages * stage)
         return SHARED_OVERHEAD + operands + (_HAND_OVER_BYTES if head.is_wide else CONSUMER_WARPS * SUBTILE_BYTES)
 
@@ -73,9 +73,8 @@ def emit_wgmma_attention(plan: WgmmaAttention) -> Launch:
     problem.constants(IS_PERSISTENT=plan.most_blocks is not None, IS_CRAMPED=plan.is_cramped)
     problem.constants(HEAD_SLICES=tile.head_slices, VALUES_ARE_KEYS=head.values_are_keys)
     add_loader(problem, "Q", plan.q, pitch, is_ragged=linear(volume(form.rows)).alignment % tile.block_m != 0)
-    keys = _add_boxes(problem, "key_coordinates", plan.k, form, tile.block_n, head.head_dim)
-    loaded = head.head_dim if head.values_are_keys else head.columns
-    values = _add_boxes(problem, "value_coordinates", plan.v, form, tile.block_n, loaded)
+    keys = _add_boxes(problem, "key_coordinates", plan.k, form, tile.block_n, head.loaded_key or BOX)
+    values = _add_boxes(problem, "value_coordinates", plan.v, form, tile.block_n, head.columns)
     add_roles(problem, [keys, values], "" if form.key.extent.op == "const" else "keys() == 0")
     blocks = work_tiles
     if plan.most_blocks is not None:  # too many work tiles are still too many, and refused

@@ -106,10 +106,11 @@ def _kv_tile_cost(problem: AttentionProblem, tile: AttentionTile, holds_queries:
     """The warps of each row read all of K and V. Those two wait for memory in turn, so half a KV tile is in flight."""
     head, target, atom, warps = problem.head, problem.target, problem.qk_atom, tile.block_m // tile.warp_m
     elements, loads = tile.block_n * (head.head_dim + head.columns), [each.load for each in problem.layout]
+    loads = loads if head.loaded_key else loads[1:] * 2
     multiplies = tile.block_m * (elements + problem.has_wide_weights * tile.block_n * head.columns)
     read = ((warps + 1) * elements + (not holds_queries) * tile.block_m * head.head_dim) * atom.element_bytes
     read += 4 * tile.block_m * tile.block_n * {1: 0, 2: 4, 4: 20}[tile.head_slices]  # to add up the slices
-    arriving = tile.block_n * head.head_dim if head.values_are_keys else elements
+    arriving = tile.block_n * (head.loaded_key + head.columns)
     copying = arriving / 64 * sum(load.instructions / load.loader.width for load in loads)
     cycles = 2 * multiplies * target.sms * target.clock_hz / atom.flops(target)
     issued = multiplies / (128 * atom.k if atom.uses_tensor_cores else 32) + read / 512 + copying
@@ -121,8 +122,7 @@ def _registers(problem: AttentionProblem, tile: AttentionTile) -> float:
     head, mma_tiles = problem.head, tile.warp_m // 16
     acc, scores = mma_tiles * head.columns // tile.head_slices // 2, mma_tiles * tile.block_n // 2
     cursors = 0.0
-    pitches = (head.head_dim_pitch, head.column_pitch)[: 2 - head.values_are_keys]
-    for operand, pitch in zip(problem.layout, pitches, strict=False):
+    for operand, pitch in zip(problem.layout, (head.key_pitch, head.column_pitch), strict=True):
         load = operand.load
         copies = max(tile.block_n * pitch / (load.loader.width * tile.threads), 1)
         cursors += 6 if load.is_ideal and not load.loader.matrix.value.args[0].has_load else load.registers * copies

@@ -11,7 +11,7 @@ from lightsched.analysis.index.facts import NO_FACTS
 from lightsched.analysis.index.vectors import VECTOR_BYTES, varies
 from lightsched.analysis.match.operands import Matrix, as_copy, masked
 from lightsched.analysis.tma.boxes import stride_of
-from lightsched.ir.expr import MAX_DIM, Buffer, Expr, axis, less
+from lightsched.ir.expr import MAX_DIM, Buffer, Expr, axis, const, less
 from lightsched.rules.attention.problem import AttentionProblem
 from lightsched.rules.common.atoms import as_element
 from lightsched.rules.common.loads import Layout, Operand, OperandLoad, choose_load
@@ -37,10 +37,20 @@ def key_stride(operand: Operand, key: Expr) -> int:
 def plan_operands(problem: AttentionProblem, is_reread: bool) -> Layout:
     """If many tiles of rows read the same keys, any work on those is done once, by a repack."""
     form, head = problem.form, problem.head
-    k = _operand(problem, "keys", problem.key, form.head_dim, head.head_dim_pitch, problem.qk_atom, is_reread)
-    if head.values_are_keys:
-        return k, attrs.evolve(k, source=in_memory(k, ())[0], repack=None)
-    return k, _operand(problem, "values", problem.value, form.columns, head.column_pitch, problem.pv_atom, is_reread)
+    v = _operand(problem, "values", problem.value, form.columns, head.column_pitch, problem.pv_atom, is_reread)
+    key, axes = loaded_keys(problem)
+    return _operand(problem, "keys", key, axes, head.key_pitch, problem.qk_atom, is_reread and head.loaded_key > 0), v
+
+
+def loaded_keys(problem: AttentionProblem) -> tuple[Expr, Sequence[Expr]]:
+    """The part of the keys that the values do not bring, and its axes. If there is none, K is never loaded."""
+    head_dim, columns = problem.form.head_dim, problem.head.columns
+    if not problem.head.values_are_keys:
+        return problem.key, head_dim
+    if not problem.head.loaded_key:
+        return const(0, problem.qk_atom.b_type), (axis("rest of the head", 1),)
+    rest = axis("rest of the head", volume(head_dim).value - columns)
+    return at(problem.key, unflatten(rest + columns, head_dim)), (rest,)
 
 
 def load_queries(problem: AttentionProblem, pitch: int) -> OperandLoad:

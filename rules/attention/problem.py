@@ -194,7 +194,7 @@ def _gate(kept: Sequence[Literal], factors: Sequence[Expr], score: Expr) -> Expr
 def _head_of(form: AttentionForm, k: Expr, v: Expr) -> Head:
     head_dim, columns = volume(form.head_dim).value, volume(form.columns).value
     head, along = Head.rounded(head_dim, columns), axis("along the head", columns)
-    if not head.is_wide or columns > head_dim or head.columns > head.head_dim:
+    if not head.is_wide or columns > head_dim or head.columns != columns:
         return head
     start, value = (lower(at(x, unflatten(along, box))) for x, box in ((k, form.head_dim), (v, form.columns)))
     return attrs.evolve(head, values_are_keys=start is value)

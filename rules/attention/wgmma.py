@@ -19,7 +19,7 @@ from lightsched.kernels.gemm.warp_specialised import THREADS, consumer_registers
 from lightsched.plan import Launch
 from lightsched.rules.attention.choices import transfer_by
 from lightsched.rules.attention.main_loop import AttentionConfig, AttentionLoop
-from lightsched.rules.attention.operands import in_memory, load_queries
+from lightsched.rules.attention.operands import in_memory, load_queries, loaded_keys
 from lightsched.rules.attention.problem import AttentionProblem
 from lightsched.rules.attention.scores import is_heavy
 from lightsched.rules.common.cost import KTileCost
@@ -82,7 +82,7 @@ class Wgmma(AttentionLoop):
 def _kv_tile_cost(problem: AttentionProblem, tile: WgmmaAttentionTile, columns: int, atom: MmaAtom) -> KTileCost:
     head, target, costs = problem.head, problem.target, problem.target.costs
     size = 2 * tile.block_n * (head.head_dim + columns)  # bytes, which are read for every 64 rows
-    arriving = 2 * tile.block_n * head.head_dim if head.values_are_keys else size
+    arriving = 2 * tile.block_n * (head.loaded_key + columns)
     math = tile.block_m * size * target.sms * target.clock_hz / atom.flops(target)
     read = tile.block_m // 64 * size + costs.fill_share * arriving + 2 * tile.block_m * head.head_dim
     return KTileCost(math, read / costs.shared_bytes_per_cycle, 0, arriving / costs.tma_l2_reuse, 8, tile.stages)
@@ -91,8 +91,8 @@ def _kv_tile_cost(problem: AttentionProblem, tile: WgmmaAttentionTile, columns: 
 def _described(problem: AttentionProblem) -> Iterator[tuple[Expr, Boxes]]:
     """Those of the keys and the values that a tensor map describes."""
     form, (k, v) = problem.form, problem.layout
-    keys = in_memory(k, form.head_dim)
-    for value, head in keys, keys if problem.head.values_are_keys else in_memory(v, form.columns):
+    values = in_memory(v, form.columns)
+    for value, head in in_memory(k, loaded_keys(problem)[1]) if problem.head.loaded_key else values, values:
         boxes = find_boxes(value.value, value.args[0], value.args[1], head, [form.key]) if value.op == "fetch" else None
         if boxes and boxes.within.allows(BOX):  # only a map's own edge gives zeros past the end of the head
             yield value, boxes

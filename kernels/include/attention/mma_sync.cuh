@@ -1,11 +1,11 @@
 #pragma once
 // Attention without its scores in memory. Warps divide the rows, and step through the keys together: V arrives while
 // they multiply by K, and the next K while they multiply by V. `Warp` is TensorCoreAttention or FmaAttention.
-// If VALUES_ARE_KEYS, V is the start of each key. Then there is one load for each KV tile, into two stages in turn.
+// If VALUES_ARE_KEYS, V is the start of each key and K the rest. Then both arrive a KV tile ahead, in two stages.
 //
 // Besides what attention/softmax.cuh asks for, the Problem supplies
 //   constants  THREADS, WARP_M, HEAD_DIM, HEAD_DIM_PITCH, COLUMNS, COLUMN_PITCH, HOLDS_QUERIES, HAS_WIDE_WEIGHTS
-//              HEAD_SLICES, VALUES_ARE_KEYS
+//              KEY_PITCH, HEAD_SLICES, VALUES_ARE_KEYS
 //              K_STRIDE and V_STRIDE, the elements from one key to the next if cp.async can rely on that, or else 0
 //   operands   Q, K and V, with the hooks that gemm/shared_tile.cuh states
 
@@ -61,21 +61,29 @@ LS_DEVICE void attention(const Problem& problem) {
   using Sliced = SlicedScores<Problem>;
   constexpr int THREADS = Problem::THREADS, MMA_TILES = Tiles::MMA_TILES, SLICES = Tiles::SLICES;
   constexpr int WARPS = Problem::BLOCK_M / Problem::WARP_M * SLICES;  // that multiply
-  static_assert(Tiles::Q::BYTES + Tiles::K::BYTES + Tiles::V::BYTES + Sliced::BYTES <= Problem::SHARED_BYTES &&
+  constexpr bool IS_AHEAD = Problem::VALUES_ARE_KEYS, HAS_K = Tiles::FROM_V < Problem::HEAD_DIM;
+  constexpr int K_BYTES = HAS_K * Tiles::K::BYTES, STAGE_BYTES = K_BYTES + Tiles::V::BYTES;
+  static_assert(Tiles::Q::BYTES + (1 + IS_AHEAD) * STAGE_BYTES + Sliced::BYTES <= Problem::SHARED_BYTES &&
                 WARPS * Softmax::Subtile::BYTES <= Problem::SHARED_BYTES);
   u8* const q_tile = shared_memory;
-  u8* k_tile = q_tile + Tiles::Q::BYTES;
-  u8* v_tile = k_tile + Tiles::K::BYTES;
-  const Sliced sliced{v_tile + Tiles::V::BYTES};
+  u8* const stages = q_tile + Tiles::Q::BYTES;
+  const Sliced sliced{stages + (1 + IS_AHEAD) * STAGE_BYTES};
 
   AttentionWorkTile<Problem> work(problem, blockIdx.x);
   KeyLoad<typename Problem::K, typename Tiles::K, THREADS, Problem::K_STRIDE> k;
   KeyLoad<typename Problem::V, typename Tiles::V, THREADS, Problem::V_STRIDE> v;
   load_queries<typename Tiles::Q, THREADS>(problem, threadIdx.x, work.batch, work.first_row, q_tile);
-  k.start(problem, threadIdx.x, work.batch, 0, Problem::HEAD_DIM_PITCH);
-  k.request(problem, k_tile, work.first_kv_tile, work.first_kv_tile < work.end_kv_tile);
-  k.end(problem, k_tile, work.first_kv_tile, work.first_kv_tile < work.end_kv_tile);
+  const auto request_ahead = [&](u8* stage, int kv_tile) {
+    if constexpr (HAS_K) k.request(problem, stage, kv_tile, kv_tile < work.end_kv_tile);
+    if constexpr (IS_AHEAD) v.request(problem, stage + K_BYTES, kv_tile, kv_tile < work.end_kv_tile);
+  };
+  const auto end_ahead = [&](u8* stage, int kv_tile) {
+    if constexpr (HAS_K) k.end(problem, stage, kv_tile, kv_tile < work.end_kv_tile);
+    if constexpr (IS_AHEAD) v.end(problem, stage + K_BYTES, kv_tile, kv_tile < work.end_kv_tile);
+  };
+  k.start(problem, threadIdx.x, work.batch, 0, Problem::KEY_PITCH);
   v.start(problem, threadIdx.x, work.batch, 0, Problem::COLUMN_PITCH);
+  request_ahead(stages, work.first_kv_tile), end_ahead(stages, work.first_kv_tile);
   commit_copies();
   wait_copies<0>();
   __syncthreads();
@@ -86,27 +94,22 @@ LS_DEVICE void attention(const Problem& problem) {
   Warp<Problem> mma(q_tile, first_row, warp % SLICES);
   Softmax softmax[MMA_TILES];
   typename Tiles::Acc acc = {};
+  u32 stage = 0;
 
 #pragma unroll 1
   for (int kv_tile = work.first_kv_tile, next; kv_tile < work.end_kv_tile; kv_tile = next) {
     next = work.after(kv_tile);
     typename Tiles::Scores weights = {};
-    if constexpr (Problem::VALUES_ARE_KEYS) {
-      u8* const landed = k_tile;
-      k_tile = v_tile, v_tile = landed;
-      k.request(problem, k_tile, next, next < work.end_kv_tile);
-    } else {
-      v.request(problem, v_tile, kv_tile, true);
-    }
+    u8* const k_tile = stages + stage;
+    u8* const v_tile = k_tile + K_BYTES;
+    if constexpr (IS_AHEAD) stage ^= STAGE_BYTES, request_ahead(stages + stage, next);
+    else v.request(problem, v_tile, kv_tile, true);
     commit_copies();
-    if (has_rows) mma.multiply_keys(weights, Problem::VALUES_ARE_KEYS ? v_tile : k_tile), sliced.store(weights, warp);
-    if constexpr (!Problem::VALUES_ARE_KEYS) v.end(problem, v_tile, kv_tile, true), wait_copies<0>();
+    if (has_rows) mma.multiply_keys(weights, k_tile, v_tile), sliced.store(weights, warp);
+    if constexpr (!IS_AHEAD) v.end(problem, v_tile, kv_tile, true), wait_copies<0>();
     __syncthreads();
 
-    if constexpr (!Problem::VALUES_ARE_KEYS) {
-      k.request(problem, k_tile, next, next < work.end_kv_tile);
-      commit_copies();
-    }
+    if constexpr (!IS_AHEAD) request_ahead(k_tile, next), commit_copies();
     if (work.keys_in_use(kv_tile) < Problem::BLOCK_N) {
       clear_keys_from<typename Tiles::V, THREADS>(work.keys_in_use(kv_tile), v_tile);
     }
@@ -119,7 +122,7 @@ LS_DEVICE void attention(const Problem& problem) {
       }
       mma.multiply_values(acc, weights, v_tile);
     }
-    k.end(problem, k_tile, next, next < work.end_kv_tile);
+    end_ahead(stages + stage, next);
     wait_copies<0>();
     __syncthreads();
   }

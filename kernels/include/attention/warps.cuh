@@ -14,9 +14,12 @@ namespace ls {
 template <class Problem>
 struct AttentionTiles {
   using Q = SharedTile<typename Problem::Q::Element, Problem::BLOCK_M, Problem::HEAD_DIM_PITCH, Problem::Q::K_MAJOR>;
-  using K = SharedTile<typename Problem::K::Element, Problem::HEAD_DIM_PITCH, Problem::BLOCK_N, Problem::K::K_MAJOR>;
+  using K = SharedTile<typename Problem::K::Element, Problem::KEY_PITCH, Problem::BLOCK_N, Problem::K::K_MAJOR>;
   using V = SharedTile<typename Problem::V::Element, Problem::COLUMN_PITCH, Problem::BLOCK_N, Problem::V::K_MAJOR>;
-  using KOverHeadDim = SharedTile<typename K::Element, Problem::BLOCK_N, Problem::HEAD_DIM_PITCH, !K::K_MAJOR>;
+  using KOverHeadDim = SharedTile<typename K::Element, Problem::BLOCK_N, Problem::KEY_PITCH, !K::K_MAJOR>;
+  // If VALUES_ARE_KEYS, so much of each key is read from V's tile, and K has the rest.
+  static constexpr int FROM_V = Problem::VALUES_ARE_KEYS ? Problem::COLUMNS : 0;
+  using VOverHeadDim = SharedTile<typename V::Element, Problem::BLOCK_N, Problem::COLUMN_PITCH, !V::K_MAJOR>;
   static constexpr int MMA_TILES = Problem::WARP_M / 16, SLICES = Problem::HEAD_SLICES;
   static constexpr int COLUMNS = Problem::COLUMNS / SLICES;  // of one warp
   using Scores = float[MMA_TILES][Problem::BLOCK_N / 2];
@@ -70,25 +73,28 @@ struct TensorCoreAttention {
 
   FragmentReader<typename Tiles::Q, true> q_reader;
   FragmentReader<typename Tiles::KOverHeadDim, false> k_reader{0};
+  FragmentReader<typename Tiles::VOverHeadDim, false> start_reader{0};
   const u8* q_tile;
   int first_column;
   u32 queries[K_BLOCKS][MMA_TILES][4];
 
   LS_DEVICE TensorCoreAttention(const u8* q_tile, int first_row, int slice)
       : q_reader(first_row), q_tile(q_tile), first_column(slice * Tiles::COLUMNS) {
-    if constexpr (SLICES > 1) skip<typename Tiles::Q>(q_reader, slice), skip<typename Tiles::KOverHeadDim>(k_reader, slice);
+    if constexpr (SLICES > 1) skip(q_reader, slice), skip(k_reader, slice), skip(start_reader, slice);
 #pragma unroll
     for (int k_block = 0; Problem::HOLDS_QUERIES && k_block < K_BLOCKS; ++k_block) read_queries(k_block);
   }
 
-  LS_DEVICE void multiply_keys(typename Tiles::Scores& scores, const u8* k_tile) {
+  LS_DEVICE void multiply_keys(typename Tiles::Scores& scores, const u8* k_tile, const u8* v_tile) {
+    constexpr int FROM_V = Tiles::FROM_V * sizeof(Element) / 32;
 #pragma unroll
     for (int k_block = 0; k_block < K_BLOCKS; ++k_block) {
       if (!Problem::HOLDS_QUERIES) read_queries(k_block);
 #pragma unroll
       for (int key = 0; key < Problem::BLOCK_N; key += 16) {
         u32 keys[1][4];
-        k_reader.read(keys[0], k_tile, key, k_block * SLICES);
+        if (k_block * SLICES < FROM_V) start_reader.read(keys[0], v_tile, key, k_block * SLICES);
+        else k_reader.read(keys[0], k_tile, key, k_block * SLICES - FROM_V);
         if constexpr (IS_TF32) round_to_tf32(keys);
         multiply<Element>(scores, key, queries[k_block], keys[0]);
       }
@@ -101,9 +107,9 @@ struct TensorCoreAttention {
   }
 
  private:
-  template <class Tile, class Reader>
-  LS_DEVICE static void skip(Reader& reader, int k_blocks) {
-    const u32 k = k_blocks * Reader::K_BLOCK;
+  template <class Tile, bool IS_A>
+  LS_DEVICE static void skip(FragmentReader<Tile, IS_A>& reader, int k_blocks) {
+    const u32 k = k_blocks * reader.K_BLOCK;
     reader.base = Tile::K_MAJOR ? Tile::moved(reader.base, 0, k) : Tile::moved(reader.base, k, 0);
   }
 
@@ -187,7 +193,7 @@ struct FmaAttention {
 
   LS_DEVICE FmaAttention(const u8* q_tile, int first_row, int slice) : q_tile(q_tile), first_row(first_row), slice(slice) {}
 
-  LS_DEVICE void multiply_keys(typename Tiles::Scores& scores, const u8* k_tile) const {
+  LS_DEVICE void multiply_keys(typename Tiles::Scores& scores, const u8* k_tile, const u8* v_tile) const {
     const u32 lane = threadIdx.x % 32;
 #pragma unroll 2
     for (int d = 4 * slice; d < Problem::HEAD_DIM; d += 4 * Tiles::SLICES) {
@@ -196,7 +202,9 @@ struct FmaAttention {
       for (int i = 0; i < ROWS; ++i) queries[i] = read<4>(q_tile + Tiles::Q::offset(first_row + 8 * i + lane / 4, d));
 #pragma unroll
       for (int j = 0; j < Problem::BLOCK_N / 4; ++j) {
-        const auto key = read<4>(k_tile + Tiles::K::offset(j / 2 * 8 + lane % 4 * 2 + j % 2, d));
+        const u32 line = j / 2 * 8 + lane % 4 * 2 + j % 2;
+        const auto key = read<4>(Tiles::FROM_V > 0 && d < Tiles::FROM_V ? v_tile + Tiles::V::offset(line, d)
+                                                                        : k_tile + Tiles::K::offset(line, d - Tiles::FROM_V));
 #pragma unroll
         for (int i = 0; i < ROWS * 4; ++i) element(scores, i / 4, j) += queries[i / 4][i % 4] * key[i % 4];
       }

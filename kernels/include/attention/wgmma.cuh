@@ -26,16 +26,16 @@ struct WgmmaAttention {
   LS_HOOK(true, key_coordinates, AnyCoordinates(int batch, int box, int panel));  // of 64 keys by 64 of the head
   LS_HOOK(true, value_coordinates, AnyCoordinates(int batch, int box, int panel));
   static constexpr u32 BLOCK_N = Problem::BLOCK_N, COLUMNS = Problem::COLUMNS, STAGES = Problem::STAGES, CLUSTER = 1;
-  static constexpr u32 BOX_BYTES = 64 * 128, BOXES = BLOCK_N / 64, HEAD_DIM_PANELS = (Problem::HEAD_DIM + 63) / 64;
+  static constexpr u32 BOX_BYTES = 64 * 128, BOXES = BLOCK_N / 64, V_PANELS = COLUMNS / 64;
+  static constexpr u32 FROM_V = Problem::VALUES_ARE_KEYS ? V_PANELS : 0, K_PANELS = (Problem::HEAD_DIM + 63) / 64 - FROM_V;
 
   // Q and K lie in panels of 64 of the head dimension. V lies in tiles of 64 keys, which wgmma reads MN-major.
   struct TileQ : SwizzledTile<Element, 64, true> {
     static constexpr int LINE_LENGTH = Problem::HEAD_DIM_PITCH, BYTES = 64 * LINE_LENGTH * 2;
   };
   using PanelK = SwizzledTile<Element, BLOCK_N, true>;
-  static constexpr u32 V_PANELS = Problem::VALUES_ARE_KEYS ? HEAD_DIM_PANELS : COLUMNS / 64;
-  using TileV = SwizzledTile<Element, 64 * V_PANELS, false>;
-  static constexpr u32 K_BYTES = Problem::VALUES_ARE_KEYS ? 0 : HEAD_DIM_PANELS * PanelK::BYTES;
+  using TileV = SwizzledTile<Element, COLUMNS, false>;
+  static constexpr u32 K_BYTES = K_PANELS * PanelK::BYTES;
   static constexpr u32 V_BYTES = BOXES * TileV::BYTES, KEYS = Problem::BLOCK_M / 64 * TileQ::BYTES;
   static constexpr u32 VALUES = KEYS + STAGES * K_BYTES, SUBTILES = VALUES + STAGES * V_BYTES;
   static constexpr u32 HAND_OVER_BYTES = 128 * 72;  // which lie where the subtiles would
@@ -134,7 +134,7 @@ struct WgmmaAttention {
     if (elect_one()) {
       full.arrive_expecting(K_BYTES);
 #pragma unroll
-      for (u32 i = 0; i < HEAD_DIM_PANELS * BOXES; ++i) {
+      for (u32 i = 0; i != K_PANELS * BOXES; ++i) {
         load_box<1>(shared_address(memory) + KEYS + cursor.stage * K_BYTES + i * BOX_BYTES,
                     problem.key_coordinates(work.batch, kv_tile * BOXES + i % BOXES, i / BOXES), full);
       }
@@ -163,7 +163,7 @@ struct WgmmaAttention {
 #pragma unroll 1
     for (u32 key = in_use + lane / 8; key < BLOCK_N; key += 4) {
 #pragma unroll
-      for (u32 column = 0; column < 64 * V_PANELS; column += 64) {
+      for (u32 column = 0; column < COLUMNS; column += 64) {
         u8* const chunk = stage + key / 64 * TileV::BYTES + TileV::offset(key % 64, column + lane % 8 * 8);
         store_shared(reinterpret_cast<u32*>(chunk), Vec<u32, 4>{});
       }
@@ -184,14 +184,17 @@ struct WgmmaAttention {
   }
 
   LS_DEVICE void start_qk(float (&scores)[BLOCK_N / 2], u32 queries, Cursor cursor) const {
-    const u32 place = Problem::VALUES_ARE_KEYS ? VALUES + cursor.stage * V_BYTES : KEYS + cursor.stage * K_BYTES;
-    const u32 stage = PanelK::describe(shared_address(memory) + place);
-    (Problem::VALUES_ARE_KEYS ? values() : keys()).wait(cursor);
+    const u32 stage = PanelK::describe(shared_address(memory) + KEYS + cursor.stage * K_BYTES);
+    const u32 start = PanelK::describe(shared_address(memory) + VALUES + cursor.stage * V_BYTES);
+    if constexpr (K_PANELS > 0) keys().wait(cursor);
+    if constexpr (FROM_V > 0) values().wait(cursor);
     begin_wgmmas();
 #pragma unroll
     for (int k_block = 0; k_block < Problem::HEAD_DIM / 16; ++k_block) {
+      const int panel = k_block / 4 - FROM_V;
       wgmma<false, false>(Element{}, scores, TileQ::descriptor(queries, k_block / 4 * 64, k_block % 4),
-                          PanelK::descriptor(stage, k_block / 4 * BLOCK_N, k_block % 4), k_block > 0);
+                          PanelK::descriptor(panel < 0 ? start : stage, (panel < 0 ? k_block / 4 : panel) * BLOCK_N,
+                                             k_block % 4), k_block > 0);
     }
     commit_wgmmas();
   }

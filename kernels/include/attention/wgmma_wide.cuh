@@ -1,7 +1,7 @@
 #pragma once
 // Attention for sm_90a with a head too wide for one warpgroup's registers. The two consumers share 64 rows, and have
 // half of the columns each. Consumer 0 does Q K^T and the softmax, and hands the weights on through shared memory.
-// If VALUES_ARE_KEYS, V is the start of each key: a panel of K, read K-major, is a panel of V, read MN-major.
+// If VALUES_ARE_KEYS, V is the start of each key and K the rest: a panel of V serves Q K^T too, read K-major.
 //
 // The Problem supplies what attention/wgmma.cuh asks for, with HEAD_SLICES = 2 and KV tiles of 64 keys.
 
@@ -36,7 +36,7 @@ struct WideWgmmaAttention : WgmmaAttention<Problem> {
     u32 cleared = 0;
 #pragma unroll 1
     for (int kv_tile = work.first_kv_tile; kv_tile < work.end_kv_tile; kv_tile = work.after(kv_tile)) {
-      if constexpr (!Problem::VALUES_ARE_KEYS) this->load_keys(k_cursor, work, kv_tile);
+      if constexpr (Base::K_PANELS > 0) this->load_keys(k_cursor, work, kv_tile);
       this->load_values(v_cursor, work, kv_tile, cleared);
     }
   }
@@ -74,7 +74,7 @@ struct WideWgmmaAttention : WgmmaAttention<Problem> {
       u32 weights[4][4];
       this->start_qk(scores, queries, cursor);
       wait_wgmmas<0>(), pin(scores);
-      if constexpr (!Problem::VALUES_ARE_KEYS) keys().release(cursor.stage);
+      if constexpr (Base::K_PANELS > 0) keys().release(cursor.stage);
       softmax.weigh(problem, work, first_row, kv_tile, scores);
       Base::round_weights(weights, scores);
 

@@ -70,6 +70,21 @@ def test_absorbed_decoding_has_one_tile_for_keys_and_values(heads, loop, slots, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_80", "float16"), ("sm_90a", "bfloat16"), ("sm_80", "float32")])
+@pytest.mark.parametrize("rotary", [64, 24, 0])
+def test_latent_and_rotary_parts_may_lie_in_caches_of_their_own(arch, dtype, rotary, device):
+    sizes = {"q": (1, 1, 40, 384 + rotary), "latent": (1, 1, 150, 384), "rotary": (1, 1, 150, rotary or 1)}
+    q, latent, rest = (te.placeholder(shape, dtype, name) for name, shape in sizes.items())
+    keys = ops.concat([latent, rest], 3) if rotary else latent
+    module = te.function([q, latent, rest, ops.attention(q, keys, latent)])
+    inputs, schedule = normal(sizes, dtype), ls.apply_default_schedule(module, with_sms(arch, 1))
+    whole = np.concatenate([inputs["latent"], inputs["rotary"][..., :rotary]], 3)
+    choices = assert_attends(schedule, inputs, exact(inputs["q"], whole, inputs["latent"]), device)
+    assert "VALUES_ARE_KEYS = true" in schedule.source() and len(schedule.report()) == 1
+    assert choices.transfers[2] == ("TMA" if arch == "sm_90a" else "cp.async of 16 bytes")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", ["a100", "h100"])
 @pytest.mark.parametrize("case", ["VAE", 16, 128])
 def test_nothing_spills(case, gpu):

@@ -39,8 +39,8 @@ def plan_scores(score: Expr, summed: Expr, found: Attended, shared: Collection[B
 
 
 def is_heavy(scores: Scores, key: Expr) -> bool:
-    """Whether a score takes loads or a long function. The compiler starts all of a KV tile's at once, in registers."""
-    parts = [part for part in postorder([scores.mask.edge_score]) if varies(part, key)]
+    """Whether a score or a weight takes loads or a long function. A KV tile's all start at once, in registers."""
+    parts = [part for part in postorder([scores.mask.edge_score, scores.gate]) if varies(part, key)]
     return any(part.op in ("fetch", "div", *MATH) for part in parts)
 
 

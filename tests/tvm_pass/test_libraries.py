@@ -167,6 +167,7 @@ def test_a_cpp_program_launches_the_kernels_with_no_python(tmp_path):
     """The simulator is Python, so here the driver only lists its calls."""
     scheduled(tvm.IRModule({"reverse_and_add": reverse_and_add}))[0].export_library(str(tmp_path / "model.so"))
     (tmp_path / "main.cpp").write_text("""
+        #include <tvm/ffi/container/tensor.h>
         #include <tvm/ffi/extra/module.h>
         int main() {
           int64_t extent = 64, stride = 1;

@@ -57,7 +57,7 @@ def test_llama_with_4_bit_weights_and_a_paged_cache(deploy):
     weights[0] = rng.normal(size=weights[0].shape).astype("float32")
     executable, schedule = compiled(mod)
     assert "refused" not in statuses(schedule).values(), schedule.explain()
-    assert statuses(schedule)["kv_cache_transpose_append"] == statuses(schedule)["tir_split_rotary"] == "scheduled"
+    assert statuses(schedule)["tir_kv_cache_transpose_append"] == statuses(schedule)["fused_rope"] == "scheduled"
     run, reference = (
         deploy(executable, schedule),
         tvm.compile(inside_tvm.llama(tvm.target.Target("llvm")), "llvm").jit(),

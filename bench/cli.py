@@ -7,7 +7,6 @@ import contextlib
 import fnmatch
 import functools
 import importlib.metadata
-import importlib.util
 import os
 import platform
 import sys
@@ -17,7 +16,7 @@ from pathlib import Path
 from bench.gpu import ahead, hardware
 from bench.gpu import jobs as gpu
 from bench.gpu.steps import STEPS
-from bench.peers import triton_peer
+from bench.peers import triton_peer, tvm_library
 from bench.peers.dlight import DLight
 from bench.report.gpu_report import Report
 from bench.report.results import BARE, COMPILED, CUDNN, EAGER, FLASH, MODELS, SCALED_MM, TRITON
@@ -32,7 +31,7 @@ from lightsched.runtime.compiler import nvrtc_version
 from lightsched.target.gpus import as_target
 from lightsched.tools.worker import Worker
 
-_HOST_SECTIONS = ("code", "profile", "compile", "scaling", "calls")
+_HOST_SECTIONS = ("code", "profile", "compile", "tvm", "scaling", "calls")
 _HOST_TARGETS = ("sm_80", "sm_90a")
 _PEERS = {"bare": BARE, "eager": EAGER, "compile": COMPILED, "triton": TRITON}
 _PEERS |= {"flash": FLASH, "cudnn": CUDNN, "scaled_mm": SCALED_MM}
@@ -42,6 +41,7 @@ sections (the default is gpu if there is a GPU, and else all the others):
   code      count what is in the machine code, beside DLight's and Triton's
   profile   occupancy, bank conflicts and sector efficiency, from simulated blocks
   compile   time from function to CUDA text and to machine code, beside DLight and Triton
+  tvm       time to compile ResNet-50 inside TVM, with our pass and with DLight
   scaling   time to read and schedule long chains and diamonds of stages
   calls     Python's time in a repeated call
 
@@ -141,6 +141,8 @@ def _tables(options: argparse.Namespace) -> Iterator[Table]:
     chosen = {name for pattern in options.only for name in fnmatch.filter(names, pattern)}
 
     sections = options.sections
+    if "tvm" in sections and not tvm_library.is_installed():
+        raise Error("the tvm section needs TVM in this Python; run: pip install -e '.[tvm]'")
     if not sections and (reason := loading.why_unusable()):
         progress(f"Nothing will be timed on a GPU: {reason}.")
         sections = _HOST_SECTIONS
@@ -179,7 +181,7 @@ def _host_tables(
 ) -> Iterator[Table]:
     targets = options.target or _HOST_TARGETS
     with contextlib.ExitStack() as stack:
-        python = options.tvm_python or (sys.executable if importlib.util.find_spec("tvm") else None)
+        python = options.tvm_python or (sys.executable if tvm_library.is_installed() else None)
         dlight = None
         if python and {"code", "compile"} & set(sections):
             dlight = stack.enter_context(contextlib.closing(DLight(python)))
@@ -194,6 +196,9 @@ def _host_tables(
             yield from (machine_code.code_table(functions, target, dlight) for target in targets)
     if "profile" in sections and functions:
         yield from (machine_code.profile_table(functions, target) for target in targets)
+    if "tvm" in sections and tvm_library.is_installed():
+        arch = as_target(targets[0]).arch
+        yield tvm_library.table(arch, {name: tvm_library.measure(name, arch) for name in tvm_library.COMPILERS})
     if "scaling" in sections:
         yield scaling.scaling_table(targets[0])
     if "calls" in sections:

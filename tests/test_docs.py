@@ -51,6 +51,8 @@ def register_the_backend(torch):
 def test_python_examples(code, in_a_clone):
     if "import torch" in code:
         register_the_backend(pytest.importorskip("torch"))
+    if "import tvm" in code:
+        pytest.importorskip("tvm")
     exec(compile(code, "<example>", "exec"), {"__name__": "__main__"})
 
 

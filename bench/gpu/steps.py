@@ -14,10 +14,12 @@ from bench.gpu import jobs as gpu
 from bench.gpu import sanitizer
 from bench.gpu.journal import Journal
 from bench.gpu.processes import Command, run_all
+from bench.peers import tvm_library
 from bench.report.gpu_report import Report
 from bench.report.results import BARE, MODELS, OURS, PEERS, TRITON, Job, Result
 from bench.workloads.catalogue import HEADLINES, WORKLOADS, Attention, Streaming
 from lightsched.errors import Error
+from lightsched.target.gpus import as_target
 from lightsched.tools.worker import Worker, WorkerError
 
 PASSED, FAILED, BLOCKED = "passed", "failed", "could not run"
@@ -150,6 +152,26 @@ def _sanitizer(turn: Turn, jobs: Sequence[Job]) -> Iterator[Outcome]:
     yield Outcome(_result(all(all(row) for row in table.rows), table.failed), table.markdown().strip())
 
 
+def _tvm(turn: Turn, jobs: Sequence[Job]) -> Iterator[Outcome]:
+    if not tvm_library.is_installed():
+        raise Error("it needs TVM; run: pip install -e '.[tvm]'")
+    arch, recorded = as_target("cuda").arch, turn.journal.read("tvm")
+    results = {name: each if isinstance(each, str) else tvm_library.Figures(**each) for name, each in recorded.items()}
+
+    def outcome() -> Outcome:
+        table = tvm_library.table(arch, results)
+        return Outcome(_result(len(results) == len(tvm_library.COMPILERS), table.failed), table.markdown().strip())
+
+    yield outcome()
+    for name in (name for name in tvm_library.COMPILERS if name not in recorded):
+        result = tvm_library.measure(name, arch, on_gpu=True, seconds=max(turn.left(), 0))
+        if isinstance(result, str) and turn.left() <= 0:
+            return
+        results[name] = result
+        turn.journal.add("tvm", name, result if isinstance(result, str) else attrs.asdict(result))
+        yield outcome()
+
+
 def _all_steps() -> tuple[Step, ...]:
     named = {case.name: case for case in WORKLOADS}
     first = gpu.plan([named[name] for name in HEADLINES], [], [peer for peer in PEERS if peer != TRITON], 0)
@@ -165,6 +187,7 @@ def _all_steps() -> tuple[Step, ...]:
         Step("headlines", "A dozen functions beside PyTorch's libraries and torch.compile", _timed, first, share=3),
         Step("models", "Two whole models beside eager and torch.compile", _timed, models, share=3),
         Step("candidates", "The cost model's other tiles, first for 8 to 32 rows", _timed, rivals, share=2),
+        Step("tvm", "ResNet-50 as a library of TVM's, from our pass and from DLight", _tvm),
         Step("benchmark", "Every function and model, beside every peer", _timed, gpu.plan(WORKLOADS, MODELS, PEERS, 0)),
         Step("tests", "The tests that use the GPU", _tests),
         Step("sanitizer", "memcheck and racecheck on every form of kernel", _sanitizer),

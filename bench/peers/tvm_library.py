@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
+import importlib.util
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -35,7 +35,7 @@ class Figures:
 def measure(compiler: str, arch: str, on_gpu: bool = False, seconds: float | None = None) -> Figures | str:
     """The figures, or why there are none."""
     progress(f"tvm: ResNet-50 by {compiler}")
-    worker = Worker(functools.partial(functools.partial, _measure))
+    worker = Worker(_measurer)
     with tempfile.TemporaryDirectory() as folder:
         try:
             return worker(compiler, arch, RESNET_50, folder, on_gpu, seconds=seconds)
@@ -43,6 +43,14 @@ def measure(compiler: str, arch: str, on_gpu: bool = False, seconds: float | Non
             return str(error)
         finally:
             worker.stop()
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("tvm") is not None
+
+
+def _measurer() -> Callable[..., Figures]:
+    return _measure
 
 
 def _measure(compiler: str, arch: str, model: Mapping[str, Any], folder: str, on_gpu: bool) -> Figures:

@@ -18,6 +18,7 @@ from bench import cli
 from bench.gpu import ahead, hardware, processes, sanitizer, steps
 from bench.gpu.journal import Journal
 from bench.gpu.processes import Command, Ending
+from bench.peers import tvm_library
 from bench.report import results
 from bench.report.results import BARE, COMPILED, CUDNN, EAGER, FLASH, OURS, Job, Model, Result
 from bench.workloads.catalogue import HEADLINES
@@ -108,6 +109,8 @@ def rig(monkeypatch, tmp_path):
     monkeypatch.setattr(hardware.gpu, "draw", lambda report, path: None)
     monkeypatch.setattr(results.Job, "missing_package", lambda job: None)
     monkeypatch.setattr(sanitizer, "specimens_for", lambda target: SPECIMENS[:1])
+    monkeypatch.setattr(tvm_library, "is_installed", lambda: True)
+    monkeypatch.setattr(tvm_library, "measure", lambda *_, **__: tvm_library.Figures(8, 4, 10**6, 900, [1, 2]))
     return rig
 
 
@@ -324,3 +327,11 @@ def test_gpu_tests_that_were_left_out_for_lack_of_time_are_left_for_the_next_cal
     journal.add("test", "test_kernels.py::test_kernel[hang-gpu]", "failed")
     status, results = run_gpu_tests(tmp_path, "-n1", "--gpu-deadline=0")
     assert status == 2 and list(results.values()) == ["SKIPPED"] * 3 and len(journal.read("test")) == 1
+
+
+@pytest.mark.parametrize(("theirs", "status"), [([1, 2.01], 0), ([1, 3], 1), ([1, float("nan")], 1)])
+def test_both_of_tvms_libraries_are_timed_once_and_must_agree(rig, monkeypatch, theirs, status):
+    figures = [tvm_library.Figures(8, 4, 10**6, 900, [1, 2]), tvm_library.Figures(32, 30, 10**6, 2700, theirs)]
+    monkeypatch.setattr(tvm_library, "measure", lambda *_, **__: figures.pop(0))
+    assert rig.run("tvm") == rig.run("tvm") == status
+    assert all(text in rig.summary()["tvm"] for text in ("900 µs", "2,700 µs", "0.25 of DLight's"))

@@ -185,3 +185,22 @@ def test_a_cpp_program_launches_the_kernels_with_no_python(tmp_path):
     subprocess.run(words, cwd=tmp_path, env=environment, check=True)
     calls = subprocess.check_output(["./a.out"], cwd=tmp_path, env=environment, text=True).split()
     assert calls.index("cudaSetDevice") < calls.index("cuModuleLoadData") < calls.index("cuLaunchKernelEx")
+
+
+@pytest.mark.slow
+def test_narrow_types_tuples_and_a_size_that_is_no_extent(deploy, rng):
+    def body(builder, x, _):
+        narrow = [builder.emit(x.astype(dtype)) for dtype in ("bfloat16", "float8_e4m3fn", "bool")]
+        widened = [each.astype("float32") for each in narrow]
+        halves = builder.emit(op.split(x, 2, 1))
+        return relax.Tuple([*widened, op.sum(x), op.argmax(x, 0), halves[0], halves[1]])
+
+    mod = module("float32", main=(body, (N * 2, 6), (N,)))
+    with cuda():  # MLC-LLM binds the target first. Left unfused, each type is that of a parameter
+        mod = tirx.transform.BindTarget(cuda())(relax.transform.LegalizeOps()(mod))
+    executable, schedule = scheduled(mod)
+    assert {*statuses(schedule).values()} == {"scheduled"}, schedule.explain()
+    x, other = small_integers(rng, "float32", (10, 6), 5)
+    (results,), _ = deploy(executable, schedule)(call_relax, [("main", x, other)])
+    for got, expected in zip(results, [x, x, x != 0, x.sum(), x.argmax(0), *np.split(x, 2, 1)], strict=True):
+        assert_array_equal(got, expected)

@@ -1,5 +1,6 @@
 """Which functions the pass takes, and what it makes of the module."""
 
+import re
 import subprocess
 import sys
 
@@ -88,3 +89,16 @@ def test_a_reshape_becomes_a_view_and_a_workspace_an_output():
 @pytest.mark.slow
 def test_lightsched_does_not_import_tvm():
     subprocess.run([sys.executable, "-c", "import lightsched, sys; assert 'tvm' not in sys.modules"], check=True)
+
+
+@pytest.mark.slow
+def test_relax_plans_the_workspace_for_the_sizes_that_use_it():
+    """Few rows split K, and the bound on all rows must not size their partial sums."""
+    mod = module("float16", main=(lambda _, x, w: op.matmul(x, w), (N, 8192), (8192, 1024)))
+    mod["main"] = mod["main"].with_attr("tir_var_upper_bound", {"n": 65536})
+    schedule = ApplyDefaultSchedule()
+    lowered = get_default_pipeline(cuda(), schedule)(mod)
+    planned = max(map(int, re.findall(r"alloc_storage\(R.shape\(\[(\d+)\]", lowered["main"].script())))
+    ours = schedule.outcomes["matmul"].schedule
+    needed = max(ours.workspace_bytes({"n": rows}) for rows in (*range(1, 1025), 65536))
+    assert 0 < needed <= planned <= 4 * needed

@@ -10,6 +10,7 @@ import attrs
 from lightsched.analysis.index.linear import bounds
 from lightsched.analysis.tma.boxes import Boxes
 from lightsched.analysis.tma.im2col import Windows
+from lightsched.analysis.tma.pieces import Pieces
 from lightsched.ir.expr import Expr, binary, ceil_div
 from lightsched.kernels.gemm.epilogue import GemmEpilogue, add_epilogue, add_residuals, add_result
 from lightsched.kernels.gemm.loaders import Loader, add_loader
@@ -83,7 +84,7 @@ class ProducerLoad:
     """How one operand reaches the pipeline: by TMA if it has `boxes`, and else by its loader's cp.async."""
 
     loader: Loader
-    boxes: Boxes | Windows | None = None
+    boxes: Boxes | Windows | Pieces | None = None
     box: int = 0  # rows or columns in one
 
 
@@ -120,6 +121,7 @@ def emit_persistent(plan: PersistentMatmul) -> Launch:
         B_BOX=plan.b.box,
         EPILOGUE_BYTES=plan.epilogue_bytes,
         STORES_BY_TMA=plan.output is not None,
+        INTERLEAVES=isinstance(plan.b.boxes, Pieces) and plan.b.boxes.is_gated,
         MAY_HAVE_NO_K_TILES=bounds(work_tiles.k_tiles)[0] < 1 or work_tiles.row_groups is not None,
         LAST_K_BLOCKS=plan.last_k_blocks,
         HAS_BORDER=bool(epilogue.borders),
@@ -130,7 +132,7 @@ def emit_persistent(plan: PersistentMatmul) -> Launch:
         if load.boxes is None:
             add_loader(problem, name, load.loader, work_tiles.work_shape[2], is_ragged)
         else:
-            maps.append(add_mapped_operand(problem, name, load.loader, load.boxes, load.box, is_ragged))
+            maps += add_mapped_operand(problem, name, load.loader, load.boxes, load.box, is_ragged)
     add_promotion(problem, plan.scales, work_tiles.work_shape[2], tile.block_n)
     add_residuals(problem, epilogue, plan.a.loader, plan.b.loader)
     if plan.output is not None:

@@ -7,7 +7,7 @@ namespace ls {
 struct Defaults {
   static constexpr bool HAS_WHOLE_TILES = true, HAS_SLICES = false, HAS_BORDER = false, PROMOTES = false;
   static constexpr bool PING_PONG = false, PAIRED = false, MAY_HAVE_NO_K_TILES = false;
-  static constexpr bool STORES_BY_TMA = false, STREAMS_OUTPUT = false, HEAVY_EPILOGUE = false;
+  static constexpr bool STORES_BY_TMA = false, STREAMS_OUTPUT = false, HEAVY_EPILOGUE = false, INTERLEAVES = false;
   static constexpr int CLUSTER_M = 1, CLUSTER_N = 1, A_BOX = 0, B_BOX = 0, LAST_K_BLOCKS = 4, SLICED_K_GROUPS = 1;
   static constexpr int ROW_GROUPS = 0, RESIDUAL_STEP = 0, STORE_WIDTH = 1, STORE_UNROLL = 1, PROMOTIONS = 1;
   static constexpr int PRODUCER_WARPS = 4;

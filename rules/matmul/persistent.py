@@ -12,13 +12,15 @@ from lightsched.analysis.index.simplify import linear
 from lightsched.analysis.index.vectors import VECTOR_BYTES, varies
 from lightsched.analysis.tma.boxes import Boxes, find_boxes
 from lightsched.analysis.tma.im2col import Windows, find_windows
+from lightsched.analysis.tma.pieces import Pieces, find_pieces
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr, JoinedBuffer
 from lightsched.ir.traverse import postorder
 from lightsched.kernels.gemm.epilogue import GemmEpilogue
+from lightsched.kernels.gemm.loaders import Loader
 from lightsched.kernels.gemm.persistent import PersistentMatmul, PersistentTile, ProducerLoad, emit_persistent
 from lightsched.kernels.gemm.promotion import BlockScales
-from lightsched.kernels.gemm.tma import LINE_BYTES, OUTPUT_BOX_ROWS, PANEL
+from lightsched.kernels.gemm.tma import GATED_BOX, LINE_BYTES, OUTPUT_BOX_ROWS, PANEL
 from lightsched.kernels.gemm.warp_specialised import THREADS
 from lightsched.kernels.gemm.work_tiles import WorkTiles
 from lightsched.plan import Launch
@@ -78,7 +80,8 @@ class PersistentLoop:
         stored_bytes = (
             estimate(output.buffer.size, problem.sizes) * dtypes.size_of(output.buffer.dtype) if output else 0
         )
-        direct = {id(operand): _direct_load(operand, target) for layout in problem.layouts for operand in layout}
+        operands = {id(operand): (operand, side) for layout in problem.layouts for side, operand in enumerate(layout)}
+        direct = {key: _direct_load(problem, *each) for key, each in operands.items()}
         for layout in problem.layouts:
             left, right = (direct[id(operand)] for operand in layout)
             if left is None or right is None:
@@ -87,7 +90,7 @@ class PersistentLoop:
             shape = problem.shape(layout)
             shape = attrs.evolve(shape, scales=self.applied(shape.scales))
             for tile in tiles or self.tiles_for(shape):
-                a, b = _fit(left, *tile.operand_tiles[0]), _fit(right, *tile.operand_tiles[1])
+                a, b = _fit(left, tile, 0), _fit(right, tile, 1)
                 if a is None or b is None:
                     continue
                 copied, each = (not a.boxes, not b.boxes), operations[tile.can_store_by_tma]
@@ -99,9 +102,9 @@ class PersistentLoop:
         config, problem = candidate.config, candidate.problem
         assert isinstance(config, PersistentConfig)
         tile, target = config.tile, problem.target
-        left, right = (_direct_load(operand, target) for operand in candidate.layout)
+        left, right = (_direct_load(problem, operand, side) for side, operand in enumerate(candidate.layout))
         assert left and right
-        a, b = _fit(left, *tile.operand_tiles[0]), _fit(right, *tile.operand_tiles[1])
+        a, b = _fit(left, tile, 0), _fit(right, tile, 1)
         assert a and b
         output = _output_boxes(problem, epilogue) if work_tiles.has_whole_tiles and tile.can_store_by_tma else None
         scales = self.applied(problem.block_scales)
@@ -146,15 +149,16 @@ def _transfer(load: ProducerLoad, sharers: int) -> Transfer:
     )
 
 
-def _direct_load(operand: Operand, target: Target) -> ProducerLoad | None:
-    """TMA if a map describes the operand, else cp.async, else nothing: the producer transforms no data."""
-    loader = operand.load.loader
+def _direct_load(problem: GemmProblem, operand: Operand, side: int) -> ProducerLoad | None:
+    """TMA if maps describe the operand, else cp.async, else nothing: the producer transforms no data."""
+    loader, target = operand.load.loader, problem.target
     matrix = loader.matrix
     if matrix.value.op != "fetch":
         return None
     buffer, (offset, guard) = matrix.value.value, matrix.value.args
+    is_gated = side == 1 and problem.partner is not None
     if isinstance(buffer, JoinedBuffer):  # a map describes one buffer
-        return ProducerLoad(loader) if loader.is_async else None
+        return _in_pieces(problem, loader, is_gated)
     line = LINE_BYTES // dtypes.size_of(buffer.dtype)
     for k_major in (loader.k_major, not loader.k_major) if line == PANEL else (True,):
         axes = (matrix.k, matrix.outer) if k_major else (matrix.outer, matrix.k)
@@ -163,15 +167,34 @@ def _direct_load(operand: Operand, target: Target) -> ProducerLoad | None:
             return ProducerLoad(attrs.evolve(loader, k_major=k_major), boxes)
     if target.im2col and (windows := find_windows(matrix, line)):
         return ProducerLoad(attrs.evolve(loader, k_major=True), windows)
+    if is_gated:
+        return _in_pieces(problem, loader, is_gated)
     return ProducerLoad(loader) if loader.is_async else None
 
 
-def _fit(load: ProducerLoad, outer: int, sharers: int) -> ProducerLoad | None:
-    """The load for a tile of `outer` rows or columns that `sharers` blocks need, with the largest boxes."""
+def _in_pieces(problem: GemmProblem, loader: Loader, is_gated: bool) -> ProducerLoad | None:
+    """Scales are applied to the accumulators where they lie, so they need the columns in order."""
+    if not loader.is_async:
+        return None
+    can_map = loader.k_major and not (is_gated and problem.block_scales)
+    return ProducerLoad(loader, find_pieces(loader.matrix, is_gated) if can_map else None)
+
+
+def _fit(load: ProducerLoad, tile: PersistentTile, side: int) -> ProducerLoad | None:
+    """The load for a tile's A or B, with the largest boxes."""
+    outer, sharers = tile.operand_tiles[side]
+    if isinstance(pieces := load.boxes, Pieces):
+        share, line = outer // sharers, LINE_BYTES // dtypes.size_of(load.loader.matrix.value.dtype)
+        # A tile that cannot store by TMA has an epilogue of its own, which does not interleave.
+        sizes = [GATED_BOX] * tile.can_store_by_tma if pieces.is_gated else [share, 128, 64, _LEAST_BOX]
+        if box := next((box for box in sizes if share % box == 0 and pieces.allow(box, line)), 0):
+            return attrs.evolve(load, box=box)
+        load = ProducerLoad(load.loader)
     if load.boxes is None:
         has_whole_lines = load.loader.k_major or outer >= PANEL
         return load if sharers == 1 and outer.bit_count() == 1 and has_whole_lines else None
     share = outer // sharers
+    assert not isinstance(load.boxes, Pieces)
     if isinstance(load.boxes, Windows):
         return attrs.evolve(load, box=share)
     if not load.loader.k_major:
@@ -204,7 +227,7 @@ def _epilogue_operations(problem: GemmProblem) -> tuple[tuple[int, int], Boxes |
     """Instructions for each result where threads store it and where TMA may, and TMA's boxes."""
     a, b = problem.layouts[0]
     epilogue = fused_epilogue(problem, a.load.loader, b.load.loader)
-    operations = count_operations(problem.stores)
+    operations = count_operations(problem.stores) // (2 if problem.partner else 1)  # a pair's are shared
     by_threads = operations + 1 + 12 * len(problem.stores) // epilogue.width  # the subtile, addresses and stores
     if (boxes := _output_boxes(problem, epilogue)) is None:
         return (by_threads, by_threads), None

@@ -27,7 +27,7 @@ LS_DEVICE void request_residuals(const Problem& problem, const WorkTile<Problem>
   }
 }
 
-template <class T, int COLUMNS, int ROWS_ = 16>
+template <class T, int COLUMNS, int ROWS_ = 16, bool WRITES_CHUNKS = false>
 struct EpilogueSubtile {
   static constexpr int ROWS = ROWS_;
   static constexpr int BYTES = ROWS * COLUMNS * sizeof(T);
@@ -35,9 +35,10 @@ struct EpilogueSubtile {
   T* elements;
 
   // Writers touch two chunks in each of four rows, and readers every other chunk; the XORs part both.
+  // With WRITES_CHUNKS, writers touch four chunks in each of two rows.
   LS_DEVICE T* at(u32 row, u32 column) const {
     const u32 chunk = column / CHUNK;
-    const u32 twist = row % 4 * 2 ^ (row * CHUNKS + chunk) / 8 % 2;
+    const u32 twist = (WRITES_CHUNKS ? row % 2 * 6 : row % 4 * 2) ^ (row * CHUNKS + chunk) / 8 % 2;
     return elements + row * COLUMNS + (chunk ^ twist % CHUNKS) * CHUNK + column % CHUNK;
   }
 

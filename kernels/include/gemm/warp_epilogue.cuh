@@ -10,11 +10,12 @@
 namespace ls {
 
 // Raw accumulators go through a subtile, from which the `store` hook or the partial sums take them in vectors.
+// With INTERLEAVES, every 64 columns of B were loaded as the 32 even ones and then the 32 odd ones.
 template <class Problem, bool MAY_BE_WHOLE = true>
 struct SubtileEpilogue {
   using Index = typename Problem::Index;
   using Accumulator = typename Problem::Accumulator;
-  using Subtile = EpilogueSubtile<Accumulator, 64>;
+  using Subtile = EpilogueSubtile<Accumulator, 64, 16, Problem::INTERLEAVES>;
   static_assert(Subtile::BYTES <= Problem::EPILOGUE_BYTES, "the subtile must fit");
   Subtile subtile;
 
@@ -29,9 +30,15 @@ struct SubtileEpilogue {
     for (int piece = 0; piece < Problem::BLOCK_N / 64; ++piece) {
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
-        const Accumulator* c = acc + piece * 32 + j * 4;
-        store_shared(subtile.at(lane / 4, j * 8 + lane % 4 * 2), Vec<Accumulator, 2>{c[0], c[1]});
-        store_shared(subtile.at(lane / 4 + 8, j * 8 + lane % 4 * 2), Vec<Accumulator, 2>{c[2], c[3]});
+        if constexpr (Problem::INTERLEAVES) {
+          const Accumulator *even = acc + piece * 32 + j * 2, *odd = even + 16;
+          store_shared(subtile.at(lane / 4 + j % 2 * 8, j / 2 * 16 + lane % 4 * 4),
+                       Vec<Accumulator, 4>{even[0], odd[0], even[1], odd[1]});
+        } else {
+          const Accumulator* c = acc + piece * 32 + j * 4;
+          store_shared(subtile.at(lane / 4, j * 8 + lane % 4 * 2), Vec<Accumulator, 2>{c[0], c[1]});
+          store_shared(subtile.at(lane / 4 + 8, j * 8 + lane % 4 * 2), Vec<Accumulator, 2>{c[2], c[3]});
+        }
       }
       __syncwarp();
       subtile.template drain<MAY_BE_WHOLE>(problem, work, row, column + piece * 64);

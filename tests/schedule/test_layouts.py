@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from generators.random_convolutions import STEPS, check_network, check_picture
-from kernel_cases import choices_of, free_launches, labels_of
+from kernel_cases import assert_exact, choices_of, free_launches, labels_of
 
 import lightsched as ls
 from lightsched import ops, te
@@ -97,6 +97,22 @@ def test_a_slice_of_a_stored_result_is_not_stored_again():
     flipped = te.compute((4096, 256), lambda i, j: q[i, j] + q[4095 - i, j])
     product, rest = ls.apply_default_schedule(te.function([x, w, y, flipped]), "h100").report()
     assert (product["written_bytes"], rest["written_bytes"]) == (4096 * 768 * 2, 4096 * 256 * 2)
+
+
+def test_only_the_wanted_slice_of_a_result_is_stored(device):
+    x, w = te.placeholder((24, 32), "float16", "x"), te.placeholder((32, 96), "float16", "w")
+    gate, up, rest = ops.split(ops.clip(x @ w, -2, 2), 3, axis=1)
+    schedule = assert_exact(te.function([x, w, gate * up, rest @ w]), device)
+    assert schedule.report()[0]["written_bytes"] == 2 * 24 * 32 * 2
+
+
+def test_a_product_gathers_the_rows_of_a_temporary(device):
+    x, w = te.placeholder((24, 32), "float16", "x"), te.placeholder((32, 32), "float16", "w")
+    chosen, inputs = te.placeholder((40,), "int32", "chosen"), {"chosen": np.arange(-8, 32, dtype=np.int32)}
+    y = ops.clip(x @ w, -2, 2)
+    gathered = te.compute((40, 32), lambda i, k: y[chosen[i], k])
+    schedule = assert_exact(te.function([x, w, chosen, gathered @ w]), device, inputs=inputs)
+    assert labels_of(schedule) == ["matmul", "matmul"]
 
 
 @pytest.mark.parametrize("groups", [32, 8, 256])

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.index.vectors import varies_with_any
-from lightsched.analysis.ordering import moved_before
-from lightsched.ir.expr import Buffer
+from lightsched.analysis.ordering import ancestors, moved_before
+from lightsched.ir.expr import Buffer, Table
 from lightsched.ir.function import Stage
 from lightsched.ir.traverse import loads_in
 
@@ -20,7 +20,7 @@ _FARTHEST = 256  # stages; it keeps the pass linear
 
 
 class Anchors:
-    """For each buffer, the reduction that opens the latest launch that it depends on, as far as stages can tell."""
+    """For each buffer, the reduction or table that opens the latest launch that it depends on."""
 
     def __init__(self) -> None:
         self.of: dict[Buffer, Stage] = {}
@@ -35,14 +35,26 @@ class Anchors:
             for_row = [read.value for read in loads_in(stage.values) if not varies_with_any(read, reduction.axes)]
             follows = anchor and anchor.reduction and anchor.reduction.axes == reduction.axes
             anchor = anchor if follows and self.latest(for_row) is anchor else stage
+        elif isinstance(stage.outputs[0], Table):
+            anchor = stage
         if anchor is not None:
             self.of |= dict.fromkeys(stage.outputs, anchor)
+
+
+def _with_tables_first(stages: Sequence[Stage]) -> list[Stage]:
+    """Tables that wait for no reduction go ahead of all else, where they share a launch."""
+    waiting: set[Buffer] = set()
+    for stage in stages:
+        if stage.reduction or not waiting.isdisjoint(stage.reads):
+            waiting.update(stage.outputs)
+    tables = (each for stage in stages for each in stage.outputs if isinstance(each, Table) and each not in waiting)
+    return list(dict.fromkeys([*ancestors(stages, tables), *stages]))
 
 
 def with_small_operands_first(stages: Sequence[Stage]) -> list[Stage]:
     anchors = Anchors()
     ordered: list[Stage] = []
-    for stage in stages:
+    for stage in _with_tables_first(stages):
         if stage.reduction is None and len(stage.reads) > 1:
             size = estimate(stage.outputs[0].size)
             small = [each for each in stage.reads if _LEAST_READERS * estimate(each.size) <= size]

@@ -17,6 +17,7 @@ import attrs
 from lightsched.analysis.fusion.rows import shares_rows
 from lightsched.analysis.group import Definition, Group, cheapest_to_store, define, inline
 from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.simplify import conjuncts, margin
 from lightsched.analysis.match.contraction import is_contraction
 from lightsched.analysis.ordering import gives, needs
 from lightsched.errors import Error
@@ -55,6 +56,7 @@ class _Partitioner:
         self.earliest: dict[Buffer, int] = {}  # the first group that may read a buffer, if it depends on a patch
         self.floating: dict[Buffer, Definition] = {}
         self.sealed: set[Buffer] = set()  # too large or too costly to inline: always read from memory
+        self.slices: set[Buffer] = set()  # views that are stored in place of their sources
 
     def add(self, stage: Stage, claim: _Home | None) -> None:
         level = max((self.level.get(buffer, -1) for buffer in stage.reads), default=-1)
@@ -140,7 +142,7 @@ class _Partitioner:
     def groups(self) -> list[Group]:
         # A group knows what is wanted of it once all its readers have been seen, so the last goes first.
         wanted = {home: list(home.outputs) for home in self.homes}
-        kept = self.outputs | self.sealed
+        kept, self.slices = self.outputs | self.sealed, self._slices()
         operands: list[Buffer] = []
         for home in reversed(self.homes):
             _, read = self._members(home, wanted[home], stored=None)
@@ -167,6 +169,26 @@ class _Partitioner:
             outputs = sorted(dict.fromkeys(home.outputs), key=lambda buffer: self.order[self.stage_of[buffer]])
             groups.append(Group(tuple(sorted(members, key=self.order.__getitem__)), tuple(outputs)))
         return [group for group in reversed(groups) if group.outputs]
+
+    def _slices(self) -> set[Buffer]:
+        """Views that are all that other groups want of a result, as V is once Q and K are rotated in the epilogue."""
+        owned = self.home_of.get
+        crossing = {
+            read for s in self.order for read in s.reads if owned(read) is not owned(s.outputs[0])
+        } | self.outputs
+        found: set[Buffer] = set()
+        for home in self.homes:
+            source: dict[Buffer, Buffer] = {}
+            views: dict[Buffer, list[Buffer]] = {}
+            for stage in home.stages:
+                buffer, is_plain = stage.outputs[0], stage.reduction is None and stage.values[0].op == "load"
+                source[buffer] = source.get(stage.values[0].value, buffer) if is_plain else buffer
+                if buffer in crossing:
+                    views.setdefault(source[buffer], []).append(buffer)
+            for whole, parts in views.items() if len(views) > 1 else ():
+                if sum(estimate(part.size) for part in parts) < estimate(whole.size):
+                    found.update(parts)
+        return found
 
     def _outgrows_home(self, buffer: Buffer) -> bool:
         """Whether many of its elements read each result of a product, as in a picture times its channels' gates."""
@@ -208,7 +230,7 @@ class _Partitioner:
         """A view, or 8-bit codes times their scales: a product takes the codes to its tensor cores as they are."""
         value = stage.values[0]
         if is_view(value):
-            return True
+            return stage.outputs[0] not in self.slices
         if value.op != "mul" or value.dtype != "float32":
             return False
         for codes, scale in value.args, value.args[::-1]:
@@ -233,10 +255,15 @@ class _Partitioner:
 
 
 def is_view(value: Expr) -> bool:
-    """Whether a value only moves, pads or widens data, so that storing it would gain nothing."""
-    for expr in postorder([value], lambda expr: expr.op != "load" and expr.has_load):
+    """Whether a value only moves, gathers, pads or widens data, so that storing it would gain nothing."""
+
+    def is_data(expr: Expr) -> bool:
+        """A test of indices, such as of a gather's bounds, is not."""
+        return expr.has_load and (expr.dtype != "bool" or None in map(margin, conjuncts(expr)))
+
+    for expr in filter(is_data, postorder([value], lambda expr: expr.op != "load" and is_data(expr))):
         widens = expr.op == "cast" and dtypes.size_of(expr.dtype) >= dtypes.size_of(expr.args[0].dtype)
-        if expr.has_load and expr.op not in ("load", "if") and not widens:
+        if expr.op not in ("load", "if") and not widens:
             return False
     return True
 

@@ -92,7 +92,8 @@ def _operands(work: Group) -> set[Buffer]:
 
 def _fits(anchor: Stage, part: Part) -> bool:
     """Whether a part has an element for each result of a reduction, or for each of its terms, as a norm has."""
-    assert anchor.reduction is not None
+    if anchor.reduction is None:
+        return False
     return volume(part[0]) in (volume(anchor.axes), volume(anchor.axes + anchor.reduction.axes))
 
 

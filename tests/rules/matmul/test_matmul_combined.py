@@ -32,7 +32,7 @@ def test_few_rows_are_one_launch_and_many_keep_their_tensor_maps(gpu):
     assert rules_of(schedule, {"rows": 1}) == ["GEMV"] and schedule.workspace_bytes({"rows": 1}) == 0
     assert gemm_of(schedule, {"rows": 16}).joins and gemm_of(schedule, {"rows": 16}).is_gated
     if gpu == "h100":
-        assert [gemm.transfers.b.unit[:3] for gemm in choices_of(schedule, Gemm, {"rows": 8192})] == ["TMA", "TMA"]
+        assert [gemm.transfers.b.unit[:3] for gemm in choices_of(schedule, Gemm, {"rows": 8192})] == ["TMA"]
 
 
 def test_the_way_back_keeps_products_apart():

@@ -7,6 +7,7 @@ from kernel_cases import choices_of, free_launches, gemm_of
 
 import lightsched as ls
 from lightsched import ops, te
+from lightsched.ir.expr import FALSE, TRUE
 from lightsched.rules import Fallback, Matmul
 from lightsched.rules.matmul.choices import Gemm
 from lightsched.rules.matmul.tcgen05 import TCGEN05_TILES
@@ -17,7 +18,7 @@ KINDS = ["gate and up", "halves", "three", "rotated", "experts"]
 
 @pytest.mark.parametrize("seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 60))])
 def test_random_pieces(seed, device, monkeypatch):
-    monkeypatch.setattr("lightsched.schedule.chain.sizes_to_combine", lambda *_: (ls.ir.expr.TRUE, ls.ir.expr.FALSE))
+    monkeypatch.setattr("lightsched.schedule.chain.sizes_to_combine", lambda *_: (TRUE, FALSE))
     case, kind = Case(seed), KINDS[seed % len(KINDS)]
     draw = case.draw
     case.dtype, case.wide = draw.choice([("float16", "float32"), ("bfloat16", "float32"), ("int8", "int32")])
@@ -35,9 +36,8 @@ def test_random_pieces(seed, device, monkeypatch):
     module = te.function([*case.inputs.tensors, *(y for y, _ in results)])
     target = free_launches("sm_100a" if is_blackwell else "sm_90a", draw.choice([2, 8]))
     schedule = ls.apply_default_schedule(module, target, rules=[Matmul(_tiles=(tile,)), Fallback()])
-    for got, (_, want) in zip(
-        ls.compile_and_run(schedule, case.inputs.arrays, device=device).values(), results, strict=True
-    ):
+    outputs = ls.compile_and_run(schedule, case.inputs.arrays, device=device)
+    for got, (_, want) in zip(outputs.values(), results, strict=True):
         np.testing.assert_array_equal(got, want, schedule.explain())
     if kind != "experts":  # their matrices may lie along N
         (gemm,) = choices_of(schedule, Gemm)

@@ -100,8 +100,8 @@ def test_a_slice_of_a_stored_result_is_not_stored_again():
 
 
 def test_only_the_wanted_slice_of_a_result_is_stored(device):
-    x, w = te.placeholder((24, 32), "float16", "x"), te.placeholder((32, 96), "float16", "w")
-    gate, up, rest = ops.split(ops.clip(x @ w, -2, 2), 3, axis=1)
+    x, w = te.placeholder((24, 32), "float16", "x"), te.placeholder((32, 128), "float16", "w")
+    gate, up, rest, _ = ops.split(ops.clip(x @ w, -2, 2), 4, axis=1)
     schedule = assert_exact(te.function([x, w, gate * up, rest @ w]), device)
     assert schedule.report()[0]["written_bytes"] == 2 * 24 * 32 * 2
 

@@ -23,10 +23,9 @@ template <template <class> class KernelOf, class Problem>
 LS_DEVICE void with_tensor_memory(const Problem& problem) {
   using Kernel = KernelOf<Problem>;
   constexpr bool PAIRED = Kernel::CLUSTER > 1;
-  u8* const memory = aligned_for_swizzle(shared_memory);
-  const bool allocates = uniform_warp_index() == 1;
+  const u32 slot = shared_address(tensor_memory_slot<Kernel>(aligned_for_swizzle(shared_memory)));
   if (PAIRED) sync_cluster();  // the peer has started
-  if (allocates) allocate_tensor_memory<Kernel::CLUSTER, Kernel::COLUMNS>(shared_address(tensor_memory_slot<Kernel>(memory)));
+  if (threadIdx.x / 32 == 1) allocate_tensor_memory<Kernel::CLUSTER, Kernel::COLUMNS>(slot);
   fence_before_sync();
   if (PAIRED) __syncthreads();  // the cluster's barrier is relaxed, and would not publish the address
 
@@ -37,7 +36,11 @@ LS_DEVICE void with_tensor_memory(const Problem& problem) {
   // Not relaxed: each block frees the columns of both, so the peer's loads must be ordered before this.
   if (PAIRED) asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
   else __syncthreads();
-  if (allocates) free_tensor_memory<Kernel::CLUSTER, Kernel::COLUMNS>(tensor_memory_of<Kernel>(memory));
+  if (threadIdx.x / 32 == 1) {  // all found afresh, so that no register is held through the roles
+    u32 start = shared_address(shared_memory);
+    asm volatile("" : "+r"(start));
+    free_tensor_memory<Kernel::CLUSTER, Kernel::COLUMNS>(tensor_memory_of<Kernel>(shared_memory + (0 - start) % 1024));
+  }
 }
 
 }  // namespace ls

@@ -116,9 +116,8 @@ def _can_carry(launch: Launch) -> bool:
 
 @functools.cache
 def _is_hurt_by_calls(header: str) -> bool:
-    """A call anywhere in a kernel makes ptxas serialise its wgmmas, and ignore its setmaxnreg."""
-    text = preamble([header], paste=True)
-    return "wgmma.mma_async" in text or "setmaxnreg." in text
+    """A call anywhere in a kernel makes ptxas serialise its wgmmas. It does no harm to tcgen05."""
+    return "wgmma.mma_async" in preamble([header], paste=True)
 
 
 def _sharing_memory(operands: set[Buffer], function: Function, groups: Sequence[Group]) -> set[Buffer]:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from generators.random_indexing import OPERATORS, Case
+from support import compile_schedule, machine_code
 from torch.nn import functional
 
 import lightsched as ls
@@ -171,6 +172,15 @@ def test_no_wgmma_kernel_carries_a_check():
     launches = scheduled(lambda x, i: (x[i], x @ x)[1], x, i, target="sm_90a").functions[0].launches
     kinds = [("gemm/wgmma.cuh" in each.kernel.headers, "__assertfail" in each.kernel.code) for each in launches]
     assert (True, False) in kinds and (False, True) in kinds and (True, True) not in kinds
+
+
+def test_a_tcgen05_kernel_carries_a_check_unharmed():
+    x, i = torch.ones(128, 128, dtype=torch.half), torch.ones(64, dtype=torch.long)
+    schedule = scheduled(lambda x, i: (x[i], x @ x)[1], x, i, target="sm_100a")
+    (sass,), (compiled,) = machine_code(schedule).values(), compile_schedule(schedule).values()
+    assert "__assertfail" in compiled.ptx and "UTCHMMA" in sass and sass.count("USETMAXREG") == 2
+    assert "(C75" not in compiled.log and compiled.resources.spill_bytes == 0
+    assert check(schedule, random_inputs(schedule.functions[0].function, {}), "sim").passed
 
 
 def test_the_checker_draws_indices_that_pass():

@@ -158,7 +158,14 @@ struct AttentionWorkTile {
                      min_of(seen_by_all.end, other(seen_by_all.end))};
       if constexpr (Problem::HAS_GAPS) seen_spans |= u64(u32(other(seen_spans >> 32))) << 32 | u32(other(seen_spans));
     }
-    if constexpr (Problem::HAS_GAPS) kv_tiles_per_span = problem.span_keys() / BLOCK_N;
+    if constexpr (Problem::HAS_GAPS) {
+      // This tells ptxas that all lanes agree, so that uniform registers hold them.
+      const auto uniform = [](u32 value) { return __shfl_sync(~0u, value, 0); };
+      seen_spans = u64(uniform(seen_spans >> 32)) << 32 | uniform(seen_spans);
+      seen_by_some = {int(uniform(seen_by_some.first)), int(uniform(seen_by_some.end))};
+      seen_by_all = {int(uniform(seen_by_all.first)), int(uniform(seen_by_all.end))};
+      kv_tiles_per_span = problem.span_keys() / BLOCK_N;
+    }
   }
 };
 

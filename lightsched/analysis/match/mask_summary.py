@@ -93,8 +93,8 @@ def _find_terms(mask: Mask, key: Expr, is_mask: Callable[[Expr], bool]) -> _Term
     left = [each for each in conditions(mask.score, VERY_LOW) if varies(each[0], key)]
     if blocks := [each for each in left if each in hard and _is_of_blocks(each[0], key)]:
         return _Terms(_all(blocks), FALSE, _all(blocks), assuming(mask.score, blocks), mask.is_open)
-    added = [each for each in summands(edge, -math.inf) if _is_added_tensor(each, key) and is_mask(each)]
-    added = added if len(added) == 1 else []  # of several, some are biases
+    added = [each for each in summands(edge, -math.inf) if _is_added_data(each, key)]
+    added = added if len(added) == 1 and not _is_bias(added[0], key) and is_mask(added[0]) else []
     if not left and not added:
         return None
 
@@ -129,13 +129,17 @@ def _reads_dot(expr: Expr) -> bool:
     return any(symbol.op == "slot" for symbol in symbols_of(expr))
 
 
-def _is_added_tensor(term: Expr, key: Expr) -> bool:
-    """Data as it lies, or a little arithmetic on it. One with a matrix for each head is a bias."""
+def _is_added_data(term: Expr, key: Expr) -> bool:
+    is_choice = term.op in ("if", "select")
+    return not is_choice and not _reads_dot(term) and any(varies(read, key) for read in loads_in([term]))
+
+
+def _is_bias(term: Expr, key: Expr) -> bool:
+    """A mask is data as it lies, or a little arithmetic on it, and has no matrix for each head."""
     reads = [read for read in loads_in([term]) if varies(read, key)]
-    if not reads or _reads_dot(term) or term.op in ("if", "select") or any(map(is_long, postorder([term]))):
-        return False
     has_heads = any(len(shape := read.value.shape) > 3 and shape[-3].value != 1 for read in reads)
-    return not has_heads and not any(isinstance(read.value, Table) or read.args[0].has_load for read in reads)
+    is_looked_up = any(isinstance(read.value, Table) or read.args[0].has_load for read in reads)
+    return has_heads or is_looked_up or any(map(is_long, postorder([term])))
 
 
 def _coarsened(tests: Sequence[Expr], along: Expr) -> tuple[Expr, Expr]:

@@ -397,7 +397,7 @@ def _llama() -> Iterator[Workload]:
         yield ScaledGemm(f"fp8_{rows}", rows, *layers["up"], "float8_e4m3fn", "float8_e4m3fn")
         yield ScaledGemm(f"int8_{rows}", rows, *layers["up"], "int8", "int8")
     yield from (BlockScaledGemm(f"fp8_blocks_of_{block}", 2048, *layers["up"], block) for block in (32, 128))
-    yield from (GatedGemm(f"gated_{rows}", rows, *layers["up"]) for rows in (1, 16))
+    yield from (GatedGemm(f"gated_{rows}", rows, *layers["up"]) for rows in (1, 16, 2048))
 
 
 _ROWS = (16384, 4096)

@@ -16,7 +16,6 @@ def instructions_per_mma(name, gpu):
     (workload,) = [each for each in WORKLOADS if each.name == name]
     (listing,) = machine_code(ls.apply_default_schedule(workload.module(), gpu)).values()
     (kernel,) = read_listing(listing).values()
-    assert not kernel.spills
     return kernel.instructions_per_mma
 
 

@@ -23,7 +23,7 @@ from lightsched.analysis.index.vectors import varies
 from lightsched.analysis.match.masks import Literal, literals, needed_for_weight
 from lightsched.ir import dtypes
 from lightsched.ir.dtypes import HALVES
-from lightsched.ir.expr import TRUE, Buffer, Expr, binary, call, cast, const, select, slot, unary
+from lightsched.ir.expr import TRUE, Buffer, Expr, binary, call, cast, const, less, select, slot, unary
 from lightsched.ir.function import Stage
 from lightsched.ir.traverse import loads_in, postorder, replace, rewrite, substitute
 
@@ -220,8 +220,9 @@ class Row:
         return reduce(partial(binary, op), (cast(each, value.dtype) for each in others), value)
 
     def _summed(self, total: Expr) -> Expr:
-        """A sum over an empty range of its own is 0, whatever its terms would be."""
-        return total if self.summed is TRUE else _zero_if_empty(total)
+        """A sum over no keys, or over an empty range of its own, is 0 whatever its terms would be."""
+        has_keys = simplify(less(0, self.key.extent))
+        return select(has_keys, total, _ZERO) if self.summed is TRUE else _zero_if_empty(total)
 
     def _resolved(self, root: Expr) -> Expr:
         """What is the same all along the row, with formulas for the reductions that it reads."""

@@ -21,6 +21,7 @@ _FEWEST_STAGES = 3
 _EPILOGUE_BYTES = (8192, 4096)  # for each consumer warp: four or two boxes of a TMA store
 _PARTIAL_OPERATIONS = 3  # to pass a partial sum through the subtile
 _LOOP_REGISTERS = 32  # of a producer that copies, besides its cursors, and of a consumer's main loop
+_COPY_MARGIN = 16  # that the same producer may need more on Blackwell, and gets if there is room
 _EPILOGUE_REGISTERS = 64  # of a consumer, besides its accumulators
 
 
@@ -76,6 +77,8 @@ def persistent_config(
         promoting = tile.block_n // 2 + shape.scales.registers(tile.block_m // 8, tile.block_n) + _LOOP_REGISTERS
         held = max(held, tile.accumulator_registers + promoting)
     producer_warps = tile.producer_warps(any(copied))
+    if copies and target.has("tcgen05") and consumer_registers(registers + _COPY_MARGIN, producer_warps) >= held:
+        registers += _COPY_MARGIN * (registers + _COPY_MARGIN < launch_registers(producer_warps))
     spare = consumer_registers(registers, producer_warps) - held
     if (
         memory is None

@@ -23,6 +23,14 @@ def test_nothing_spills_and_ptxas_has_no_complaint(case):
 
 
 @pytest.mark.slow
+def test_a_producer_that_copies_many_small_pieces_does_not_spill():
+    stem = convolution((32, 224, 224, 3), (7, 7, 3, 64), stride=2, padding=3, layout="NHWC", kernel_layout="HWIO")
+    schedule = ls.apply_default_schedule(stem, "b200")
+    assert gemm_of(schedule).loop == "tcgen05" and gemm_of(schedule).transfers.a.copy_bytes == 8
+    assert not any(each.resources.spill_bytes for each in compile_schedule(schedule).values())
+
+
+@pytest.mark.slow
 def test_the_issuing_loop_is_no_longer_than_tritons():
     triton = pytest.importorskip("triton", "3.9")
     import triton.language as tl

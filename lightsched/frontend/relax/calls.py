@@ -127,7 +127,8 @@ class Calls(Types):
             operands.append((stand_in, arg.buffer))
             return stand_in
 
-        args, keywords = [*map(operand, [_tensor(args[0]), *args[1:]])], {k: operand(v) for k, v in keywords.items()}
+        args = tuple(map(operand, [_tensor(args[0]), *args[1:]]))
+        keywords = {name: operand(value) for name, value in keywords.items()}
         results = call_with(OPERATORS[name], f"R.{name}", args, keywords)
         function = assemble([*(stand_in for stand_in, _ in operands), *_as_tuple(results)], name)
         inputs = {own: buffer for own, (_, buffer) in zip(function.inputs, operands, strict=True)}

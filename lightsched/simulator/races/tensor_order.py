@@ -107,7 +107,8 @@ class TensorRecords:
         self._written_at[columns, bands] = queue.issued
 
     def forget(self, columns: slice) -> None:
-        for records in (self._writers, self._written_at, self._sums, *self._reads.values()):
+        tables: list[np.ndarray] = [self._writers, self._written_at, self._sums, *self._reads.values()]
+        for records in tables:
             records[columns] = 0
 
     def check_idle(

@@ -6,7 +6,7 @@ The library that it writes runs in TVM's own runtime. The weights are arguments,
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm
@@ -130,7 +130,11 @@ def llama(target: Any) -> Any:
 
 def main(name: str = "conv", arch: str = "sm_80") -> None:
     target = tvm.target.Target({"kind": "cuda", "arch": arch, "max_shared_memory_per_block": 49152}, host="llvm")
-    models = {"resnet": resnet, "resnet_int8": lambda: resnet("int8"), "llama": lambda: llama(target)}
+    models: dict[str, Callable[[], Any]] = {
+        "resnet": resnet,
+        "resnet_int8": lambda: resnet("int8"),
+        "llama": lambda: llama(target),
+    }
     schedule = ApplyDefaultSchedule()
     if name == "conv":
         with target:

@@ -17,6 +17,8 @@ from lightsched.runtime import sizes
 from lightsched.runtime.program import Array, LaunchRecord, Routine
 from lightsched.runtime.sizes import Size
 
+_LARGEST_MODULUS = 4096  # more than the tiles of any wave
+
 
 @attrs.frozen
 class Layout:
@@ -38,7 +40,7 @@ class Layout:
         for launch in launches:
             for i in launch.buffers:
                 if routine.buffers[i].role not in ("input", "output"):
-                    needed = _only_if(launch.when, _padded_bytes(routine.buffers[i]))
+                    needed = _only_if(launch.when, _capped(_padded_bytes(routine.buffers[i])))
                     nbytes[i] = _greatest([nbytes.get(i, 0), needed])
         uses = [old_values, *(launch.buffers for launch in launches)]
         return Layout(routine, launches, *_place(uses, nbytes), old_values)
@@ -78,6 +80,25 @@ def _padded_bytes(array: Array) -> Size:
         nbytes = folded("mul", nbytes, extent)
     unit = workspace.ALIGNMENT
     return folded("mul", folded("floordiv", folded("add", nbytes, unit - 1), unit), unit)
+
+
+def _capped(nbytes: Size) -> Size:
+    """The same size, saying the most that it can be, if its dims act only through one small remainder.
+
+    Split K's partial sums are (tiles % wave) * slices. TVM would bound each factor alone, and plan far too much.
+    """
+    for remainder, modulus in dict.fromkeys(_remainders(nbytes)):
+        if sizes.names_in(rest := _replaced(nbytes, remainder, "%")) == {"%"}:
+            return ("min", nbytes, max(sizes.evaluate(rest, {"%": value}) for value in range(modulus)))
+    return nbytes
+
+
+def _remainders(size: Size) -> Iterator[tuple[Size, int]]:
+    if isinstance(size, tuple):
+        if size[0] == "floormod" and isinstance(size[2], int) and 0 < size[2] <= _LARGEST_MODULUS:
+            yield size, size[2]
+        for operand in size[1:]:
+            yield from _remainders(operand)
 
 
 def _only_if(when: Size, nbytes: Size) -> Size:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import tvm
@@ -54,6 +54,10 @@ class ApplyDefaultSchedule:
         self._rules, self._tf32 = rules, tf32
         self._target = None if target is None else as_target(target)
         self.outcomes: dict[str, Outcome] = {}
+
+    if TYPE_CHECKING:  # the decorator adds it
+
+        def __call__(self, mod: Any) -> Any: ...
 
     def explain(self) -> str:
         """A line for each PrimFunc of the last module."""

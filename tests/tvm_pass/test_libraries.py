@@ -116,7 +116,8 @@ def test_what_is_refused_is_left_for_dlight(deploy, rng):
 
 
 @pytest.mark.slow
-def test_hopper_has_tensor_maps_of_both_kinds(deploy, rng):
+@pytest.mark.parametrize("arch", ["sm_90", "sm_100"])
+def test_tensor_maps_of_both_kinds(deploy, rng, arch):
     def conv(_, x, w):
         return op.nn.conv2d(x, w, 2, (1, 0, 1, 2), data_layout="NHWC", kernel_layout="OHWI")
 
@@ -126,7 +127,7 @@ def test_hopper_has_tensor_maps_of_both_kinds(deploy, rng):
         product=(lambda _, x, w: op.matmul(x, w), (1024, 256), (256, 1024)),
     )
     x, w, a, b = small_integers(rng, "float16", (3, 48, 56, 64), (128, 3, 3, 64), (1024, 256), (256, 1024))
-    (pictures, none, product), events = deploy(*compiled(mod, "sm_90"))(
+    (pictures, none, product), events = deploy(*compiled(mod, arch))(
         call_relax, [("conv", x, w), ("conv", x[:0], w), ("product", a, b)]
     )
     padded = np.pad(x.astype("float32"), [(0, 0), (1, 1), (0, 2), (0, 0)])

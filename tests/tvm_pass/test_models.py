@@ -103,7 +103,7 @@ def random_model(rng, steps):
 def test_random_models(deploy, seed):
     rng = np.random.default_rng(seed)
     mod, calls = random_model(rng, 4 if seed else 2)
-    executable, schedule = compiled(mod, ("sm_80", "sm_90", "sm_75")[seed % 3])
+    executable, schedule = compiled(mod, ("sm_80", "sm_90", "sm_75", "sm_100")[seed % 4])
     assert "refused" not in statuses(schedule).values(), schedule.explain()
     results, _ = deploy(executable, schedule)(call_relax, calls)
     for got, expected in zip(results, on_cpu(mod, call_relax, calls), strict=True):

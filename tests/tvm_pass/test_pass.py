@@ -100,5 +100,5 @@ def test_relax_plans_the_workspace_for_the_sizes_that_use_it():
     lowered = get_default_pipeline(cuda(), schedule)(mod)
     planned = max(map(int, re.findall(r"alloc_storage\(R.shape\(\[(\d+)\]", lowered["main"].script())))
     ours = schedule.outcomes["matmul"].schedule
-    needed = max(ours.workspace_bytes({"n": rows}) for rows in (*range(1, 1025), 65536))
-    assert 0 < needed <= planned <= 4 * needed
+    needed = max(ours.workspace_bytes({"n": rows}) for rows in (*range(1, 129), *range(256, 8192, 128)))
+    assert 0 < needed <= planned <= 2 * needed

@@ -142,7 +142,16 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _is_condition(size: Size) -> bool:
+    if isinstance(size, tuple) and size[0] in ("and", "or"):
+        return all(map(_is_condition, size[1:]))
+    return isinstance(size, tuple) and size[0] in ("lt", "le", "eq", "ne", "not")
+
+
 def _expression(size: Size, dims: Mapping[str, Any]) -> Any:
+    if isinstance(size, tuple) and size[0] in ("and", "or") and _is_condition(size):  # TVM folds no bitwise operation
+        join = tirx.And if size[0] == "and" else tirx.Or
+        return _widened(join(*(_holds(_expression(each, dims)) for each in size[1:])))
     if isinstance(size, tuple):
         return _widened(_OPERATIONS[size[0]](*(_expression(each, dims) for each in size[1:])))
     return dims[size] if isinstance(size, str) else _int64(size)

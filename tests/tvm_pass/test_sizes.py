@@ -28,12 +28,13 @@ SIZES = [random_size(random.Random(seed), 3) for seed in range(300)]
 EXPECTED = [evaluate(size, DIMS) for size in SIZES]
 
 
+@pytest.mark.slow
 def test_in_tvm():
-    variables = {dim: tirx.Var(dim, "int64") for dim in DIMS}
-    analyzer = tvm.sym.Analyzer()
-    for dim, value in DIMS.items():
-        analyzer.bind(variables[dim], tirx.const(value, "int64"))
-    assert [int(analyzer.simplify(host._expression(size, variables))) for size in SIZES] == EXPECTED
+    dims, out = {dim: tirx.Var(dim, "int64") for dim in DIMS}, tirx.decl_buffer([len(SIZES)], "int64")
+    stores = (tirx.BufferStore(out, host._expression(size, dims), [i]) for i, size in enumerate(SIZES))
+    function = tirx.PrimFunc([*dims.values(), out], tirx.stmt_seq(*stores)).with_attr("global_symbol", "main")
+    tvm.compile(function, "llvm")(*DIMS.values(), values := tvm.runtime.empty([len(SIZES)], "int64"))
+    assert values.numpy().tolist() == EXPECTED
 
 
 def test_the_limits_that_a_workspace_states_change_no_value():

@@ -116,19 +116,24 @@ def _widened(expression: Any) -> Any:
 
 
 def _holds(expression: Any) -> Any:
-    return tirx.NE(expression, _int64(0))
+    return _widened(tirx.NE(expression, _int64(0)))
+
+
+def _fails(expression: Any) -> Any:
+    return _widened(tirx.EQ(expression, _int64(0)))
 
 
 def _dividing(divide: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def or_zero(a: Any, b: Any) -> Any:
         if isinstance(b, tirx.IntImm) and b.value:
             return divide(a, b)
-        return tirx.Select(_holds(b), divide(a, tirx.Select(_holds(b), b, _int64(1))), _int64(0))
+        return _holds(b) * divide(a, b + _fails(b))
 
     return or_zero
 
 
-# Select, since if_then_else may stand in no shape.
+# Choices are products, since if_then_else may stand in no shape. A Select evaluates both arms, yet TVM simplifies each
+# as if it were chosen, and so would drop what keeps a divisor from zero.
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul")},
     **{op: getattr(tirx, op) for op in ("min", "max")},
@@ -137,8 +142,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{op: _dividing(getattr(tirx, op)) for op in ("floordiv", "floormod", "truncdiv", "truncmod")},
     "neg": lambda a: _int64(0) - a,
     "abs": lambda a: tirx.max(a, _int64(0) - a),
-    "not": lambda a: tirx.EQ(a, _int64(0)),
-    "if": lambda condition, then, otherwise: tirx.Select(_holds(condition), then, otherwise),
+    "not": _fails,
+    "if": lambda condition, then, otherwise: _holds(condition) * then + _fails(condition) * otherwise,
 }
 
 
@@ -150,8 +155,7 @@ def _is_condition(size: Size) -> bool:
 
 def _expression(size: Size, dims: Mapping[str, Any]) -> Any:
     if isinstance(size, tuple) and size[0] in ("and", "or") and _is_condition(size):  # TVM folds no bitwise operation
-        join = tirx.And if size[0] == "and" else tirx.Or
-        return _widened(join(*(_holds(_expression(each, dims)) for each in size[1:])))
+        size = ("min" if size[0] == "and" else "max", *size[1:])
     if isinstance(size, tuple):
         return _widened(_OPERATIONS[size[0]](*(_expression(each, dims) for each in size[1:])))
     return dims[size] if isinstance(size, str) else _int64(size)

@@ -55,9 +55,11 @@ def as_numpy(name: str, value: Any) -> HostArray:
     try:
         if is_torch(value):
             torch, value = sys.modules["torch"], value.detach().resolve_neg()
+            # Through DLPack, since `numpy()` forbids resizing a storage ever after, and FSDP frees its weights so.
             if (dtype := str(value.dtype).removeprefix("torch.")) in _ADDED_TYPES:
-                return value.view(getattr(torch, _ADDED_TYPES[dtype])).numpy().view(getattr(ml_dtypes, dtype))
-            return value.numpy()
+                words = torch.from_dlpack(value.view(getattr(torch, _ADDED_TYPES[dtype])))
+                return words.numpy().view(getattr(ml_dtypes, dtype))
+            return torch.from_dlpack(value).numpy()
         # NumPy's DLPack knows no bfloat16 either, so a library's own conversion comes first.
         return np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:

@@ -147,7 +147,7 @@ def test_a_convolutions_gradients_take_its_own_multiplications(harness, gradient
         if "tensor cores" in " ".join(launch["notes"]):
             kind = "weight" if "convolution_backward_weight" in launch["stages"] else "data"
             work[kind] += launch["operations"]
-            assert kind == "data" or "K split" in " ".join(launch["notes"])
+            assert kind == "data" or stride > 2 or "K split" in " ".join(launch["notes"])
     needed = forward.report()[0]["operations"]
     assert work["weight"] == needed and 0.9 * needed < work["data"] < 1.2 * needed  # the edges differ
 

@@ -19,7 +19,7 @@ from bench.gpu.steps import STEPS
 from bench.peers import triton_peer, tvm_library
 from bench.peers.dlight import DLight
 from bench.report.gpu_report import Report
-from bench.report.results import BARE, COMPILED, CUDNN, EAGER, FLASH, MODELS, SCALED_MM, TRITON
+from bench.report.results import BARE, COMPILED, CUDNN, EAGER, FLASH, MODELS, SCALED_MM, TRITON, Model
 from bench.report.tables import Table, places_in, progress, update_page
 from bench.static import compile_times, machine_code, scaling
 from bench.workloads import subjects
@@ -31,7 +31,7 @@ from lightsched.runtime.compiler import nvrtc_version
 from lightsched.target.gpus import as_target
 from lightsched.tools.worker import Worker
 
-_HOST_SECTIONS = ("code", "profile", "compile", "tvm", "scaling", "calls")
+_HOST_SECTIONS = ("code", "profile", "compile", "tvm", "scaling", "calls", "training")
 _HOST_TARGETS = ("sm_80", "sm_90a")
 _PEERS = {"bare": BARE, "eager": EAGER, "compile": COMPILED, "triton": TRITON}
 _PEERS |= {"flash": FLASH, "cudnn": CUDNN, "scaled_mm": SCALED_MM}
@@ -44,6 +44,7 @@ sections (the default is gpu if there is a GPU, and else all the others):
   tvm       time to compile ResNet-50 inside TVM, with our pass and with DLight
   scaling   time to read and schedule long chains and diamonds of stages
   calls     Python's time in a repeated call
+  training  launches and saved bytes of a training step, and the machine code of a convolution's gradients
 
 `python -m bench hardware` runs all that a GPU is wanted for; it has a --help of its own.
 """
@@ -154,6 +155,19 @@ def _tables(options: argparse.Namespace) -> Iterator[Table]:
         workloads = [Subject.of(workload) for workload in WORKLOADS if workload.name in chosen]
         functions, more = (scripts, []) if options.scripts_only else (workloads, scripts)
         yield from _host_tables(options, sections, functions, more)
+    if "training" in sections and (steps := [m for m in MODELS if m.trains and m.name in chosen]):
+        yield from _training_tables(steps, (options.target or _HOST_TARGETS)[0])
+
+
+def _training_tables(steps: Sequence[Model], target: str) -> Iterator[Table]:
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        progress("The training section is left out: it needs PyTorch and transformers.")
+        return
+    from bench.static import training
+
+    yield training.step_table(steps, target)
+    if any(step.kind == "resnet" for step in steps):
+        yield training.gradient_table(target)
 
 
 def _gpu_tables(options: argparse.Namespace, chosen: set[str]) -> Iterator[Table]:

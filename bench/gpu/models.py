@@ -12,17 +12,10 @@ from torch import Tensor
 
 from bench.gpu.device import Device
 from bench.gpu.timing import Entry
+from bench.networks.loading import compiled_by_us, load
 from bench.report.results import COMPILED, EAGER, OURS, Model
 
 _TOLERANCE = 2e-2  # float16 logits against float32 ones
-_SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
-_SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
-# The default configurations are those of ResNet-50 and of DistilBERT base.
-_ARCHITECTURES = {
-    "resnet": ("ResNetForImageClassification", {"num_labels": 1000}),
-    "distilbert": ("DistilBertForSequenceClassification", {"num_labels": 2}),
-    "decoder": ("LlamaForCausalLM", _SMOLLM2),
-}
 
 
 class Logits(torch.nn.Module):
@@ -54,18 +47,12 @@ class DecodingStep(torch.nn.Module):
         return logits
 
 
-@functools.cache
-def load(model: Model) -> tuple[Any, str]:
-    """The network in float32, and where its weights came from. Nothing is downloaded: any weights take as long."""
-    import transformers
-
-    name, settings = _ARCHITECTURES[model.kind]
-    architecture = getattr(transformers, name)
-    try:
-        return architecture.from_pretrained(model.hub_name, local_files_only=True).float().eval(), "pretrained weights"
-    except OSError:
-        network = architecture(architecture.config_class(**settings))
-        return network.eval(), f"random weights, since {model.hub_name} is not in the hub's cache"
+def as_contender(network: torch.nn.Module, contender: str, device: Device, target: str) -> Callable[..., Tensor] | None:
+    if contender == OURS:
+        return compiled_by_us(network, target, device.lightsched_device)
+    if contender == COMPILED:
+        return torch.compile(network, backend=device.compile_backend, dynamic=False)
+    return network if contender == EAGER else None
 
 
 class ModelCase:
@@ -90,20 +77,7 @@ class ModelCase:
         self._network.half()
 
     def entries(self, contender: str, choice: int) -> list[Entry]:
-        run: Callable[..., Tensor]
-        if contender == OURS:
-            if "lightsched" not in torch.compiler.list_backends():  # a checkout that is not installed
-                from lightsched.pytorch.backend import compile_graph
-
-                torch._dynamo.register_backend(compile_graph, name="lightsched")
-            # With `strict`, no operator runs in PyTorch, so the time is all ours.
-            options: dict[str, Any] = {"strict": True, "target": self._target, "device": self._device.lightsched_device}
-            run = torch.compile(self._network, backend="lightsched", dynamic=False, options=options)
-        elif contender == COMPILED:
-            run = torch.compile(self._network, backend=self._device.compile_backend, dynamic=False)
-        elif contender == EAGER:
-            run = self._network
-        else:
+        if (run := as_contender(self._network, contender, self._device, self._target)) is None:
             return []
 
         def bind(inputs: Sequence[Tensor]) -> Callable[[], Tensor]:

@@ -15,6 +15,7 @@ from bench.gpu.device import Cuda, Device
 from bench.gpu.models import ModelCase
 from bench.gpu.operators import CopyCase, OperatorCase
 from bench.gpu.timing import Effort, measure
+from bench.gpu.training import TrainingCase
 from bench.report.results import Copy, Job, Model, Result
 from bench.report.tables import one_line
 from lightsched.runtime.compiler import nvrtc_version
@@ -24,7 +25,7 @@ from lightsched.target.gpus import as_target
 class Session:
     def __init__(self, target: str, make_device: Callable[[], Device] = Cuda, effort: Effort | None = None) -> None:
         self._target, self._device, self._effort = target, make_device(), effort or Effort()
-        self._loaded: tuple[object, OperatorCase | ModelCase | CopyCase] | None = None
+        self._loaded: tuple[object, OperatorCase | ModelCase | TrainingCase | CopyCase] | None = None
 
     def __call__(self, job: Job | None) -> Any:
         """A job's result, and whether this process can take another. With no job, what the results were taken on."""
@@ -54,14 +55,15 @@ class Session:
         order = ("wrong", "ok", "failed")
         return min(results, key=lambda r: (order.index(r.status), r.microseconds or 0), default=Result("none"))
 
-    def _case(self, job: Job) -> OperatorCase | ModelCase | CopyCase:
+    def _case(self, job: Job) -> OperatorCase | ModelCase | TrainingCase | CopyCase:
         if self._loaded is None or self._loaded[0] != job.case:
             self._loaded = None  # frees the last case's memory first
             torch.manual_seed(0)  # every contender gets the same inputs, whenever its turn comes
             if isinstance(job.case, Copy):
                 self._loaded = job.case, CopyCase(self._device)
             elif isinstance(job.case, Model):
-                self._loaded = job.case, ModelCase(job.case, self._device, self._target)
+                kind = TrainingCase if job.case.trains else ModelCase
+                self._loaded = job.case, kind(job.case, self._device, self._target)
             else:
                 self._loaded = job.case, OperatorCase(job.case, self._device, self._target)
         return self._loaded[1]

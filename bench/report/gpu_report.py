@@ -90,7 +90,7 @@ class Report:
     def _decoding(self) -> Table:
         rows: list[list[object]] = []
         for case in self.cases:
-            if isinstance(case, Model) and case.kind == "decoder":
+            if isinstance(case, Model) and case.kind == "decoder" and not case.trains:
                 times = (self.result(case, contender).microseconds for contender in (OURS, EAGER, COMPILED))
                 rows.append(
                     [f"`{case.name}`", *(time and f"{1e6 * case.input_shape[0] / time:,.0f}" for time in times)]

@@ -24,6 +24,7 @@ class Model:
     hub_name: str
     kind: Literal["resnet", "distilbert", "decoder"]
     input_shape: tuple[int, ...]  # for a decoder, the sequences and the tokens that each has in its cache
+    trains: bool = False  # a forward and a backward pass; a decoder trains only LoRA, on whole sequences
 
 
 @attrs.frozen
@@ -38,6 +39,8 @@ MODELS = (
     Model("distilbert", "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "distilbert", (32, 128)),
     Model("decode_1", "HuggingFaceTB/SmolLM2-135M-Instruct", "decoder", (1, 512)),
     Model("decode_16", "HuggingFaceTB/SmolLM2-135M-Instruct", "decoder", (16, 512)),
+    Model("resnet50_step", "microsoft/resnet-50", "resnet", (32, 3, 224, 224), trains=True),
+    Model("lora_step", "HuggingFaceTB/SmolLM2-135M-Instruct", "decoder", (4, 512), trains=True),
 )
 
 

@@ -1,3 +1,4 @@
+import attrs
 import pytest
 
 from bench.report.results import BARE, COMPILED, EAGER, MODELS, OURS, Job, Model
@@ -8,6 +9,7 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 from bench.gpu import models  # noqa: E402
 from bench.gpu.session import Session  # noqa: E402
 from bench.gpu.timing import Effort  # noqa: E402
+from bench.static import training  # noqa: E402
 
 QUICK = Effort(most_sets=2, least_calls=1)
 
@@ -50,6 +52,24 @@ def test_a_model_runs_through_both_backends(kind, tmp_path):
     for contender in (OURS, COMPILED):
         result, _ = session(Job(model, contender))
         assert result.status == "ok", result.note
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["resnet", "decoder"])
+def test_a_training_step_is_timed_and_counted(kind, tmp_path):
+    model, session = attrs.evolve(saved(kind, tmp_path), trains=True), Session("sm_80", CpuDevice, QUICK)
+    for contender in (OURS, EAGER):
+        result, _ = session(Job(model, contender))
+        assert result.status == "ok", result.note
+    ((_, forward, backward, *_),) = training.step_table([model], "sm_80").rows
+    assert forward > 0 and backward > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layer", training.CONVOLUTIONS)
+def test_a_convolutions_gradients_need_few_more_instructions_per_mma_than_it_does(layer):
+    forward, *gradients = training.instructions_per_mma(layer, "sm_80")
+    assert max(gradients) <= 1.25 * forward
 
 
 @pytest.mark.parametrize(("model", "parameters"), zip(MODELS, (25_557_032, 66_955_010, 134_515_008), strict=False))

@@ -1,4 +1,4 @@
-"""PyTorch's own samples for each of its operators, through the backend and against eager mode.
+"""PyTorch's own samples for each of its operators, through the backend and against eager mode: results and gradients.
 
 LIGHTSCHED_SAMPLES sets how many are drawn for each operator and type.
 """
@@ -52,10 +52,7 @@ def test_an_operator_agrees_with_eager(harness, op, form):
         pytest.skip(f"PyTorch has no kernel for {dtype}")
     if reason := LEFT_OUT_IN_ONE_FORM.get((op.name, form)):
         pytest.skip(reason)
-    samples = [(each.input, each.args, each.kwargs) for each in op.sample_inputs(harness.place, dtype)]
-    samples = [each for each in samples if all(x.numel() <= MOST_ELEMENTS for x in tensors_in(each))]
-    samples = random.Random(form).sample(samples, min(SAMPLES, len(samples)))
-    operator = op.get_op()
+    samples, operator = drawn(op.sample_inputs(harness.place, dtype), form), op.get_op()
 
     def function(samples):
         results = [operator(x, *args, **kwargs) for x, args, kwargs in samples]
@@ -65,6 +62,39 @@ def test_an_operator_agrees_with_eager(harness, op, form):
     compiled = torch.compile(function, backend="lightsched", dynamic=form == "dynamic", options=options)
     got, want = (harness.without_default_device(each)(copy.deepcopy(samples)) for each in (compiled, function))
     harness.assert_same(got, want, strides=False)
+
+
+def test_an_operators_gradients_agree_with_eager(harness, op):
+    if not op.supports_autograd or torch.float64 not in op.supported_backward_dtypes(harness.place):
+        pytest.skip("PyTorch has no gradient for it")
+    with torch.enable_grad():
+        samples = drawn(op.sample_inputs(harness.place, torch.float64, requires_grad=True), "gradients")
+    operator = op.get_op()
+
+    def function(samples):
+        results = tree_leaves([operator(x, *args, **kwargs) for x, args, kwargs in samples])
+        return [y.clone() for y in results if isinstance(y, torch.Tensor) and y.requires_grad]
+
+    @torch.enable_grad()
+    def gradients_of(run):
+        given = tree_map_only(torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), samples)
+        leaves, results = [x for x in tensors_in(given) if x.requires_grad], harness.without_default_device(run)(given)
+        if not results:
+            pytest.skip("no sample's result needs a gradient")
+        torch.manual_seed(0)
+        seeds = [torch.randn(y.shape, dtype=y.dtype) for y in results]
+        return torch.autograd.grad(results, leaves, seeds, materialize_grads=True)
+
+    options = {"device": harness.device, "target": "sm_80"}
+    compiled = torch.compile(function, backend="lightsched", dynamic=False, options=options)
+    # Some of PyTorch's decompositions hold float32 constants.
+    harness.assert_same(gradients_of(compiled), gradients_of(function), slack=1e5, strides=False)
+
+
+def drawn(samples, seed):
+    samples = [(each.input, each.args, each.kwargs) for each in samples]
+    samples = [each for each in samples if all(x.numel() <= MOST_ELEMENTS for x in tensors_in(each))]
+    return random.Random(seed).sample(samples, min(SAMPLES, len(samples)))
 
 
 def tensors_in(sample):

@@ -155,7 +155,8 @@ def _pooling(rank: int) -> None:
     @lowers(getattr(aten, f"avg_pool{rank}d_backward").default)
     def avg_pool(call: Call, gradient: Array, x: Array, window: Any, stride: Any, padding: Any, *options: Any) -> Array:
         pooled = _Pooled.of(call, rank, gradient, x)
-        geometry: Any = pooled.x.tensor, pooled.layout, *map(one_or_each, (window, stride or window, padding)), 1
+        size, step, margin = map(one_or_each, (window, stride or window, padding))
+        geometry = pooled.x.tensor, pooled.layout, size, step, margin, 1
         share = pooled.divided_by(window_divisor(pool_windows(*geometry), *options))
         return pooled.spread(gradients.pool_gradient, pool_windows(*geometry, options[0]), share)
 

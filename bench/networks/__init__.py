@@ -1,0 +1,1 @@
+"""Whole models in PyTorch, for the sections that time them and for those that count."""

@@ -22,6 +22,7 @@ from bench.workloads.catalogue import (
     Gemm,
     GroupedGemm,
     Int4Gemm,
+    ModelAttention,
     ScaledGemm,
     Streaming,
     Workload,
@@ -73,6 +74,8 @@ def versions(workload: Workload) -> Versions:
             return Versions(Version(functools.partial(_attention_variant, workload.kind)))
         case Attention():
             return _attention(workload)
+        case ModelAttention():
+            return Versions(Version(_MODEL_ATTENTIONS[workload.kind]))
         case Conv():
             return _conv(workload)
         case Streaming():
@@ -173,6 +176,28 @@ def _attention(attention: Attention) -> Versions:
     return Versions(
         Version(chain), None, {FLASH: by(SDPBackend.FLASH_ATTENTION), CUDNN: by(SDPBackend.CUDNN_ATTENTION)}
     )
+
+
+def _absorbed(q: Tensor, cache: Tensor) -> Tensor:
+    return functional.scaled_dot_product_attention(q, cache, cache[..., :512])
+
+
+def _by_documents(q: Tensor, k: Tensor, v: Tensor, documents: Tensor) -> Tensor:
+    return functional.scaled_dot_product_attention(q, k, v, (documents[:, None] == documents).tril())
+
+
+def _by_buckets(q: Tensor, k: Tensor, v: Tensor, learned: Tensor) -> Tensor:
+    at = torch.arange(k.shape[2], device=k.device)
+    bias = learned[((at - at[:, None]).abs() + 1.5).log().long()].permute(2, 0, 1).contiguous()
+    return functional.scaled_dot_product_attention(q, k, v, bias[None])
+
+
+_MODEL_ATTENTIONS: dict[str, Callable[..., Tensor]] = {
+    "wide": functional.scaled_dot_product_attention,
+    "absorbed": _absorbed,
+    "documents": _by_documents,
+    "buckets": _by_buckets,
+}
 
 
 def _conv(conv: Conv) -> Versions:

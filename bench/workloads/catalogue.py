@@ -281,6 +281,55 @@ class AttentionVariant(Attention):
 
 
 @attrs.frozen
+class ModelAttention(Workload):
+    """In float16, as one kind of model has it. Operations are counted as if no key were hidden.
+
+    wide       a VAE's single head of 512
+    absorbed   MLA's decoding: one token's heads are the rows, and a value is the first 512 of a key's 576
+    documents  heads of 128; a query sees the earlier keys of its own document, and there are four
+    buckets    heads of 64; T5's bias, looked up by the logarithm of the distance
+    """
+
+    kind: str
+    batch: int
+    heads: int
+    keys: int
+
+    @property
+    def _sizes(self) -> tuple[int, int, int, int]:
+        """Matrices in a sequence, their rows, and the lengths of a key and of a value."""
+        head = {"wide": 512, "absorbed": 576, "documents": 128, "buckets": 64}[self.kind]
+        return (1, self.heads, head, 512) if self.kind == "absorbed" else (self.heads, self.keys, head, head)
+
+    @property
+    def operations(self) -> int:
+        matrices, rows, head, value_head = self._sizes
+        return _product_operations(self.batch * matrices, rows, self.keys, head + value_head)
+
+    def fixed_inputs(self) -> dict[str, list[int]]:
+        return {"documents": [4 * key // self.keys for key in range(self.keys)]} if self.kind == "documents" else {}
+
+    def tensors(self) -> tuple[list[te.Tensor], te.Tensor]:
+        matrices, rows, head, value_head = self._sizes
+        q = te.placeholder((self.batch, matrices, rows, head), "float16", "q")
+        k, v = (te.placeholder((self.batch, matrices, self.keys, head), "float16", name) for name in "kv")
+        if self.kind == "absorbed":
+            return [q, k], ops.attention(q, k, ops.slice(k, 3, 0, value_head))
+        if self.kind == "documents":
+            ids = te.placeholder((self.keys,), "int32", "documents")
+            same = te.compute((rows, self.keys), lambda i, j: ids[i] == ids[j])
+            return [q, k, v, ids], ops.attention(q, k, v, same, is_causal=True)
+        if self.kind == "buckets":
+            learned = te.placeholder((32, self.heads), "float16", "learned")
+            bucket = te.compute(
+                (rows, self.keys), lambda i, j: te.log(te.abs(j - i).astype("float32") + 1.5).astype("int64")
+            )
+            bias = te.compute((self.heads, rows, self.keys), lambda h, i, j: learned[bucket[i, j], h])
+            return [q, k, v, learned], ops.attention(q, k, v, bias)
+        return [q, k, v], ops.attention(q, k, v)
+
+
+@attrs.frozen
 class Conv(Workload):
     """A float16 convolution with a bias, and then the steps that are switched on, in the order below.
 
@@ -428,6 +477,10 @@ WORKLOADS: tuple[Workload, ...] = (
     Attention("attention_decode_1", 1, (32, 8), 1, 8192, 128),
     Attention("attention_decode_16", 16, (32, 8), 1, 8192, 128),
     Attention("attention_vit", 64, (12, 12), 197, 197, 64),
+    ModelAttention("attention_vae", "wide", 1, 1, 16384),
+    ModelAttention("attention_absorbed", "absorbed", 32, 128, 8192),
+    ModelAttention("attention_documents", "documents", 1, 32, 8192),
+    ModelAttention("attention_buckets", "buckets", 8, 64, 512),
     *(AttentionVariant(f"attention_{kind}", 2, (32, 8), 4096, 4096, 128, kind=kind) for kind in VARIANTS),
     GroupedGemm("experts_16", 16, 14336, 4096, 8),
     GroupedGemm("experts_8192", 8192, 14336, 4096, 8),

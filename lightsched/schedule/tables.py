@@ -51,23 +51,12 @@ def with_tables(whole: Group, target: Target) -> Group:
     stages = [tabulator.rewritten(stage) for stage in reversed(whole.stages)][::-1]
     if not tabulator.tables:
         return whole
-    tables = list(tabulator.tables.values())
-    stages = _moved_forward(stages, [[table] for table in tables])
-    # A reader can join no launch that comes before its table's, so a table brings what it is made of with it.
-    pointwise = [stage for stage in stages if not stage.reduction]
-    stages = _moved_forward(stages, [Group.computing(table.outputs, pointwise).stages for table in tables])
-    return Group.computing(whole.outputs, stages)
-
-
-def _moved_forward(stages: Sequence[Stage], runs: Sequence[Sequence[Stage]]) -> list[Stage]:
-    """With each run straight after the last of the other stages that it reads."""
     position = {buffer: number for number, stage in enumerate(stages) for buffer in stage.outputs}
     after: dict[int, list[Stage]] = defaultdict(list)
-    for run in runs:
-        reads = {buffer for stage in run for buffer in stage.reads} - {stage.outputs[0] for stage in run}
-        after[max((position.get(buffer, -1) for buffer in reads), default=-1)] += run
+    for table in tabulator.tables.values():
+        after[max((position.get(buffer, -1) for buffer in table.reads), default=-1)].append(table)
     later = (each for number, stage in enumerate(stages) for each in (stage, *after[number]))
-    return list(dict.fromkeys([*after[-1], *later]))
+    return Group.computing(whole.outputs, [*after[-1], *later])
 
 
 class _Tabulator:

@@ -205,6 +205,26 @@ def _attention_with_sinks(queries: int, keys: int) -> Callable[[], Module]:
     return _of(attend, (queries, 64), (keys, 64), (keys, 64), (queries, 1), (queries, keys))
 
 
+def _absorbed_attention(heads: int, keys: int) -> Callable[[], Module]:
+    """MLA's decoding, with its queries in two parts."""
+
+    def attend(latent: Any, rotary: Any, cache: Any) -> Any:
+        return ops.attention(ops.concat([latent, rotary], 2), cache, ops.slice(cache, 2, 0, 512))
+
+    return _of(attend, (2, heads, 512), (2, heads, 64), (2, keys, 576))
+
+
+def _attention_with_gaps(queries: int, keys: int) -> Callable[[], Module]:
+    """A mask from data, with no key of the second 128 seen. The queries pass through registers."""
+
+    def attend(q: Any, k: Any, v: Any, kept: Any) -> Any:
+        return ops.attention(
+            -q, k, v, te.compute(kept.shape, lambda i, j: (kept[i, j] > -1) & ((j < 128) | (j >= 256)))
+        )
+
+    return _of(attend, (queries, 64), (keys, 64), (keys, 64), (queries, keys))
+
+
 def _cooperative(rows: int, columns: int, cluster: tuple[int, int] = (1, 1)) -> WgmmaTile:
     return WgmmaTile(rows, columns, False, *cluster)
 
@@ -386,6 +406,12 @@ SPECIMENS = (
     Specimen("attention, sinks", _attention_with_sinks(70, 100), AttentionTile(64, 32, 16)),
     Specimen("attention, sinks, split", _attention_with_sinks(4, 1100)),
     Specimen("attention, wgmma, sinks", _attention_with_sinks(100, 150), WgmmaAttentionTile(64, 2)),
+    Specimen("attention, a mask's summary", _attention_with_gaps(2, 4096), AttentionTile(16, 64, 16)),
+    Specimen("attention, wgmma, a mask's summary", _attention_with_gaps(70, 512), WgmmaAttentionTile(128, 2)),
+    Specimen("attention, mma.sync, a head of 512", _attention(20, 40, 512), AttentionTile(16, 16, 16, 2)),
+    Specimen("attention, mma.sync, absorbed", _absorbed_attention(16, 50), AttentionTile(16, 16, 16, 4)),
+    Specimen("attention, wgmma, a head of 512", _attention(70, 150, 512), WgmmaAttentionTile(64, 1, 2)),
+    Specimen("attention, wgmma, absorbed, split", _absorbed_attention(40, 2100), WgmmaAttentionTile(64, 2, 2)),
     Specimen("attention, float32", _attention(40, 70, 24, dtype="float32")),
     Specimen("attention, keys repacked", _attention(260, 70, 18, heads=2)),
     Specimen("attention, wgmma", _attention(150, 300, 64, heads=2), WgmmaAttentionTile(128, 2), sms=2),

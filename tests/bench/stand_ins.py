@@ -17,6 +17,7 @@ from bench.workloads.catalogue import (
     Gemm,
     GroupedGemm,
     Int4Gemm,
+    ModelAttention,
     ScaledGemm,
     Streaming,
 )
@@ -60,6 +61,7 @@ NEWER = (
     Attention("attention", 2, (4, 2), 19, 70, 16),
     Attention("attention_causal", 1, (4, 2), 70, 70, 16, is_causal=True),
     *(AttentionVariant(f"attention_{kind}", 2, (4, 2), 19, 128, 16, kind=kind) for kind in VARIANTS),
+    *(ModelAttention(f"attention_{kind}", kind, 1, 2, 24) for kind in ("wide", "absorbed", "documents", "buckets")),
     Streaming("cumsum", "cumsum", (3, 70), "float32"),
     Streaming("sort", "sort", (3, 70), "float32"),
 )

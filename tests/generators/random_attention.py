@@ -35,6 +35,8 @@ class Case:
             self.sizes["j"] = pick(512, 600, 777)
         depth = pick(5, 16, 24, 32, 40, 64, 64, 80, 128, 160, 256)
         self.sizes |= {"d": depth, "e": pick(depth, depth, depth, 3, 48, 64)}
+        if seed % 8 == 7 and (self.dtype == "float16" or self.target.shared_per_block > 2**17):
+            self.sizes |= {"d": pick(24, 264, 320, 512, 576), "e": pick(260, 384, 512)}
         self.shape = {k: te.var(k) if k in "bij" and self.random.random() < 0.2 else n for k, n in self.sizes.items()}
         self.tensors, self.inputs = [], {}
         self.grid = np.ix_(*(range(self.sizes[letter]) for letter in "bhij"))

@@ -133,3 +133,58 @@ class DiffusionBlock(nn.Module):
 def test_a_stable_diffusion_block(harness, target):
     inputs = torch.randn(2, 80, 12, 12).half(), torch.randn(2, 77, 48).half()
     assert fused_attentions(harness, DiffusionBlock().eval().half(), *inputs, target=target) == 2
+
+
+def tiny_t5():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.T5Config(vocab_size=64, d_model=32, d_kv=16, d_ff=32, num_heads=2, num_layers=2)
+    model, padding = (
+        transformers.T5EncoderModel(config).bfloat16().eval(),
+        torch.arange(70) < torch.tensor([[70], [41]]),
+    )
+    return lambda *x: model(*x).last_hidden_state, [torch.randint(64, (2, 70)), padding.long()], 2
+
+
+def tiny_vae():
+    vae = pytest.importorskip("diffusers.models.autoencoders.vae")
+    model = vae.Decoder(4, 3, ("UpDecoderBlock2D",), (288,), layers_per_block=0)
+    nn.Module.half(model).eval()
+    return lambda x: model(x).flatten(), [torch.randn(1, 4, 4, 4).half()], 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [tiny_t5, tiny_vae])
+def test_a_bucketed_bias_and_a_wide_head_are_fused(harness, build):
+    model, inputs, attentions = build()
+    assert fused_attentions(harness, model, *inputs) == attentions
+
+
+@pytest.mark.slow
+def test_absorbed_mla_with_two_products_reads_its_latent_cache_once(harness):
+    def decode(q_latent, q_rotary, latent, rotary, keep):
+        scores = (q_latent @ latent.mT + q_rotary @ rotary.mT) / 24
+        return scores.masked_fill(~keep, -torch.inf).softmax(-1) @ latent
+
+    inputs = [torch.randn(2, rows, length).half() for rows in (16, 512) for length in (512, 64)]
+    inputs.append(torch.arange(512) < torch.tensor([[[100]], [[33]]]))
+    (schedule,) = schedules(harness.check(decode, *inputs, slack=2), *inputs)
+    assert "VALUES_ARE_KEYS = true" in schedule.source() and "HAS_GAPS = true" in schedule.source()
+    assert choices_of(schedule, AttentionChoices)[0].transfers[1:] == ("cp.async of 16 bytes",) * 2
+
+
+@pytest.mark.slow
+def test_a_block_mask_is_summarised_by_blocks(harness):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    def sees(b, h, i, j):
+        return (j < 4) | (j > 400 + i)
+
+    mask, (i, j) = (
+        create_block_mask(sees, None, None, 64, 512, harness.place),
+        torch.meshgrid(torch.arange(64), torch.arange(512), indexing="ij"),
+    )
+    q, k, v = (torch.randn(1, 2, rows, 16).half() for rows in (64, 512, 512))
+    compiled = harness.compile(lambda *x: flex_attention(*x, block_mask=mask))
+    harness.assert_same(compiled(q, k, v), F.scaled_dot_product_attention(q, k, v, sees(0, 0, i, j)), 2, strides=False)
+    (summary,) = (each for each in schedules(compiled, q, k, v)[0].report() if "finds the keys" in each["notes"][0])
+    assert summary["read_bytes"] <= 64

@@ -16,8 +16,9 @@ from lightsched.rules.rowwise.launches import RowChoices
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
 _HELPERS = ("arch/unpack.cuh", "joined.cuh", "gemm/resum.cuh", "activations.cuh", "arch/fp8.cuh")
 _ONLY_IN_THE_CODE = (
-    r"(STREAMS_OUTPUT|HEAVY_EPILOGUE|IS_PERSISTENT) = true",
+    r"(STREAMS_OUTPUT|HEAVY_EPILOGUE|IS_PERSISTENT|HAS_GAPS|VALUES_ARE_KEYS) = true",
     r"(LAST_K_BLOCKS) = [123]",
+    r"HEAD_SLICES = [24]",
     r"void (border|request_residual|store_partial)\(",
     r"(\w+)>?\(problem\);",
 )

@@ -106,6 +106,13 @@ def test_only_the_wanted_slice_of_a_result_is_stored(device):
     assert schedule.report()[0]["written_bytes"] == 2 * 24 * 32 * 2
 
 
+def test_a_slice_is_not_stored_beside_a_result_that_is_read_through_a_concat():
+    x, w = te.placeholder((24, 32), "float16", "x"), te.placeholder((32, 32), "float16", "w")
+    keys, values = ops.split(x @ w, 2, axis=1)
+    module = te.function([x, w, ops.sum(ops.concat([keys, x], 1), 0), ops.max(values, 0)])
+    assert ls.apply_default_schedule(module, "h100").report()[0]["written_bytes"] == 24 * 32 * 2
+
+
 def test_a_product_gathers_the_rows_of_a_temporary(device):
     x, w = te.placeholder((24, 32), "float16", "x"), te.placeholder((32, 32), "float16", "w")
     chosen, inputs = te.placeholder((40,), "int32", "chosen"), {"chosen": np.arange(-8, 32, dtype=np.int32)}

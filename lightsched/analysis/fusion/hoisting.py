@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from lightsched.analysis.index.addresses import volume
 from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.index.vectors import varies_with_any
+from lightsched.analysis.match.contraction import is_contraction
 from lightsched.analysis.ordering import ancestors, moved_before
 from lightsched.ir.expr import Buffer, Table
 from lightsched.ir.function import Stage
@@ -41,6 +43,13 @@ class Anchors:
             self.of |= dict.fromkeys(stage.outputs, anchor)
 
 
+def _most_stored(anchor: Stage) -> int:
+    """The elements of the largest stage that can join the anchor's launch: a norm has one for each term."""
+    reduction = anchor.reduction
+    columns = reduction.axes if reduction and not is_contraction(anchor, anchor.values[0]) else ()
+    return estimate(volume(anchor.axes + columns))
+
+
 def _with_tables_first(stages: Sequence[Stage]) -> list[Stage]:
     """Tables that wait for no reduction go ahead of all else, where they share a launch."""
     waiting: set[Buffer] = set()
@@ -59,7 +68,7 @@ def with_small_operands_first(stages: Sequence[Stage]) -> list[Stage]:
             size = estimate(stage.outputs[0].size)
             small = [each for each in stage.reads if _LEAST_READERS * estimate(each.size) <= size]
             anchor = anchors.latest([each for each in stage.reads if each not in small])
-            if anchor and anchor is not anchors.latest(stage.reads):
+            if anchor and anchor is not anchors.latest(stage.reads) and size <= _most_stored(anchor):
                 start = anchors.place[anchor]
                 if len(ordered) - start <= _FARTHEST:
                     ordered[start:] = moved_before(ordered[start:], small, anchor)

@@ -178,13 +178,16 @@ class _Partitioner:
         } | self.outputs
         found: set[Buffer] = set()
         for home in self.homes:
-            source: dict[Buffer, Buffer] = {}
+            sources: dict[Buffer, set[Buffer]] = {}
             views: dict[Buffer, list[Buffer]] = {}
             for stage in home.stages:
-                buffer, is_plain = stage.outputs[0], stage.reduction is None and stage.values[0].op == "load"
-                source[buffer] = source.get(stage.values[0].value, buffer) if is_plain else buffer
-                if buffer in crossing:
-                    views.setdefault(source[buffer], []).append(buffer)
+                buffer, behind = (
+                    stage.outputs[0],
+                    stage.reads if not stage.reduction and is_view(stage.values[0]) else (),
+                )
+                sources[buffer] = {each for read in behind for each in sources.get(read, ())} or {buffer}
+                for whole in sources[buffer] if buffer in crossing else ():
+                    views.setdefault(whole, []).append(buffer)
             for whole, parts in views.items() if len(views) > 1 else ():
                 if sum(estimate(part.size) for part in parts) < estimate(whole.size):
                     found.update(parts)

@@ -8,11 +8,13 @@ import functools
 import operator
 
 import numpy as np
+from attention_cases import UNFUSED, with_sms
 from generators.random_attention import EPSILON, Case
 from kernel_cases import campaign, rules_of
 
 import lightsched as ls
 from lightsched import ops, te
+from lightsched.kernels.attention.wgmma import WgmmaAttentionTile
 
 
 def _each(function):
@@ -99,6 +101,22 @@ STATISTICS = {
 
 
 class FormCase(Case):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.suits_wgmma = seed % 3 == 2
+        if self.suits_wgmma:
+            self.dtype, self.target = self.pick("float16", "bfloat16"), with_sms("sm_90a", self.pick(1, 1, 16))
+            sizes = {"b": 1, "i": self.pick(70, 100), "j": self.pick(65, 150, 520), "d": 64, "e": self.pick(48, 64)}
+            self.sizes |= sizes
+            self.shape |= {letter: size for letter, size in sizes.items() if isinstance(self.shape[letter], int)}
+            self.grid = np.ix_(*(range(self.sizes[letter]) for letter in "bhij"))
+
+    def operand(self, name, letters):
+        if not self.suits_wgmma:
+            return super().operand(name, letters)
+        tensor, values = self.data(name, letters, self.random.normal, self.dtype)
+        return lambda *index: tensor[index], values
+
     def by_head(self, name, draw):
         tensor, values = self.data(name, "h", draw, "float32")
         return te.compute((1, self.shape["h"], 1, 1), lambda _, h, *__: tensor[h]), values.reshape(1, -1, 1, 1)
@@ -201,7 +219,9 @@ class FormCase(Case):
 def check(seed, device):
     case = FormCase(seed)
     module, expected = case.build()
-    schedule = ls.apply_default_schedule(module, case.target)
+    is_forced = case.suits_wgmma and "r" not in case.sizes  # keys in two parts are joined only for many rows
+    rules = [ls.rules.Attention(_tile=WgmmaAttentionTile(64, 2) if is_forced else None), *UNFUSED]
+    schedule = ls.apply_default_schedule(module, case.target, rules=rules)
     dims = {letter: size for letter, size in case.sizes.items() if not isinstance(case.shape[letter], int)}
     story = f"seed {seed}: {case.softmax}, {case.normalisation}, {case.change}, {case.wanted}\n{schedule.explain(dims)}"
     assert set(rules_of(schedule, dims)) == {"Attention"} or not case.sees_a_key, story

@@ -65,7 +65,8 @@ def _as_autocast_would(x: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def _flex_attention(query: Any, key: Any, value: Any, *arguments: Any) -> tuple[torch.Tensor, ...]:
-    return flex_attention(*map(_as_autocast_would, (query, key, value)), *arguments)
+    query, key, value = map(_as_autocast_would, (query, key, value))
+    return flex_attention(query, key, value, *arguments)
 
 
 REPLACEMENTS: dict[Any, Any] = {

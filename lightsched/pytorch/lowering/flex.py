@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ def flex_attention(
     wide, (batch, heads, queries, _) = torch.promote_types(query.dtype, torch.float32), query.shape
     key, value = (x[:, :, None].expand(batch, -1, heads // x.shape[1], -1, -1).flatten(1, 2) for x in (key, value))
     indices = [torch.arange(size, device=query.device) for size in (batch, heads, queries, key.shape[2])]
-    with torch.autocast(query.device.type, enabled=False) if not query.is_meta else torch.no_grad():
+    with nullcontext() if query.is_meta else torch.autocast(query.device.type, enabled=False):
         scores = query.to(wide) @ key.to(wide).mT * scale
         with TransformGetItemToIndex():
             modify = _vmap_for_bhqkv(score_mod, prefix=(0,), suffix=(None,) * len(score_buffers))

@@ -219,3 +219,20 @@ def test_all_the_attention_of_a_model_is_fused(harness, build):
     model = model.half().eval()
     compiled = harness.check(lambda x: model(x).last_hidden_state, given, slack=3)
     assert sum(len(choices_of(each, AttentionChoices)) for each in schedules(compiled, given)) == 2
+
+
+@pytest.mark.slow
+def test_a_ring_step_may_update_its_result_and_logsumexp_in_place(harness):
+    """All of a row's columns read the old logsumexp, and only the first stores the new one."""
+
+    def step(q, k, v, out, whole):
+        own = (s := (q @ k.mT).float() / 4).logsumexp(-1, keepdim=True)
+        out.lerp_(s.softmax(-1).half() @ v, (own - whole).sigmoid().half())
+        whole.copy_(torch.logaddexp(whole, own))
+
+    q, k, _, _ = operands()
+    v, state = torch.randn(2, HEADS, KEYS, 128).half(), [torch.randn(*q.shape[:3], 128).half(), q[..., :1].float() + 5]
+    expected = [each.clone() for each in state]
+    harness.compile(step)(q, k, v, *state)
+    step(q, k, v, *expected)
+    harness.assert_same([each.half() for each in state], [each.half() for each in expected], slack=2)

@@ -65,8 +65,8 @@ def _as_autocast_would(x: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def _flex_attention(query: Any, key: Any, value: Any, *arguments: Any) -> tuple[torch.Tensor, ...]:
-    query, key, value = map(_as_autocast_would, (query, key, value))
-    return flex_attention(query, key, value, *arguments)
+    operands: list[Any] = [*map(_as_autocast_would, (query, key, value))]
+    return flex_attention(*operands, *arguments)
 
 
 REPLACEMENTS: dict[Any, Any] = {

@@ -125,7 +125,7 @@ class RowChoices:
             sharing.splits.value if sharing.splits.op == "const" else None,
             held if len(tile.traversals) > 1 else None,
             bool(tile.staged),
-            bool(tile.turned) and tile.row_lane.extent is not ONE,
+            bool(tile.turned) and not any(x.vector and varies(x.vector.position, tile.column_lane) for x in tile.loads),
         )
 
     def notes(self) -> Iterator[str]:

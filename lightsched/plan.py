@@ -75,6 +75,16 @@ class TimeModel(Protocol):
     def seconds(self, dims: Mapping[str, int]) -> float: ...
 
 
+@attrs.frozen
+class Footprint:
+    """What a kernel that can share a launch asks of an SM, by estimate."""
+
+    registers: int  # of a thread
+    values: tuple[Expr, ...] = ()  # each is evaluated at every point of its axes
+    instructions: int = 0  # of all threads together, besides those
+    is_promised: bool = False  # whether its launch bounds tell the compiler that it may use so many registers
+
+
 @attrs.frozen(kw_only=True)
 class Launch:
     """One kernel launch, on a one-dimensional grid of one-dimensional blocks.
@@ -102,6 +112,7 @@ class Launch:
     math: str | None = None  # what does them: "float16", "bfloat16", "int8", "fp8", "tf32" or "fma"
     accesses: tuple[tuple[Buffer, Expr], ...] = ()  # offsets over the kernel's axes; a buffer with none is used whole
     model: TimeModel | None = attrs.field(default=None, eq=False)
+    footprint: Footprint | None = attrs.field(default=None, eq=False)  # if it is written against block.cuh
     derives: Hashable = None  # what it puts in scratch space, if a later plan may use that and not launch it again
 
     @property

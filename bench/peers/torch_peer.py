@@ -234,4 +234,5 @@ _STREAMING: dict[str, Callable[..., Tensor]] = {
     "transpose": lambda x: x.T.contiguous(),
     "cumsum": lambda x: x.cumsum(-1),
     "sort": lambda x: x.sort().values,
+    "route": lambda x: torch.softmax(x, -1).topk(8).indices.flatten().sort().values.to(x.dtype),
 }

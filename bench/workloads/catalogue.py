@@ -390,7 +390,7 @@ class Conv(Workload):
 class Streaming(Workload):
     """One pass over a large array."""
 
-    kind: Literal["add_silu", "softmax", "layer_norm", "sum_all", "sum_columns", "transpose", "cumsum", "sort"]
+    kind: Literal["add_silu", "softmax", "layer_norm", "sum_all", "sum_columns", "transpose", "cumsum", "sort", "route"]
     shape: Shape
     dtype: str = "float16"
 
@@ -411,6 +411,8 @@ class Streaming(Workload):
                 return [x], ops.cumsum(x)
             case "sort":
                 return [x], ops.sort(x)
+            case "route":  # the 8 experts of each token, all in order
+                return [x], ops.sort(ops.reshape(ops.topk(ops.softmax(x), 8)[1], (-1,))).astype(self.dtype)
             case "sum_all" | "sum_columns":
                 return [x], ops.sum(x, axis=0)
 
@@ -497,6 +499,7 @@ WORKLOADS: tuple[Workload, ...] = (
     Streaming("softmax_1_row", "softmax", (1, 128256), "float32"),
     Streaming("cumsum", "cumsum", (16, 128256), "float32"),
     Streaming("sort", "sort", (16, 128256), "float32"),
+    Streaming("route_8_tokens", "route", (8, 128), "float32"),
     *_llama(),
     *_resnet50(),
 )

@@ -29,7 +29,6 @@ def with_assertions(launch: Launch, assertions: Sequence[Assertion]) -> Launch:
     """All the threads of the grid share each assertion's items."""
     prologue = Prologue(launch, "check", [each.holds for each in assertions])
     body = prologue.body
-    body.line("const i64 first = i64(blockIdx.x) * blockDim.x + threadIdx.x, threads = i64(gridDim.x) * blockDim.x;")
     for each in assertions:
         count = body.let(each.item.extent)
         body.line("#pragma unroll 1")

@@ -16,12 +16,14 @@ from lightsched.ir.expr import Buffer, Expr, JoinedBuffer, axis
 from lightsched.ir.traverse import loads_in, substitute
 from lightsched.kernels.codegen.body import Body
 from lightsched.kernels.codegen.syntax import STORED_TYPES, index_type, value_type
-from lightsched.plan import Argument, Launch, SymbolicTensorMap, argument_type
+from lightsched.plan import Argument, Footprint, Launch, SymbolicTensorMap, argument_type
 
 _FP8_TYPE = re.compile(r"\be(4m3|5m2)\b")
 _DEFAULTS = dict(re.findall(r"([A-Z_]+) = (\w+)", Path(get_include(), "problem.cuh").read_text(encoding="utf-8")))
-_ENTRY = 'extern "C" __global__ void'
-_FIRST_STATEMENT = "  const ${kernel}_problem problem{"
+ENTRY = 'extern "C" __global__ void'
+FIRST_STATEMENT = "  const ${kernel}_problem problem{"
+OWN_BLOCK = "_problem : OwnBlock"
+GRID_THREADS = "i64(blockIdx.x) * blockDim.x + threadIdx.x, i64(gridDim.x) * blockDim.x"  # this one, and their number
 
 
 class Problem:
@@ -36,7 +38,8 @@ class Problem:
         """
         self.writes = tuple(dict.fromkeys(store.buffer for store in stores))
         self._on_host = dict(on_host or {})
-        fetches = loads_in([*reads, *(expr for store in stores for expr in store.expressions)])
+        self.values = (*reads, *(expr for store in stores for expr in store.expressions))
+        fetches = loads_in(self.values)
         accesses = [*((store.buffer, store.reached) for store in stores), *((f.value, f.args[0]) for f in fetches)]
         self._accesses = tuple(each for each in accesses if not varies_with_any(each[1], self._on_host))
         self._headers: dict[str, None] = {}
@@ -94,13 +97,19 @@ class Problem:
         shared_bytes: int = 0,
         cluster: int = 1,
         headers: Sequence[str] = (),
+        footprint: Footprint | None = None,
     ) -> Launch:
-        """Finish the kernel: `statements` use `problem`, and `resident` blocks must fit the registers of an SM."""
+        """Finish the kernel: `statements` use `problem`, and `resident` blocks must fit the registers of an SM.
+
+        With a `footprint` the struct derives from block.cuh's OwnBlock, and the kernel can share a launch.
+        """
         if shared_bytes:  # for the skeleton to hold its layout against
             self.constants(SHARED_BYTES=shared_bytes)
-        members, parameters, values = [], [], ["{}"] * self._has_defaults
+        bases = {"OwnBlock": "block.cuh"} if footprint else {}
+        bases |= {"Defaults": "problem.cuh"} if self._has_defaults else {}
+        members, parameters, values = [], [], ["{}"] * len(bases)
         for argument, name in self._arguments.items():
-            member, parameter = _declarations(argument, self.writes)
+            member, parameter = declarations(argument, self.writes)
             members.append(f"{member} {name};")
             parameters.append(f"    {parameter} {name}")
             values.append(f"&{name}" if isinstance(argument, SymbolicTensorMap) else name)
@@ -113,13 +122,13 @@ class Problem:
         if cluster > 1:
             attributes += f" __cluster_dims__({cluster}, 1, 1)"
         lines = [
-            "struct ${kernel}_problem : Defaults {" if self._has_defaults else "struct ${kernel}_problem {",
+            f"struct ${{kernel}}_problem : {', '.join(bases)} {{" if bases else "struct ${kernel}_problem {",
             "\n\n".join(sections),
             "};",
             "",
-            f"{_ENTRY} {attributes} ${{kernel}}(",
+            f"{ENTRY} {attributes} ${{kernel}}(",
             ",\n".join(parameters) + ") {",
-            f"{_FIRST_STATEMENT}{', '.join(values)}}};",
+            f"{FIRST_STATEMENT}{', '.join(values)}}};",
             *_indent(statements),
             "}",
         ]
@@ -132,13 +141,17 @@ class Problem:
             threads=threads,
             shared_bytes=shared_bytes,
             cluster=cluster,
-            headers=(*["problem.cuh"] * self._has_defaults, *_type_headers(code), *headers, *self._headers),
+            headers=(*bases.values(), *_type_headers(code), *headers, *self._headers),
             accesses=self._accesses,
+            footprint=footprint,
         )
 
 
 class Prologue:
-    """A function for a finished kernel to call before all else. `reads` are the values that its `body` evaluates."""
+    """A function for a finished kernel to call before all else. `reads` are the values that its `body` evaluates.
+
+    The body knows its thread's number in the grid as `first`, and the grid's `threads`.
+    """
 
     def __init__(self, launch: Launch, name: str, reads: Sequence[Expr]) -> None:
         self._launch, self._name, self._reads = launch, f"${{kernel}}_{name}", reads
@@ -149,7 +162,7 @@ class Prologue:
     @staticmethod
     def fits(launch: Launch) -> bool:
         """Whether a `Problem` wrote the kernel, and no user's rule."""
-        return launch.code.count(f") {{\n{_FIRST_STATEMENT}") == launch.code.count(_ENTRY) == 1
+        return launch.code.count(f") {{\n{FIRST_STATEMENT}") == launch.code.count(ENTRY) == 1
 
     def _argument(self, argument: Argument) -> str:
         if argument not in self._arguments:
@@ -158,25 +171,25 @@ class Prologue:
 
     def launch(self) -> Launch:
         old = self._launch
-        types = {argument: _declarations(argument, old.writes) for argument in self._used}
-        own = ", ".join(f"{types[argument][0]} {name}" for argument, name in self._used.items())
+        types = {argument: declarations(argument, old.writes) for argument in self._used}
+        own = "i64 first, i64 threads" + "".join(f", {types[each][0]} {name}" for each, name in self._used.items())
         function = "\n".join([f"LS_DEVICE void {self._name}({own}) {{", *_indent(self.body.lines), "}"])
-        struct, entry = old.code.split(_ENTRY)
-        signature, statements = entry.split(f") {{\n{_FIRST_STATEMENT}")
+        struct, entry = old.code.split(ENTRY)
+        signature, statements = entry.split(f") {{\n{FIRST_STATEMENT}")
         added = [f"    {types[each][1]} {self._used[each]}" for each in self._arguments[len(old.arguments) :]]
         signature += ",\n" * bool(added and old.arguments) + ",\n".join(added)
-        call = f"  {self._name}({', '.join(self._used.values())});"
+        call = f"  {self._name}({', '.join([GRID_THREADS, *self._used.values()])});"
         fetches = (each for each in loads_in(self._reads) if each.value not in old.buffers)
         return attrs.evolve(
             old,
-            code=f"{struct}{function}\n\n{_ENTRY}{signature}) {{\n{call}\n{_FIRST_STATEMENT}{statements}",
+            code=f"{struct}{function}\n\n{ENTRY}{signature}) {{\n{call}\n{FIRST_STATEMENT}{statements}",
             arguments=self._arguments,
             headers=tuple(dict.fromkeys([*_type_headers(function), *old.headers, *self.body.headers])),
             accesses=(*old.accesses, *((each.value, each.args[0]) for each in fetches)),
         )
 
 
-def _declarations(argument: Argument, writes: Sequence[Buffer]) -> tuple[str, str]:
+def declarations(argument: Argument, writes: Sequence[Buffer]) -> tuple[str, str]:
     """The argument's type as a member and as a kernel parameter."""
     if isinstance(argument, SymbolicTensorMap):
         return "const TensorMap*", "const __grid_constant__ TensorMap"

@@ -8,6 +8,7 @@ import attrs
 
 from lightsched.analysis.fusion.grouped import RowGroups
 from lightsched.analysis.index.addresses import Store, volume
+from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.index.linear import bounds
 from lightsched.analysis.index.simplify import linear, simplify
 from lightsched.analysis.match.operands import Matrix
@@ -17,7 +18,7 @@ from lightsched.kernels.codegen.syntax import STORED_TYPES, index_type
 from lightsched.kernels.gemm.epilogue import GemmEpilogue, add_epilogue
 from lightsched.kernels.gemm.loaders import Loader
 from lightsched.kernels.pointwise.elementwise import add_parts
-from lightsched.plan import Launch
+from lightsched.plan import Footprint, Launch
 
 
 @attrs.frozen
@@ -149,12 +150,17 @@ def emit_finish(
 ) -> Launch:
     """The launch that adds up the slices, `unroll` at a time, and runs the epilogue on their sums."""
     problem = _start(work_tiles, epilogue, epilogue.stores, ())
-    problem.constants(SUM_UNROLL=unroll)
+    problem.constants(THREADS=threads, SUM_UNROLL=unroll)
     add_epilogue(problem, epilogue, a, b)
     results = work_tiles.last_wave * (work_tiles.slice_rows * work_tiles.work_shape[1])
     blocks = simplify(ceil_div(results, threads * epilogue.width))
+    footprint = Footprint(32 + unroll * epilogue.width, problem.values, 2 * estimate(results * work_tiles.splits))
     launch = problem.launch(
-        ["finish_split(problem);"], blocks=blocks, threads=threads, headers=("gemm/work_tiles.cuh",)
+        ["finish_split(problem);"],
+        blocks=blocks,
+        threads=threads,
+        headers=("gemm/work_tiles.cuh",),
+        footprint=footprint,
     )
     # It touches only the last wave's share of what the epilogue does.
     accesses = tuple((buffer, axis("result", results)) for buffer, _ in launch.accesses)

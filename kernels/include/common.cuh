@@ -194,6 +194,12 @@ LS_DEVICE Vec<T, N> load_vec(const T* source, bool valid) {
   }
 }
 
+// From memory that this kernel may have written, which the read-only cache would not show.
+template <int N, class T>
+LS_DEVICE Vec<T, N> load_vec(T* source, bool valid) {
+  return valid ? load_vec<N>(source) : Vec<T, N>{};
+}
+
 template <int N, class T>
 LS_DEVICE void store_vec(T* destination, const Vec<T, N>& value) {
   using W = typename Word<N * sizeof(T)>::type;

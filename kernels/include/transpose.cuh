@@ -1,6 +1,7 @@
 #pragma once
 // An elementwise function whose input is contiguous along u and whose output is contiguous along v.
 // A square tile passes through shared memory, so that both sides move whole 128-byte lines.
+// Each Problem is a block of block.cuh.
 
 namespace ls {
 
@@ -23,34 +24,36 @@ LS_DEVICE void transpose(const Problem& problem) {
   using Index = typename Problem::Index;
   constexpr int SIDE = TransposeTile<T>::SIDE, THREADS = Problem::THREADS;
   constexpr int LOAD_WIDTH = Problem::LOAD_WIDTH, STORE_WIDTH = Problem::STORE_WIDTH;
-  __shared__ TransposeTile<T> tile;
+  static_assert(sizeof(TransposeTile<T>) <= Problem::SHARED_BYTES);
+  auto& tile = *reinterpret_cast<TransposeTile<T>*>(problem.shared_memory());
+  const u32 block = problem.block_index(), thread = problem.thread_index();
 
   const u32 u_tiles = (u64(problem.u_size()) + SIDE - 1) / SIDE;
   const u32 v_tiles = (u64(problem.v_size()) + SIDE - 1) / SIDE;
-  const Index v_first = Index(blockIdx.x % v_tiles) * SIDE;
-  const Index u_first = Index(blockIdx.x / v_tiles % u_tiles) * SIDE;
-  const int outer = blockIdx.x / v_tiles / u_tiles;
+  const Index v_first = Index(block % v_tiles) * SIDE;
+  const Index u_first = Index(block / v_tiles % u_tiles) * SIDE;
+  const int outer = block / v_tiles / u_tiles;
 
   constexpr int LOADS = SIDE * SIDE / LOAD_WIDTH / THREADS;
   Vec<T, LOAD_WIDTH> loaded[LOADS] = {};
-  const int load_u = threadIdx.x % (SIDE / LOAD_WIDTH) * LOAD_WIDTH;
+  const int load_u = thread % (SIDE / LOAD_WIDTH) * LOAD_WIDTH;
 #pragma unroll
   for (int i = 0; i < LOADS; ++i) {
-    const int v = (i * THREADS + threadIdx.x) / (SIDE / LOAD_WIDTH);
+    const int v = (i * THREADS + thread) / (SIDE / LOAD_WIDTH);
     if (u_first + load_u < problem.u_size() && v_first + v < problem.v_size()) {
       loaded[i] = problem.load(outer, (u_first + load_u) / LOAD_WIDTH, v_first + v);
     }
   }
 #pragma unroll
   for (int i = 0; i < LOADS; ++i) {
-    store_shared(tile.at((i * THREADS + threadIdx.x) / (SIDE / LOAD_WIDTH), load_u), loaded[i]);
+    store_shared(tile.at((i * THREADS + thread) / (SIDE / LOAD_WIDTH), load_u), loaded[i]);
   }
-  __syncthreads();
+  problem.sync_block();
 
-  const int store_v = threadIdx.x % (SIDE / STORE_WIDTH) * STORE_WIDTH;
+  const int store_v = thread % (SIDE / STORE_WIDTH) * STORE_WIDTH;
 #pragma unroll 4
   for (int i = 0; i < SIDE * SIDE / STORE_WIDTH / THREADS; ++i) {
-    const int u = (i * THREADS + threadIdx.x) / (SIDE / STORE_WIDTH);
+    const int u = (i * THREADS + thread) / (SIDE / STORE_WIDTH);
     Vec<T, STORE_WIDTH> turned;
 #pragma unroll
     for (int lane = 0; lane < STORE_WIDTH; ++lane) turned[lane] = *tile.at(store_v + lane, u);
@@ -71,10 +74,12 @@ LS_DEVICE void deinterleave(const Problem& problem) {
   using Index = typename Problem::Index;
   constexpr int WIDTH = Problem::STORE_WIDTH, U = Problem::U_SIZE;
   constexpr int PITCH = U | 1;  // odd, so that the threads' shares start in different banks
-  __shared__ __align__(16) T shares[Problem::THREADS * PITCH * WIDTH];
+  static_assert(Problem::THREADS * PITCH * WIDTH * sizeof(T) <= Problem::SHARED_BYTES);
+  T* const shares = reinterpret_cast<T*>(problem.shared_memory());
+  const u32 block = problem.block_index(), thread = problem.thread_index();
 
-  const int lane = threadIdx.x % 32, warp_start = threadIdx.x - lane;
-  const Index first = Index(blockIdx.x) * Problem::THREADS + warp_start;
+  const int lane = thread % 32, warp_start = thread - lane;
+  const Index first = Index(block) * Problem::THREADS + warp_start;
   Vec<T, WIDTH> loaded[U] = {};
 #pragma unroll
   for (int i = 0; i < U; ++i) {
@@ -89,7 +94,7 @@ LS_DEVICE void deinterleave(const Problem& problem) {
   if (first + lane >= problem.vectors()) return;
 
 #pragma unroll
-  for (int i = 0; i < U; ++i) loaded[i] = load_vec<WIDTH>(shares + (threadIdx.x * PITCH + i) * WIDTH);
+  for (int i = 0; i < U; ++i) loaded[i] = load_vec<WIDTH>(shares + (thread * PITCH + i) * WIDTH);
 #pragma unroll
   for (int u = 0; u < U; ++u) {
     Vec<T, WIDTH> turned;

@@ -18,7 +18,7 @@ from lightsched.ir.traverse import substitute
 from lightsched.kernels.codegen.body import Body, variable
 from lightsched.kernels.codegen.problem import Problem, parameter
 from lightsched.kernels.codegen.syntax import STORED_TYPES, value_type
-from lightsched.plan import Launch
+from lightsched.plan import Footprint, Launch
 
 
 @attrs.frozen
@@ -55,11 +55,13 @@ def emit_elementwise(parts: Sequence[Part], threads: int) -> Launch:
     problem = Problem(
         [store for part in parts for store in part.stores], [read for part in parts for read in part.reads]
     )
-    blocks = add_parts(problem, parts, threads, "compute")
-    return problem.launch(["problem.compute(blockIdx.x);"], threads=threads, blocks=blocks)
+    blocks = add_parts(problem, parts, threads, "compute", "thread_index()")
+    footprint = Footprint(64 if any(part.serial for part in parts) else 32, problem.values)
+    call = "problem.compute(problem.block_index());"
+    return problem.launch([call], threads=threads, blocks=blocks, footprint=footprint)
 
 
-def add_parts(problem: Problem, parts: Sequence[Part], threads: int, name: str) -> Expr:
+def add_parts(problem: Problem, parts: Sequence[Part], threads: int, name: str, thread: str = "threadIdx.x") -> Expr:
     """Add the method `name(block)`, which gives each part a range of blocks. Returns how many there are."""
     for number, part in enumerate(parts):
         with problem.method(f"void {name}{number}({parameter(part.item, 'item')})", {part.item: "item"}) as body:
@@ -73,7 +75,7 @@ def add_parts(problem: Problem, parts: Sequence[Part], threads: int, name: str) 
             total = simplify(total + blocks)
             ctype = value_type(count + threads)
             run = [
-                f"const {ctype} item = {ctype}(block) * {threads} + threadIdx.x;",
+                f"const {ctype} item = {ctype}(block) * {threads} + {thread};",
                 f"if (item < {body.let(count)}) {name}{number}(item);",
             ]
             if part is parts[-1]:

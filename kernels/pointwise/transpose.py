@@ -14,7 +14,7 @@ from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr, axis, ceil_div
 from lightsched.kernels.codegen.problem import Problem, parameter
 from lightsched.kernels.codegen.syntax import STORED_TYPES, index_type
-from lightsched.plan import Launch
+from lightsched.plan import Footprint, Launch
 
 _LINE_BYTES = 128
 
@@ -68,9 +68,11 @@ def emit_transpose(plan: Transposition) -> Launch:
         problem.constants(U_SIZE=u_size.value)
         problem.sizes(vectors=vectors)
         skeleton, blocks = "deinterleave", ceil_div(vectors, threads)
+        staged = threads * (u_size.value | 1) * plan.store_width
     else:
         problem.sizes(u_size=u_size, v_size=v_size)
         skeleton, blocks = "transpose", volume(plan.outer) * ceil_div(u_size, side) * ceil_div(v_size, side)
+        staged = side * side
 
     counters, point = plan.load_point(plan.load_width)
     source, lane = at(plan.source, point), lane_axis(plan.load_width)
@@ -87,8 +89,15 @@ def emit_transpose(plan: Transposition) -> Launch:
     with problem.method(signature, _names(counters) | turned) as body:
         body.store_lanes(lane, [store.at(point) for store in plan.region.stores])
 
-    call = [f"{skeleton}(problem);"]
-    return problem.launch(call, threads=threads, blocks=simplify(blocks), headers=("transpose.cuh",))
+    shared_bytes = staged * dtypes.size_of(plan.source.dtype)
+    return problem.launch(
+        [f"{skeleton}(problem);"],
+        threads=threads,
+        blocks=simplify(blocks),
+        shared_bytes=shared_bytes,
+        headers=("transpose.cuh",),
+        footprint=Footprint(min(24 + shared_bytes // threads // 4, 255), problem.values),
+    )
 
 
 def _names(counters: Sequence[Expr]) -> dict[Expr, str]:

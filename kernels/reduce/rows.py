@@ -20,7 +20,8 @@ from lightsched.kernels.codegen.names import total_stem, value_stem
 from lightsched.kernels.codegen.problem import Problem, parameter
 from lightsched.kernels.codegen.syntax import STORED_TYPES, index_type, value_type
 from lightsched.kernels.pointwise.elementwise import Part, add_parts
-from lightsched.plan import Launch
+from lightsched.plan import Footprint, Launch
+from lightsched.target.target import REGISTERS_PER_SM
 
 
 @attrs.frozen
@@ -141,12 +142,13 @@ def emit_reduce(tile: RowTile, sharing: RowThreads, partials: Sequence[Store], b
     _Emitter(problem, tile, sharing).emit(partials)
     blocks, statements = simplify(sharing.tiles * sharing.splits), ["reduce_rows(problem);"]
     if borders:
-        blocks = simplify(blocks + add_parts(problem, borders, sharing.threads, "border"))
+        blocks = simplify(blocks + add_parts(problem, borders, sharing.threads, "border", "thread_index()"))
         statements = [
             "const u32 reducing = problem.tiles() * problem.splits();",
-            "if (blockIdx.x < reducing) reduce_rows(problem);",
-            "else problem.border(blockIdx.x - reducing);",
+            "if (problem.block_index() < reducing) reduce_rows(problem);",
+            "else problem.border(problem.block_index() - reducing);",
         ]
+    registers = min(REGISTERS_PER_SM // (sharing.threads * sharing.resident), 255) if sharing.resident else 64
     return problem.launch(
         statements,
         blocks=blocks,
@@ -154,6 +156,7 @@ def emit_reduce(tile: RowTile, sharing: RowThreads, partials: Sequence[Store], b
         resident=sharing.resident,
         shared_bytes=shared_bytes(tile, sharing),
         headers=("reduce/rows.cuh",),
+        footprint=Footprint(registers, problem.values, is_promised=bool(sharing.resident)),
     )
 
 
@@ -328,7 +331,7 @@ class _Emitter:
             for place, load in enumerate(self.tile.staged if number == 0 else ()):
                 assert load.vector is not None
                 source = body.pointer(load.fetch.value, at(load.vector.start, {self.tile.step: ZERO}))
-                body.line(f"Staged{place}::copy<THREADS, SHARED_BYTES>({source});")
+                body.line(f"Staged{place}::copy(*this, {source});")
             values = {self.places[value]: value for value in self.prepared[number]}
             if number < len(self.work.passes):
                 each = self.work.passes[number]
@@ -347,7 +350,7 @@ class _Emitter:
             body.hold({value: self.places[value] for value in known})
             for number, load in enumerate(self.tile.staged):
                 assert load.vector is not None
-                body.line(f"const auto staged{number} = Staged{number}::read(step);")
+                body.line(f"const auto staged{number} = Staged{number}::read(shared_memory(), step);")
                 body.hold({load.fetch: variable(f"staged{number}", load.fetch.dtype, load.vector.position)})
             yield body
 

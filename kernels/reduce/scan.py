@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 import attrs
 
 from lightsched.analysis.index.addresses import Store, fetch
+from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.match.monoid import Monoid
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Buffer, Expr, axis, dim
 from lightsched.kernels.codegen.body import variable
 from lightsched.kernels.codegen.problem import Problem, parameter
 from lightsched.kernels.codegen.syntax import STORED_TYPES
-from lightsched.plan import Launch
+from lightsched.plan import Footprint, Launch
 
 
 @attrs.frozen
@@ -78,4 +79,12 @@ def emit_scan(scan: Scanning, totals_only: bool) -> Launch:
     with problem.method(f"void {hook}, Total total)", names) as body:
         body.store_lanes(axis("lane", 1), stores)
     call = "scan_totals(problem);" if totals_only else "scan(problem);"
-    return problem.launch([call], blocks=scan.blocks, threads=scan.threads, headers=["reduce/scan.cuh"])
+    total_bytes = len(monoid.identity) * max(dtypes.size_of(part.dtype) for part in monoid.identity)
+    return problem.launch(
+        [call],
+        blocks=scan.blocks,
+        threads=scan.threads,
+        shared_bytes=2 * scan.threads * total_bytes if scan.lanes > 1 else 0,
+        headers=["reduce/scan.cuh"],
+        footprint=Footprint(64, problem.values, estimate(scan.blocks) * scan.threads * 12 * scan.lanes.bit_length()),
+    )

@@ -5,12 +5,15 @@ from __future__ import annotations
 import attrs
 
 from lightsched.analysis.index.addresses import Store, fetch
+from lightsched.analysis.index.estimates import estimate
+from lightsched.ir import dtypes
 from lightsched.ir.expr import Buffer, Expr, axis, dim, slot
 from lightsched.kernels.codegen.problem import Problem, parameter
 from lightsched.kernels.codegen.syntax import STORED_TYPES
-from lightsched.plan import Launch
+from lightsched.plan import Footprint, Launch
 
 SOURCE = slot("source", "int32")  # through which the stores read whose key has their position
+_STEP_INSTRUCTIONS = 16  # of an exchange, or of a probe in a search
 
 
 @attrs.frozen
@@ -64,4 +67,14 @@ def emit_sort(sorting: Sorting, step: SortPass) -> Launch:
     with problem.method(signature, {row: "row", position: "position"}) as body:
         body.store_lanes(axis("lane", 1), stores)
     call = "merge_runs(problem);" if step.runs else "sort_chunks(problem);"
-    return problem.launch([call], blocks=step.blocks, threads=step.threads, headers=["reduce/sort.cuh"])
+    bits = estimate(step.span_bits)
+    steps = step.threads * bits * sorting.fan_in if step.runs else step.tile // 2 * bits * (bits + 1) // 2
+    values = tuple(value for value in problem.values if at not in value.symbols)
+    return problem.launch(
+        [call],
+        blocks=step.blocks,
+        threads=step.threads,
+        shared_bytes=0 if step.runs else step.tile * (dtypes.size_of(key.dtype) + 4),
+        headers=["reduce/sort.cuh"],
+        footprint=Footprint(64 if step.runs else 32, values, estimate(step.blocks) * steps * _STEP_INSTRUCTIONS),
+    )

@@ -20,6 +20,7 @@ from lightsched.schedule.explain import format_bytes
 from lightsched.schedule.naming import SHARED_KERNELS, KernelTable
 from lightsched.schedule.result import Schedule
 from lightsched.schedule.scheduled import ScheduledFunction, ScheduledLaunch
+from lightsched.schedule.sharing import share_launches
 from lightsched.schedule.storage import share_versions, without_repeats
 from lightsched.target import Target
 
@@ -88,6 +89,7 @@ def _schedule(
         planned = carry(assertions, function, groups, planned, repeated, kernels, name_of(plain))
     launches, in_place = share_versions(function, tuple(groups), planned, launches_for, name_of(plain))
     setup, each_call = split_launches(launches, function.outputs, given)
+    each_call = share_launches(each_call, function, target, kernels)
     own_names = tuple(parameter.name for parameter in function.parameters if parameter.name in names)
     scheduled = ScheduledFunction(function, each_call, own_names, setup, in_place)
     # With symbolic sizes, only what even the smallest call needs is certain.

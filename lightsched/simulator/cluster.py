@@ -23,7 +23,7 @@ from lightsched.simulator.races.clock_order import (
     byte_span,
 )
 from lightsched.simulator.races.tensor_order import TensorClocks, TensorRecords
-from lightsched.simulator.threads import LaunchState, Team, ThreadGroup, coordinates
+from lightsched.simulator.threads import LaunchState, Team, ThreadGroup, coordinates, order_global_memory
 from lightsched.simulator.values import WARP, Mask, Value, spread
 
 WARPGROUP = 128
@@ -131,8 +131,8 @@ class Block:
 
     def update_meeting(self, number: int) -> None:
         self.meetings[number].update(self.live_warps)
-        if self.meetings[number].is_over:
-            del self.meetings[number]
+        if self.meetings[number].is_over and self.meetings.pop(number).expected_warps is None:
+            order_global_memory([warpgroup.team for warpgroup in self.warpgroups])
 
     def unmet_obligation(self) -> str | None:
         known = np.max([warpgroup.clocks.max(axis=0) for warpgroup in self.warpgroups], axis=0)

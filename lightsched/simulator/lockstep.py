@@ -6,7 +6,7 @@ from lightsched.simulator import executor
 from lightsched.simulator.faults import Fault
 from lightsched.simulator.memory.shared_memory import SharedMemory
 from lightsched.simulator.races.barrier_order import BarrierOrder
-from lightsched.simulator.threads import LaunchState, Team
+from lightsched.simulator.threads import LaunchState, Team, order_global_memory
 
 # Enough lanes to bury the interpreter's cost per instruction, and few enough to stay in cache.
 _LANES = 16384
@@ -45,5 +45,6 @@ def _pass_barrier(team: Team) -> None:
             fault = Fault("deadlock", message, executor.shares_warps(group, others))
             raise executor.located(fault, group, group.block.body[-1])
     team.order.sync_block()
+    order_global_memory([team])
     for group in parked:
         executor.resume(group)

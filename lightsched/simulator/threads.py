@@ -39,19 +39,25 @@ class LaunchState:
         self.tally: Any = None  # a Tally, if the launch is counted
         self.demands_tcgen05_fences = True
         self.tensor_maps: dict[int, Any] = {}  # decoded, by address
-        self.started: list[int] = []  # flat block indices, in the order that numbers their threads
+        self.started: list[int] = []  # flat block indices
+        self._rounds: list[int] = []  # the same in the order that numbers their threads, and again after barriers
         stored = None
         if kernel.stored_parameters is not None:
             stored = {
                 int(parameters[at : at + 8].view(np.uint64)[0]) >> REGION_SHIFT for at in kernel.stored_parameters
             }
-        name_thread = functools.partial(_name_numbered_thread, self.started, self.padded_threads, grid, block)
-        self.globals = GlobalAccess({**memory.buffers, **kernel.constants}, stored, name_thread)
+        name_thread = functools.partial(_name_numbered_thread, self._rounds, self.padded_threads, grid, block)
+        buffers = {**memory.buffers, **kernel.constants}
+        self.globals = GlobalAccess(buffers, stored, name_thread, self._rounds, self.padded_threads)
 
     def start(self, blocks: list[int]) -> np.ndarray:
-        """Numbers the threads of `blocks`, from 1 within the launch."""
-        first = len(self.started) * self.padded_threads + 1
         self.started += blocks
+        return self.number(blocks)
+
+    def number(self, blocks: list[int]) -> np.ndarray:
+        """Gives the threads of `blocks` new numbers, from 1 within the launch."""
+        first = len(self._rounds) * self.padded_threads + 1
+        self._rounds += blocks
         return np.arange(first, first + len(blocks) * self.padded_threads, dtype=U32).reshape(len(blocks), -1)
 
 
@@ -81,6 +87,7 @@ class Team:
         self.width = len(threads)
         self.shape: tuple[int, ...] = (len(blocks), self.width) if len(blocks) > 1 else (self.width,)
         self.numbers = numbers.reshape(self.shape)
+        self.numbered_at = launch.globals.recorded
         self.shared = shared
         self.order = order  # a BarrierOrder or a Warpgroup: it checks shared accesses and sees barriers
         self.tally = launch.tally
@@ -152,6 +159,16 @@ class Team:
         if name not in others:
             raise Fault("unsupported", f"the simulator does not model {name}")
         return others[name]
+
+
+def order_global_memory(teams: list[Team]) -> None:
+    """All threads of the teams' blocks pass a barrier. If asynchronous copies may cross it, it orders nothing."""
+    launch = teams[0].launch
+    if teams[0].numbered_at != launch.globals.recorded and not launch.kernel.copies_asynchronously:
+        numbers = launch.number(teams[0].blocks)
+        for team in teams:
+            team.numbers = numbers[:, team.threads.start : team.threads.stop].reshape(team.shape)
+            team.numbered_at = launch.globals.recorded
 
 
 class ThreadGroup:

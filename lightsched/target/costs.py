@@ -25,6 +25,7 @@ class CostParameters:
     sm_bytes_per_cycle: float = 40  # what one SM's threads can draw from L2, however idle the others are
     shared_bytes_per_cycle: float = 128
     barrier: float = 40
+    instruction_latency: float = 4  # before a thread can use its last result
     imperfect_overlap: float = 0.15  # of the work on the less busy units that is not hidden
     tie_seconds: float = 0.4e-6  # two loops' models cannot tell estimates this close apart
     untiled_terms_per_cycle: float = 16  # each takes two loads, of which L1 serves a warp's worth in a cycle

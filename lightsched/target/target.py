@@ -53,6 +53,7 @@ class Target:
     fma_flops: float = attrs.field(validator=_positive)  # float32
     tf32: bool = False  # whether float32 contractions may round their operands to tf32
     im2col: bool = True  # whether sm_90a may load a convolution's windows by TMA, rather than by cp.async
+    shares_launches: bool = True  # whether small kernels may share a launch
     memory_bytes: int | None = attrs.field(default=None, validator=attrs.validators.optional(_positive))
     costs: CostParameters = attrs.field(default=CostParameters(), converter=_as_costs)
 

@@ -186,6 +186,15 @@ def _scatter(operator: Callable[..., te.Tensor]) -> Callable[[], Module]:
     return _of(scatter, (200, 8), (3000, 8), dtype="float32")
 
 
+def _routing(logits: te.Tensor) -> te.Tensor:
+    """The order of the tokens' picks by expert."""
+    return ops.argsort(ops.reshape(ops.topk(logits - ops.max(logits, 1, keepdims=True), 6)[1], (-1,)))
+
+
+def _side_by_side(x: te.Tensor, y: te.Tensor) -> te.Tensor:
+    return ops.concat([ops.sum(x, 1), ops.reshape(ops.sort(y), (-1,)), ops.reshape(ops.cumsum(y), (-1,))], 0) * 2
+
+
 def _attention(queries: int, keys: int, head: int, heads: int = 1, **options: Any) -> Callable[[], Module]:
     """The heads share their keys."""
     return _of(ops.attention, (heads, queries, head), (1, keys, head), (1, keys, head), **options)
@@ -256,6 +265,8 @@ SPECIMENS = (
     Specimen("sort in a block", _of(ops.argsort, (7, 200))),
     Specimen("sort of long rows", _of(ops.sort, (2, 9001), dtype="float32")),
     Specimen("top 50 of a long row", _of(lambda x: ops.topk(x, 50)[1], (1, 9001), dtype="float32")),
+    Specimen("a launch shared in turn, in one block", _of(_routing, (7, 120), dtype="int32"), sms=None),
+    Specimen("a launch shared side by side", _of(_side_by_side, (9, 4104), (11, 200), dtype="int32")),
     # Reductions
     Specimen("sums of rows of 8", _of(ops.sum, (1100, 8), axis=1)),
     Specimen("argmax of rows", _of(ops.argmax, (7, 2008), axis=1)),

@@ -127,7 +127,9 @@ def test_dropping_a_barrier_or_wait_is_a_race(name, clocks):
         ("out[i / 2] = 7;", "global-race", "also writes"),
         ("out[t] = 7;", "global-race", "also writes"),
         ("out[i] = 1; if (i == 5) ((char*)out)[401] = 0;", "global-race", r"thread \(36, 0, 0\) of block \(1, 0, 0\)"),
-        ("out[i] = 1; __syncthreads(); s[t] = out[i ^ 1];", "global-race", "load at"),
+        ("out[i] = 1; __syncthreads(); s[t] = out[(i + 64) % 192];", "global-race", "load at"),
+        ("out[i] = 1; __syncthreads(); s[t] = __ldg(out + (i ^ 1));", "global-race", "load at"),
+        ("out[i] = 1; __syncthreads(); s[t] = out[i & ~1]; out[i] = 2;", "global-race", "store at"),
         ("s[t / 2] = t;", "shared-race", "also writes"),
         ("s[t] = 1; __syncwarp(); out[i] = s[t ^ 32];", "shared-race", "thread 32 wrote"),
         ('if (t & 1) ASM("bar.sync 0; // a"); else { out[i] = 0; ASM("bar.sync 0;"); s[t] = 1; }', "deadlock", "warp"),
@@ -158,6 +160,15 @@ def test_message_gives_the_line_and_its_caller():
     source = "__device__ void put(int* p) {\n *p = 1;\n}\nKERNEL k(int* out) {\n put(out + 9);\n}"
     with pytest.raises(SimulatorError, match=r"at test\.cu:2, called from test\.cu:5"):
         run_cuda(source, 1, 1, Out(4, np.int32))
+
+
+@pytest.mark.parametrize("start", ["", 'ASM("bar.sync 1, 64;");'], ids=["epochs", "clocks"])
+def test_a_barrier_orders_the_global_accesses_of_its_block(start):
+    write, read = "out[i] = i; __syncthreads();", "int v = out[(i ^ 32) & ~1]; __syncthreads();"
+    np.testing.assert_array_equal(run(f"{start}{write}{read} out[i] = v;"), (FLAT ^ 32) & ~1)
+    for step in write, read:
+        with pytest.raises(SimulatorError, match=r"global-race|uninitialised"):
+            run(f"{start}{write}{read} out[i] = v;".replace(step, step.removesuffix("__syncthreads();")))
 
 
 def test_threads_may_write_adjacent_bytes():

@@ -26,6 +26,10 @@ _ONLY_IN_THE_CODE = (
 
 def forms_of(launch):
     """A name for each form. A new label, skeleton, kind of choice or flag of one is a new form with no change here."""
+    if launch.label == "shared":
+        branches = launch.choices[0].branches
+        forms = {form for branch in branches for guest in branch for form in forms_of(guest)}
+        return forms | {"shared, in one block" if len(branch) > 1 else "shared, side by side" for branch in branches}
     forms = {form for choice in launch.choices for form in _forms_of_choice(choice)}
     forms |= {found for pattern in _ONLY_IN_THE_CODE for found in re.findall(pattern, launch.code)}
     forms |= {
@@ -34,7 +38,7 @@ def forms_of(launch):
         if isinstance(each, SymbolicTensorMap)
     }
     forms |= {launch.math or "", *["opts in to shared memory"] * (launch.shared_bytes > _SHARED_WITHOUT_OPT_IN)}
-    skeleton = [header for header in launch.headers if header not in _HELPERS]
+    skeleton = [header for header in launch.headers if header not in (*_HELPERS, "block.cuh")]
     forms |= set(launch.headers).intersection(_HELPERS[:3])
     kernel = " in ".join([launch.label, *skeleton[-1:]])
     return {kernel, *(f"{kernel}: {form}" for form in forms if form)}

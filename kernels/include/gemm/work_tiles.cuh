@@ -97,14 +97,15 @@ struct WorkTile {
 };
 
 // One thread for each STORE_WIDTH results of the last wave. It loads SUM_UNROLL slices at a time, and hands their
-// sum to the `store` hook.
+// sum to the `store` hook. Its Problem is a block of block.cuh, with THREADS.
 template <class Problem>
 LS_DEVICE void finish_split(const Problem& problem) {
   using Accumulator = typename Problem::Accumulator;
   using Index = typename Problem::Index;
   constexpr u32 WIDTH = Problem::STORE_WIDTH, PER_ROW = Problem::WORK_TILE_N / WIDTH;
   constexpr u32 PER_TILE = Problem::SLICE_ROWS * PER_ROW;
-  const u32 item = blockIdx.x * blockDim.x + threadIdx.x, tiles = WorkTile<Problem>::last_wave(problem);
+  const u32 item = problem.block_index() * Problem::THREADS + problem.thread_index();
+  const u32 tiles = WorkTile<Problem>::last_wave(problem);
   if (item >= tiles * PER_TILE) return;
   const auto first_slice = WorkTile<Problem>::of(problem, problem.tiles() - tiles + item / PER_TILE);
   const Index m = first_slice.row + int(item % PER_TILE / PER_ROW);

@@ -10,7 +10,8 @@
 // neighbours have different rows. With SPLIT, several blocks share a row. Each pass then takes a launch of its own, in
 // which the GATHERED passes before it only merge the partial totals that their launches stored.
 //
-// The Problem supplies those constants; rows(), steps(), log2_threads_per_row(), tiles() of rows, splits(); and
+// The Problem is a block of block.cuh.
+// It supplies those constants; rows(), steps(), log2_threads_per_row(), tiles() of rows, splits(); and
 //   State                                      the totals of every pass, and values that serve a whole row
 //   totals(Pass<P>, state)                     with each(f) over its members, and COMMUTES
 //   merge(totals, other)
@@ -25,8 +26,6 @@
 
 namespace ls {
 
-extern __shared__ uint4 reduce_shared[];
-
 template <int P> struct Pass {};
 
 // A vector as it was loaded. Unpacking it only where it is used keeps it small, and its load in flight.
@@ -39,6 +38,9 @@ struct Packed {
   LS_DEVICE void load(const T* source, Valid... valid) {
     words = load_vec<N * sizeof(T) / sizeof(W)>(reinterpret_cast<const W*>(source), valid...);
   }
+  LS_DEVICE void load(T* source, bool valid) {
+    words = load_vec<N * sizeof(T) / sizeof(W)>(reinterpret_cast<W*>(source), valid);
+  }
   LS_DEVICE T operator[](int lane) const { return bit_cast<Vec<T, N>>(words)[lane]; }
 };
 
@@ -49,23 +51,25 @@ struct Staged {
   static constexpr int PIECES = N * sizeof(T) / 16;
   static constexpr int PITCH = (STEPS + 7) / 8 * 8 + (PIECES < 8 ? 8 / PIECES : 1);  // spreads the copy over all banks
 
-  template <int THREADS, int SHARED_BYTES>
-  static LS_DEVICE void copy(const T* source) {
-    static_assert(16 * (FIRST + (PIECES - 1) * PITCH + STEPS) <= SHARED_BYTES);
+  template <class Problem>
+  static LS_DEVICE void copy(const Problem& problem, const T* source) {
+    constexpr int THREADS = Problem::THREADS;
+    uint4* const shared = problem.shared_memory();
+    static_assert(16 * (FIRST + (PIECES - 1) * PITCH + STEPS) <= Problem::SHARED_BYTES);
 #pragma unroll 4
     for (int first = 0; first < STEPS * PIECES; first += THREADS) {
-      const u32 i = first + threadIdx.x;
+      const u32 i = first + problem.thread_index();
       if (STEPS * PIECES % THREADS == 0 || i < STEPS * PIECES) {
-        reduce_shared[FIRST + i % PIECES * PITCH + i / PIECES] = reinterpret_cast<const uint4*>(source)[i];
+        shared[FIRST + i % PIECES * PITCH + i / PIECES] = reinterpret_cast<const uint4*>(source)[i];
       }
     }
-    __syncthreads();
+    problem.sync_block();
   }
 
-  static LS_DEVICE Packed<T, N> read(int step) {
+  static LS_DEVICE Packed<T, N> read(const uint4* shared, int step) {
     Packed<T, N> chunk;
 #pragma unroll
-    for (int piece = 0; piece < PIECES; ++piece) chunk.words[piece] = reduce_shared[FIRST + piece * PITCH + step];
+    for (int piece = 0; piece < PIECES; ++piece) chunk.words[piece] = shared[FIRST + piece * PITCH + step];
     return chunk;
   }
 };
@@ -120,8 +124,9 @@ struct RowThreads {
   int index;   // the row within the block
 
   LS_DEVICE explicit RowThreads(int bits) : bits(bits), low(Problem::ACROSS ? Problem::THREAD_BITS - bits : 0) {
-    member = Problem::ACROSS ? threadIdx.x >> low : threadIdx.x & (size() - 1);
-    index = Problem::ACROSS ? threadIdx.x & (count() - 1) : threadIdx.x >> bits;
+    const u32 thread = Problem::thread_index();
+    member = Problem::ACROSS ? thread >> low : thread & (size() - 1);
+    index = Problem::ACROSS ? thread & (count() - 1) : thread >> bits;
   }
 
   LS_DEVICE int size() const { return 1 << bits; }
@@ -142,7 +147,7 @@ struct RowThreads {
       if (member == own_warp << lane_bits) {
         map_words(total, [&](u32 word, int i) { return shared[i * pitch + place(own_warp)] = word; });
       }
-      __syncthreads();
+      problem.sync_block();
       if (!EVERYONE && own_warp > 0) return;
 
       // The lanes of a warp share out the warps' totals, and merge once more.
@@ -192,8 +197,8 @@ struct RowReducer {
   typename Problem::State state;
 
   LS_DEVICE explicit RowReducer(const Problem& problem) : problem(problem), threads(problem.log2_threads_per_row()) {
-    split = Problem::SPLIT ? blockIdx.x / u32(problem.tiles()) : 0;
-    row = Row(blockIdx.x - split * problem.tiles()) * threads.count() + threads.index;
+    split = Problem::SPLIT ? problem.block_index() / u32(problem.tiles()) : 0;
+    row = Row(problem.block_index() - split * problem.tiles()) * threads.count() + threads.index;
     is_spare = Problem::HAS_SPARE_ROWS && row >= problem.rows();
     if (is_spare) row = problem.rows() - 1;
     first = Step(split) * threads.size() + threads.member;
@@ -240,7 +245,7 @@ struct RowReducer {
     }
     // Passes alternate between two areas, so one barrier a pass is enough.
     static_assert(4 * (P % 2 + 1) * Problem::EXCHANGE_WORDS <= Problem::SHARED_BYTES);
-    u32* const shared = reinterpret_cast<u32*>(reduce_shared) + P % 2 * Problem::EXCHANGE_WORDS;
+    u32* const shared = reinterpret_cast<u32*>(problem.shared_memory()) + P % 2 * Problem::EXCHANGE_WORDS;
     constexpr bool FOR_EVERYONE = P + 1 < PASSES || Problem::STORES_COLUMNS;
     threads.template merge<FOR_EVERYONE>(problem, Problem::totals(Pass<P>(), state), shared);
     if constexpr (P + 1 < PASSES) reduce_from<P + 1>();

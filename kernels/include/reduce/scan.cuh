@@ -5,7 +5,8 @@
 // neighbouring rows are contiguous in memory (ACROSS). Where splits() blocks share a row, span() elements
 // each, `scan_totals` first stores each block's total. No order of additions depends on timing.
 //
-// The Problem supplies those constants and THREADS; rows(), length(), splits(), span(); and
+// The Problem is a block of block.cuh.
+// It supplies those constants and THREADS; rows(), length(), splits(), span(); and
 //   Total, identity(), combine(a, b), element(row, i)
 //   store_partial(row, split, total)         for scan_totals
 //   partial(row, split), store(row, i, total)    for scan
@@ -17,13 +18,15 @@ struct ScanThread {
   using Total = typename Problem::Total;
   static constexpr int LANES = Problem::LANES, ROWS = Problem::THREADS / LANES, PITCH = Problem::ACROSS ? ROWS : 1;
   const Problem& problem;
+  const u32 thread = Problem::thread_index();
   int lane, split;
   i64 row, first, end;
 
   LS_DEVICE explicit ScanThread(const Problem& problem) : problem(problem) {
-    lane = threadIdx.x / PITCH % LANES;
-    split = blockIdx.x % u32(problem.splits());
-    row = i64(blockIdx.x / u32(problem.splits())) * ROWS + (Problem::ACROSS ? threadIdx.x % ROWS : threadIdx.x / LANES);
+    lane = thread / PITCH % LANES;
+    split = problem.block_index() % u32(problem.splits());
+    row = i64(problem.block_index() / u32(problem.splits())) * ROWS;
+    row += Problem::ACROSS ? thread % ROWS : thread / LANES;
     first = i64(split) * problem.span();
     end = min_of<i64>(first + problem.span(), problem.length());
   }
@@ -34,20 +37,21 @@ struct ScanThread {
   LS_DEVICE Total share(Total own, Total& before) const {
     before = problem.identity();
     if constexpr (LANES == 1) return own;
-    __shared__ Total totals[2][Problem::THREADS];
+    static_assert(LANES == 1 || 2 * Problem::THREADS * sizeof(Total) <= Problem::SHARED_BYTES);
+    const auto totals = reinterpret_cast<Total(*)[Problem::THREADS]>(problem.shared_memory());
     int side = 0;
-    __syncthreads();
-    totals[side][threadIdx.x] = own;
-    __syncthreads();
+    problem.sync_block();
+    totals[side][thread] = own;
+    problem.sync_block();
 #pragma unroll
     for (int gap = 1; gap < LANES; gap *= 2) {
-      if (lane >= gap) own = problem.combine(totals[side][threadIdx.x - gap * PITCH], own);
+      if (lane >= gap) own = problem.combine(totals[side][thread - gap * PITCH], own);
       side ^= 1;
-      totals[side][threadIdx.x] = own;
-      __syncthreads();
+      totals[side][thread] = own;
+      problem.sync_block();
     }
-    if (lane > 0) before = totals[side][threadIdx.x - PITCH];
-    return totals[side][threadIdx.x + (LANES - 1 - lane) * PITCH];
+    if (lane > 0) before = totals[side][thread - PITCH];
+    return totals[side][thread + (LANES - 1 - lane) * PITCH];
   }
 };
 

@@ -5,7 +5,7 @@
 // `merge_runs` makes one of each FAN_IN: a thread finds its item's place by binary searches in the others.
 // No run keeps more than kept() items.
 //
-// The Problem supplies
+// The Problem is a block of block.cuh, and supplies
 //   types      Key
 //   constants  TILE (items of a block, a power of two), THREADS, FAN_IN
 //   sizes      rows(), length(), kept(); span_bits(), the log2 of the elements that one run stands for
@@ -38,22 +38,23 @@ template <class Problem>
 LS_DEVICE void sort_chunks(const Problem& problem) {
   using Key = typename Problem::Key;
   constexpr int TILE = Problem::TILE, THREADS = Problem::THREADS;
-  __shared__ Key keys[TILE];
-  __shared__ u32 sources[TILE];
+  static_assert(TILE * (sizeof(Key) + sizeof(u32)) <= Problem::SHARED_BYTES);
+  Key* const keys = reinterpret_cast<Key*>(problem.shared_memory());
+  u32* const sources = reinterpret_cast<u32*>(keys + TILE);
   const int bits = problem.span_bits(), span = 1 << bits;
   const Runs runs{span, problem.length(), problem.kept()};
-  const i64 first_chunk = i64(blockIdx.x) * (TILE >> bits);
+  const i64 first_chunk = i64(problem.block_index()) * (TILE >> bits);
 
   // Padding has the greatest key and a later source than any element, so it stays at the end.
 #pragma unroll
   for (int first = 0; first < TILE; first += THREADS) {
-    const int i = first + threadIdx.x;
+    const int i = first + problem.thread_index();
     const i64 chunk = first_chunk + (i >> bits), row = chunk / runs.count();
     const i64 source = chunk % runs.count() * span + (i & (span - 1));
     keys[i] = row < problem.rows() && source < problem.length() ? problem.key(row, source) : ~Key(0);
     sources[i] = source;
   }
-  __syncthreads();
+  problem.sync_block();
 
   // A bitonic network in which every exchange puts the lesser item first: each merge starts with a mirror image.
 #pragma unroll 1
@@ -62,7 +63,7 @@ LS_DEVICE void sort_chunks(const Problem& problem) {
     for (int gap = merged / 2; gap > 0; gap /= 2) {
 #pragma unroll
       for (int first = 0; first < TILE / 2; first += THREADS) {
-        const int pair = first + threadIdx.x, low = 2 * pair - (pair & (gap - 1));
+        const int pair = first + problem.thread_index(), low = 2 * pair - (pair & (gap - 1));
         const int high = low ^ (2 * gap == merged ? merged - 1 : gap);
         const Key a = keys[low], b = keys[high];
         const u32 from_a = sources[low], from_b = sources[high];
@@ -71,12 +72,12 @@ LS_DEVICE void sort_chunks(const Problem& problem) {
           keys[high] = a, sources[high] = from_a;
         }
       }
-      __syncthreads();
+      problem.sync_block();
     }
   }
 
 #pragma unroll 1
-  for (int i = threadIdx.x; i < TILE; i += THREADS) {
+  for (int i = problem.thread_index(); i < TILE; i += THREADS) {
     const i64 chunk = first_chunk + (i >> bits), row = chunk / runs.count();
     if (row < problem.rows()) put(problem, runs, row, chunk % runs.count(), i & (span - 1), keys[i], sources[i]);
   }
@@ -86,7 +87,7 @@ template <class Problem>
 LS_DEVICE void merge_runs(const Problem& problem) {
   constexpr int FAN_IN = Problem::FAN_IN;
   const Runs runs{1ll << problem.span_bits(), problem.length(), problem.kept()};
-  const i64 item = i64(blockIdx.x) * Problem::THREADS + threadIdx.x;
+  const i64 item = i64(problem.block_index()) * Problem::THREADS + problem.thread_index();
   const i64 row = item / runs.pitch() / runs.count(), run = item / runs.pitch() % runs.count();
   const int own = item % runs.pitch();
   if (row >= problem.rows() || own >= runs.size(run)) return;

@@ -57,6 +57,10 @@ def _equal(a: Expr, b: Expr) -> Expr:
     return binary("eq", a, b)
 
 
+def overwrites(combiner: Combiner) -> bool:
+    return not mentions(combiner.results, combiner.running)
+
+
 class Repeats:
     """Makes the stages that tell repeated places apart. Scatters with the same places share them."""
 
@@ -64,14 +68,15 @@ class Repeats:
         self._add, self._name = add, name
         self._made: dict[object, tuple[Buffer, ...]] = {}
         self._integers: dict[Buffer, Definition] = {}  # cheap stages of which places may be made
-        self._permutations: set[Buffer] = set()  # whose elements differ along the last dimension
+        # Their elements differ along the last dimension, and are below this length.
+        self._permutations: dict[Buffer, Expr] = {}
         self._source: Stage
 
     def note(self, stage: Stage) -> None:
         """Learn what a stage says about the places that may be read from it."""
         buffer = stage.outputs[0]
         if stage.reduction and stage.reduction.sorts:
-            self._permutations.add(buffer)
+            self._permutations[buffer] = stage.reduction.axes[0].extent
         elif stage.reduction is None and buffer.dtype in (*INTEGERS, BOOL) and len(stage.reads) <= 3:
             self._integers[buffer] = stage.axes, stage.values[0]
 
@@ -83,7 +88,7 @@ class Repeats:
         axes = (*shared[:first], *reduction.axes, *shared[first:])
         indices = tuple(scatter.places.get(each, each) for each in stage.axes)
         combiner = reduction.combiner
-        overwrites = not mentions(combiner.results, combiner.running)
+        last_wins = overwrites(combiner)
         initial = tuple(at(value, scatter.places) for value in reduction.initial)
         step = dict(zip(combiner.running + combiner.incoming, initial + stage.values, strict=True))
         once = Writes(axes, indices, tuple(substitute(result, step) for result in combiner.results), scatter.where)
@@ -97,13 +102,13 @@ class Repeats:
         point = unflatten(update, coupled)
         # A condition that follows from the place is the same for all that collide, so it need not be in the key.
         settled = {place: slot("place", INDEX) for place in places}
-        deciding = (c for c in conjuncts(scatter.where) if not overwrites or mentions([replace(c, settled)], coupled))
+        deciding = (c for c in conjuncts(scatter.where) if not last_wins or mentions([replace(c, settled)], coupled))
         is_made = all_of([*deciding, inside(places, extents)])
         nowhere = volume(list(scatter.places))
         key = at(select(is_made, flatten(places, extents), nowhere), point)
         key = cast(key, "uint32" if bounds(nowhere)[1] < 2**32 else "uint64")
         rows = tuple(each for each in axes if each not in coupled and varies(key, each))
-        if overwrites:
+        if last_wins:
             is_last = at(self._is_last(key, rows, update), {update: flatten(coupled, [c.extent for c in coupled])})
             return attrs.evolve(once, where=all_of([once.where, is_last]))
         kept = [each for each in axes if each not in coupled or each is coupled[0]]
@@ -141,6 +146,26 @@ class Repeats:
                 is_position = place.op == "load" and place.value in self._permutations
                 return is_position and len(moving) == 1 and place.args[-1] is along and self._is_inside(place)
         return bounds(along)[1] < 2**31
+
+    def covers_all(self, stage: Stage, scatter: Scatter) -> bool:
+        """Whether every element is overwritten, because the places are all the positions that a sort gave."""
+        reduction = stage.reduction
+        assert reduction is not None
+        if scatter.where is not TRUE or len(scatter.places) != 1 or len(reduction.axes) != 1:
+            return False
+        ((own, place),), (update,) = scatter.places.items(), reduction.axes
+        place = self._expanded(place)
+        while place.op != "load":
+            if place.op == "cast" and place.dtype in (INDEX, "int32", "int64"):
+                place = place.args[0]
+            elif place.op == "select" and self._is_negative_position(place.args[0]):
+                place = place.args[2]
+            else:
+                return False
+        if place.value not in self._permutations or not overwrites(reduction.combiner):
+            return False
+        is_whole = own.extent is update.extent is self._permutations[place.value] and place.args[-1] is update
+        return is_whole and not mentions(place.args[:-1], [update, own]) and self._is_inside(place)
 
     def _is_negative_position(self, condition: Expr) -> bool:
         """Whether this asks if a sort gave a negative position, as the wrapping of an index does."""

@@ -14,20 +14,40 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 from lightsched.analysis.group import Definition, Group
-from lightsched.analysis.index.addresses import at, inside, volume
+from lightsched.analysis.index.addresses import at, flatten, inside, unflatten, volume
 from lightsched.analysis.index.estimates import can_estimate, estimate
 from lightsched.analysis.index.facts import NO_FACTS
 from lightsched.analysis.index.invert import invert
+from lightsched.analysis.index.linear import bounds
 from lightsched.analysis.index.simplify import conjuncts, linear, margin, simplify
-from lightsched.analysis.inplace.repeats import FEW_UPDATES, Repeats, Writes
+from lightsched.analysis.inplace.repeats import FEW_UPDATES, Repeats, Writes, overwrites
 from lightsched.analysis.normalise import normalise_stage
 from lightsched.analysis.ordering import ancestors, descendants, gives, moved_before, needs
-from lightsched.ir.expr import TRUE, ZERO, Buffer, Expr, all_of, axis, binary, load
-from lightsched.ir.function import Destination, Function, Stage
+from lightsched.ir.dtypes import FLOATS, INDEX
+from lightsched.ir.expr import (
+    TRUE,
+    ZERO,
+    Buffer,
+    Expr,
+    all_of,
+    axis,
+    binary,
+    cast,
+    const,
+    if_then_else,
+    less,
+    load,
+    slot,
+)
+from lightsched.ir.function import Combiner, Destination, Function, Stage
 from lightsched.ir.scatters import Scatter, as_scatter, mentions
-from lightsched.ir.traverse import loads_in, postorder, rewrite
+from lightsched.ir.traverse import loads_in, postorder, rewrite, substitute
 
 _FEW_PLACES = 32  # for so few, each place may as well reduce over all the updates
+# Integers fold in any order. Comparing each update with this many places costs less than sorting it,
+_COUNTED_PLACES = 256
+_COUNTED_PAIRS = 2**24  # and this many comparisons in all cost less than the sort's launches
+_WIDE_ROW = 32  # elements that share a place, beside which finding each row's update costs little
 
 
 def with_patches(function: Function, work: Group) -> Group:
@@ -74,8 +94,11 @@ class _Patcher:
         self._patches: dict[Buffer, Stage] = {}  # by the version that they make
         self._repeats = Repeats(self._add_new, self._fresh)
         self._stages: list[Stage] = []
+        self._reduced: set[Buffer] = set()  # that a reduction's launch might store
 
     def add(self, stage: Stage) -> None:
+        if stage.reduction or not self._reduced.isdisjoint(stage.reads):
+            self._reduced.update(stage.outputs)
         is_carrying = not self._carrying.isdisjoint(stage.outputs)
         if (scatter := as_scatter(stage)) is not None and self._add_scatter(stage, scatter, is_carrying):
             return
@@ -140,17 +163,51 @@ class _Patcher:
         if updates.op == "const" and updates.value <= FEW_UPDATES:
             if not any(bases):
                 return False
-        elif places.op == "const" and places.value <= _FEW_PLACES and reduction.combiner.associative:
+        elif (bounds(places)[1] <= _FEW_PLACES and reduction.combiner.associative) or _is_counting(stage):
             return False
+        covers_all = not any(bases) and self._repeats.covers_all(stage, scatter)
+        if not any(bases) and not covers_all and self._add_gather(stage, scatter):
+            return True
         writes = self._repeats.writes(stage, scatter)
         for output, base, old, value in zip(stage.outputs, bases, reduction.initial, writes.values, strict=True):
-            if base is None and old.op == "load" and _is_whole(old, stage.axes):
+            if covers_all:
+                base = simplify(load(output, stage.axes))
+            elif base is None and old.op == "load" and _is_whole(old, stage.axes):
                 base = old
             elif base is None:
                 start = Buffer(self._fresh(f"{output.name}_start"), output.shape, output.dtype)
                 self._add_new(Stage(stage.name, (start,), stage.axes, (old,), None, stage.location))
                 base = simplify(load(start, stage.axes))
-            self._patch(stage, output, base, attrs.evolve(writes, values=(value,)))
+            self._patch(stage, output, base, attrs.evolve(writes, values=(value,)), covers_all)
+        return True
+
+    def _add_gather(self, stage: Stage, scatter: Scatter) -> bool:
+        """Where most rows of a new buffer are overwritten, find each row's update, and write every row just once."""
+        reduction, places = stage.reduction, tuple(scatter.places)
+        assert reduction is not None
+        shared, updates = [each for each in stage.axes if each not in places], volume(reduction.axes)
+        if not overwrites(reduction.combiner) or mentions([*scatter.places.values(), reduction.where], shared):
+            return False
+        if estimate(volume(shared)) < _WIDE_ROW or 2 * estimate(updates) < estimate(volume(places)):
+            return False
+        rows = (read for read in loads_in(stage.values) if mentions([read], shared))
+        if any(read.value in self._reduced for read in rows) or bounds(updates)[1] >= 2**31:
+            return False  # a product's epilogue scatters its rows at no cost
+        found = Buffer(self._fresh(f"{stage.name}_source"), tuple(each.extent for each in places), "int32")
+        running, incoming = slot("running0", "int32"), slot("incoming0", "int32")
+        combiner = Combiner((running,), (incoming,), (incoming,), associative=False)
+        search = attrs.evolve(reduction, combiner=combiner, initial=(const(-1, "int32"),))
+        number = cast(flatten(reduction.axes, [each.extent for each in reduction.axes]), "int32")
+        self._computed.add(found)
+        self.add(
+            normalise_stage(Stage(found.name, (found,), places, (number,), search, stage.location), self._computed)
+        )
+        source = cast(load(found, places), INDEX)
+        point = unflatten(binary("max", source, ZERO), reduction.axes)
+        step = {slot: at(value, point) for slot, value in zip(reduction.combiner.incoming, stage.values, strict=True)}
+        for output, result, old in zip(stage.outputs, reduction.combiner.results, reduction.initial, strict=True):
+            value = if_then_else(less(source, 0), old, substitute(result, step))
+            self._add_new(Stage(stage.name, (output,), stage.axes, (value,), None, stage.location))
         return True
 
     def _add_partial_write(self, stage: Stage) -> bool:
@@ -190,7 +247,7 @@ class _Patcher:
         changed = at(at(condition, inverse.point), dict(zip(element, place.indices, strict=True)))
         return new.value if NO_FACTS.assuming(place.where).proves(changed) else None
 
-    def _patch(self, stage: Stage, output: Buffer, base: Expr, writes: Writes) -> None:
+    def _patch(self, stage: Stage, output: Buffer, base: Expr, writes: Writes, covers_all: bool = False) -> None:
         """Make `output`, which is `base` but for the writes, a view of a new version."""
         before, shape = base.value, tuple(each.extent for each in writes.axes)
         after = Buffer(self._fresh(f"{output.name}_updated"), before.shape, before.dtype)
@@ -198,13 +255,25 @@ class _Patcher:
         self._add_new(Stage(stage.name, (values,), writes.axes, writes.values, None, stage.location))
         indices = tuple(at(index, dict(zip(stage.axes, writes.indices, strict=True))) for index in base.args)
         where = NO_FACTS.remainder(all_of([writes.where, inside(writes.indices, output.shape)]))
-        destination = Destination(before, after, indices, where, (before,))
+        destination = Destination(
+            None if covers_all else before, after, indices, where, () if covers_all else (before,)
+        )
         value = load(values, writes.axes)
         self._add_new(Stage(stage.name, (patch,), writes.axes, (value,), None, stage.location, destination))
         self._patches[after] = self._stages[-1]
         if before in self._versions:
             self._versions.add(after)
         self._keep(Stage(stage.name, (output,), stage.axes, (load(after, base.args),), None, stage.location))
+
+
+def _is_counting(stage: Stage) -> bool:
+    """Whether a scatter of integers, as a histogram, is best left a reduction over all the updates for each place."""
+    reduction, elements = stage.reduction, volume(stage.axes)
+    assert reduction is not None
+    if not reduction.combiner.simple_ops or any(each.dtype in FLOATS for each in stage.outputs):
+        return False
+    most = bounds(elements)[1]
+    return most <= _COUNTED_PLACES or most * bounds(volume(reduction.axes))[1] <= _COUNTED_PAIRS
 
 
 def _is_whole(read: Expr, axes: Sequence[Expr]) -> bool:

@@ -29,7 +29,9 @@ _HINTS = (
 )
 
 
-def load(team: Team, space: str, address: Value, mask: Mask, size: int, used: Value = None) -> Value:
+def load(
+    team: Team, space: str, address: Value, mask: Mask, size: int, used: Value = None, is_coherent: bool = True
+) -> Value:
     """One item of `size` bytes for each lane. In global memory, only the first `used` need exist."""
     if space == "shared":
         index = team.shared.index(address, mask, size, "load")
@@ -40,7 +42,7 @@ def load(team: Team, space: str, address: Value, mask: Mask, size: int, used: Va
     if space == "global":
         if team.tally:
             team.tally.global_access(team, address, mask, size, is_store=False)
-        return team.launch.globals.load(address, mask, size, team.numbers, used)
+        return team.launch.globals.load(address, mask, size, team.numbers, used, is_coherent)
     if space == "local":
         return team.local.load(address, mask, size)
     if space == "param":
@@ -106,6 +108,7 @@ def _access(op: Op, address: Address, values: object) -> tuple[str, Reader, tupl
 
 @decodes("ld", "ldu")
 def _load(op: Op) -> Step:
+    is_coherent = not op.take("nc") and op.instruction.base == "ld"
     space, read_address, parts, size = _access(op, op.operands[1], op.operands[0])
     dtype, slots = op.dtype, [op.slot(part) for part in parts]
     # A register wider than the type gets the value extended.
@@ -116,7 +119,7 @@ def _load(op: Op) -> Step:
     used = np.int64(size - unused * dtype.itemsize) if unused else None
 
     def step(group: ThreadGroup) -> None:
-        items = load(group.team, space, read_address(group), group.mask, size, used)
+        items = load(group.team, space, read_address(group), group.mask, size, used, is_coherent)
         if len(slots) == 1:
             values = items.view(dtype)
             group.registers[slots[0]] = values if extended is None else values.astype(extended)

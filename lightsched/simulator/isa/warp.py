@@ -8,7 +8,7 @@ from lightsched.simulator.faults import Fault
 from lightsched.simulator.isa.decode import Op, Reader, Step, decodes, no_effect
 from lightsched.simulator.memory.space import REGION_SHIFT
 from lightsched.simulator.ptx.syntax import Operand
-from lightsched.simulator.threads import ThreadGroup
+from lightsched.simulator.threads import ThreadGroup, order_global_memory
 from lightsched.simulator.values import BOOL, S32, U32, U64, WARP, Value, both, by_warp, from_warps
 
 _LANES = np.arange(WARP, dtype=S32)
@@ -185,6 +185,7 @@ def _barrier(op: Op) -> Step:
             team.order.barrier(group, waits, *[read(group) for read in readers])
         elif group.mask is None:
             team.order.sync_block()
+            order_global_memory([team])
         else:
             group.wait = "barrier"
 

@@ -10,7 +10,8 @@ from lightsched.simulator.faults import Fault
 from lightsched.simulator.memory.space import REGION_SHIFT, Buffer, lazy_zeros
 from lightsched.simulator.values import ITEM, S64, U32, Mask, Value, both, first_where, spread
 
-_SEVERAL = np.uint32(0xFFFFFFFF)
+_SEVERAL = np.uint32(0xFFFFFFFF)  # readers in several blocks
+_AND_OTHERS = np.uint32(1 << 31)  # a flag on a reader: others of its block read too, between the same barriers
 _ALL_WRITTEN = {size: np.ones(size, np.uint8).view(dtype)[0] for size, dtype in ITEM.items()}
 
 
@@ -43,19 +44,34 @@ def _subdivide(records: np.ndarray, parts: int) -> np.ndarray:
 
 
 class GlobalAccess:
-    """`threads` arguments give each lane's number within the launch, and have the full lane shape."""
+    """`threads` arguments give each lane's number within the launch, and have the full lane shape.
+
+    A barrier gives a block's threads new numbers. They come in rounds of `stride`, whose blocks are in `rounds`.
+    """
 
     def __init__(
-        self, buffers: dict[int, Buffer], stored_regions: set[int] | None, name_thread: Callable[[int], str]
+        self,
+        buffers: dict[int, Buffer],
+        stored_regions: set[int] | None,
+        name_thread: Callable[[int], str],
+        rounds: list[int],
+        stride: int,
     ) -> None:
+        self.recorded = 0  # accesses that a later one could race with
+        self._rounds, self._stride = rounds, stride
         self._buffers = buffers
         self._stored_regions = stored_regions
         self._name_thread = name_thread
         self._owners: dict[Buffer, _Owners] = {}
         self._seen: set[Buffer] = set()
 
-    def load(self, address: Value, mask: Mask, size: int, threads: np.ndarray, valid: Value = None) -> Value:
-        """One item of `size` bytes per lane. With `valid`, only so many leading bytes of each are accessed."""
+    def load(
+        self, address: Value, mask: Mask, size: int, threads: np.ndarray, valid: Value = None, is_coherent: bool = False
+    ) -> Value:
+        """One item of `size` bytes per lane. With `valid`, only so many leading bytes of each are accessed.
+
+        Only a coherent load, which is not through the read-only cache, sees what was stored before a barrier.
+        """
         result = None
         for buffer, index, lanes in self._resolve(address, mask, size, "load", valid):
             if buffer not in self._seen:
@@ -64,7 +80,7 @@ class GlobalAccess:
             if buffer.written is not None:
                 self._check_initialised(buffer, index, lanes, size, valid)
             if buffer.writable and self._may_be_stored(buffer):
-                self._record_read(buffer, index, lanes, size, threads)
+                self._record_read(buffer, index, lanes, size, threads, is_coherent)
             items = buffer.data.view(ITEM[size]).take(index)
             result = items if result is None else np.where(lanes, items, result)
         return result
@@ -130,23 +146,38 @@ class GlobalAccess:
             raise Fault("uninitialised", f"load of {size} bytes at {place}, which nothing has written", missing)
 
     def _owners_of(self, buffer: Buffer, size: int) -> _Owners:
+        self.recorded += 1
         if buffer not in self._owners:
             self._owners[buffer] = _Owners(buffer, size)
         return self._owners[buffer]
 
-    def _record_read(self, buffer: Buffer, index: Value, lanes: Mask, size: int, threads: np.ndarray) -> None:
+    def _round_of(self, records: np.ndarray) -> np.ndarray:
+        return ((records & ~_AND_OTHERS).astype(S64) - 1) // self._stride
+
+    def _before_a_barrier(self, records: np.ndarray, who: np.ndarray) -> np.ndarray:
+        """Which of the records are of the block of `who`, in an earlier round."""
+        blocks, theirs, ours = np.array(self._rounds), self._round_of(records), self._round_of(who)
+        return (theirs >= 0) & (theirs < ours) & (blocks.take(theirs, mode="clip") == blocks[ours])
+
+    def _record_read(
+        self, buffer: Buffer, index: Value, lanes: Mask, size: int, threads: np.ndarray, is_coherent: bool
+    ) -> None:
         index, who = _active(index, lanes, threads.shape), _active(threads, lanes, threads.shape)
         owners = self._owners_of(buffer, size)
         width = owners.fit(size)
-        self._refuse_others(owners.writers, width, index, who, threads, buffer, size, "load", "writes")
+        self._refuse_others(owners.writers, width, index, who, threads, buffer, size, "load", "writes", is_coherent)
         if owners.readers is None:
             owners.readers = lazy_zeros(owners.writers.size, U32)
         readers, mine = owners.readers.reshape(-1, width), who[:, None]
         before = readers.take(index, axis=0)
         readers[index] = mine
-        shared = (readers.take(index, axis=0) != mine) | ((before != 0) & (before != mine))
-        if shared.any():
-            lane, part = np.nonzero(shared)
+        winners, earlier = readers.take(index, axis=0), (before != 0) & (before != mine)
+        if (winners != mine).any() or earlier.any():
+            earlier &= ~self._before_a_barrier(before, mine)
+            lane, part = np.nonzero((winners != mine) | earlier)
+            readers[index[lane], part] |= _AND_OTHERS
+            ours = self._round_of(mine)
+            lane, part = np.nonzero((self._round_of(winners) != ours) | (earlier & (self._round_of(before) != ours)))
             readers[index[lane], part] = _SEVERAL
 
     def _record_write(self, buffer: Buffer, index: np.ndarray, size: int, who: np.ndarray, threads: Value) -> None:
@@ -174,14 +205,17 @@ class GlobalAccess:
         size: int,
         verb: str,
         their_verb: str,
+        is_coherent: bool = True,
     ) -> None:
         found = records.reshape(-1, width).take(index, axis=0)
         if not found.any():
             return
         clash = (found != 0) & (found != who[:, None])
+        if is_coherent and clash.any():
+            clash &= ~self._before_a_barrier(found, who[:, None])
         if clash.any():
             lane, part = np.argwhere(clash)[0]
-            other = "another thread" if found[lane, part] == _SEVERAL else self._name_thread(int(found[lane, part]))
+            other = "another thread" if found[lane, part] >= _AND_OTHERS else self._name_thread(int(found[lane, part]))
             place = f"offset {index[lane] * size} of {buffer.name}"
             raise Fault("global-race", f"{verb} at {place}, which {other} {their_verb}", threads == who[lane])
 

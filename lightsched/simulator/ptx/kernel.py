@@ -34,6 +34,7 @@ class Kernel:
         self.slots = flow.assign_slots(self.blocks, HIDDEN_SLOTS)
         self.stored_parameters = flow.stored_parameters(linked.instructions)
         self.uses_tensor_memory = any(instruction.base == "tcgen05" for instruction in linked.instructions)
+        self.copies_asynchronously = any(instruction.base == "cp" for instruction in linked.instructions)
         # Whether warps synchronise by anything finer than __syncthreads() and __syncwarp().
         self.is_specialised = self.cluster != (1, 1, 1) or any(map(_needs_clocks, linked.instructions))
 

@@ -1,0 +1,61 @@
+#pragma once
+// The block as a skeleton sees it. A Problem that derives from OwnBlock, and whose skeleton asks it in place of
+// blockIdx, threadIdx, __syncthreads and __shared__, can derive from a SubBlock instead, and so share a launch.
+
+namespace ls {
+
+extern __shared__ uint4 block_shared[];
+
+struct OwnBlock {
+  static LS_DEVICE u32 block_index() { return blockIdx.x; }
+  static LS_DEVICE u32 thread_index() { return threadIdx.x; }
+  static LS_DEVICE void sync_block() { __syncthreads(); }
+  static LS_DEVICE uint4* shared_memory() { return block_shared; }
+};
+
+// A block of THREADS inside one of OUTER_THREADS, which runs AT_ONCE of them. Each has whole warps, its own barrier
+// and its own BYTES of shared memory; one with no shared memory needs no barrier.
+template <int OUTER_THREADS, int THREADS, int AT_ONCE, int BYTES>
+struct SubBlock {
+  static_assert(THREADS % 32 == 0 && THREADS * AT_ONCE <= OUTER_THREADS && BYTES % 16 == 0);
+  static_assert(THREADS == 32 || BYTES == 0 || AT_ONCE < 16, "a block has 16 barriers, and the first is its own");
+  u32 sub_block, sub_blocks;
+
+  static LS_DEVICE u32 seat() { return AT_ONCE == 1 ? 0 : threadIdx.x / THREADS; }
+  static LS_DEVICE bool is_seated() { return THREADS * AT_ONCE == OUTER_THREADS || threadIdx.x < THREADS * AT_ONCE; }
+
+  LS_DEVICE u32 block_index() const { return sub_block; }
+  static LS_DEVICE u32 thread_index() { return AT_ONCE == 1 ? threadIdx.x : threadIdx.x % THREADS; }
+  static LS_DEVICE uint4* shared_memory() { return block_shared + seat() * (BYTES / 16); }
+  LS_DEVICE i64 grid_thread() const { return i64(sub_block) * THREADS + thread_index(); }
+  LS_DEVICE i64 grid_threads() const { return i64(sub_blocks) * THREADS; }
+
+  static LS_DEVICE void sync_block() {
+    if constexpr (THREADS == OUTER_THREADS) __syncthreads();
+    else if constexpr (THREADS == 32) __syncwarp();
+    else if constexpr (BYTES > 0) asm volatile("bar.sync %0, %1;" ::"r"(seat() + 1), "n"(THREADS) : "memory");
+  }
+
+  // Runs those of `count` blocks that fall to the outer block of this number.
+  template <class Run>
+  static LS_DEVICE void run_some(u32 outer, u32 count, Run run) {
+    const u32 index = outer * AT_ONCE + seat();
+    if (is_seated() && index < count) run(SubBlock{index, count});
+  }
+
+  // Runs all COUNT blocks in this one.
+  template <u32 COUNT, class Run>
+  static LS_DEVICE void run_all(Run run) {
+    if constexpr (COUNT <= AT_ONCE) {
+      run_some(0, COUNT, run);
+    } else if (is_seated()) {
+#pragma unroll 1
+      for (u32 index = seat(); index < COUNT; index += AT_ONCE) {
+        run(SubBlock{index, COUNT});
+        if constexpr (BYTES > 0) sync_block();
+      }
+    }
+  }
+};
+
+}  // namespace ls

@@ -1,0 +1,83 @@
+"""Seeded random graphs of small steps, some in chains and some independent, whose launches are shared.
+
+A long campaign: cd tests && python -m generators.random_sharing FIRST_SEED LAST_SEED
+"""
+
+import random
+
+from kernel_cases import assert_exact, campaign
+
+from lightsched import ops, te
+
+
+class Graph:
+    """Every tensor is a matrix of small integers."""
+
+    def __init__(self, seed):
+        self.random, self.inputs = random.Random(seed), []
+        self.dtype = self.random.choice(["float32", "float16", "int32"])
+        self.is_symbolic = self.random.random() < 0.15
+
+    def placeholder(self, shape, dtype=None):
+        self.inputs.append(te.placeholder(shape, dtype or self.dtype, f"x{len(self.inputs)}"))
+        return self.inputs[-1]
+
+    def source(self):
+        return self.placeholder((self.random.choice([1, 3, 8, 20]), self.random.choice([8, 33, 64, 136, 520])))
+
+    def step(self, x):
+        rows, columns = x.shape
+        match self.random.choice(
+            ["sort", "top", "scan", "centre", "columns", "pad", "count", "unsort", "place", "dot"]
+        ):
+            case "sort":
+                return ops.sort(x, self.random.choice([0, 1, 1]))
+            case "top":
+                return ops.topk(x, min(columns, 8))[self.random.randrange(2)].astype(self.dtype)
+            case "scan":
+                return ops.cumsum(x)
+            case "centre":
+                return x - ops.max(x, 1, keepdims=True)
+            case "columns":
+                return ops.transpose(x - ops.min(x, 0, keepdims=True))
+            case "pad":  # guarded vectors
+                return ops.sum(ops.pad(x, [(1, 2), (8, 8)]), 1, keepdims=True) + ops.pad(
+                    ops.flip(x, 0), [(2, 1), (0, 0)]
+                )
+            case "count":
+                none = te.compute((rows, self.random.choice([40, 72])), lambda *_: te.const(0, "int32"))
+                ones = te.compute(x.shape, lambda *_: te.const(1, "int32"))
+                return ops.scatter_add(none, x.astype("int32") * 9 + 20, ones, 1).astype(self.dtype)
+            case "unsort":  # a sort's positions, of all the rows or of all but one
+                count = max(rows - self.random.randrange(2), 1)
+                order = ops.topk(ops.sum(x, 1), count)[1]
+                return ops.index_copy(te.compute(x.shape, lambda *_: te.const(3, self.dtype)), order, x[:count])
+            case "place":  # some places repeat, and some are outside
+                places = self.placeholder((24,), "int32") * 5 + self.placeholder((24,), "int32") + 9
+                start = self.placeholder((20, columns)) + 1
+                return ops.index_copy(start, places, self.placeholder((24, columns)))[: max(rows, 2)]
+        return ops.dense(x, self.placeholder((self.random.choice([8, 40]), columns)))
+
+    def build(self):
+        made, read = [self.source() for _ in range(self.random.randint(1, 3))], set()
+        first = len(made)
+        for _ in range(self.random.randint(3, 6)):
+            position = len(made) - 1 if self.random.random() < 0.6 else self.random.randrange(len(made))
+            made.append(ops.clip(self.step(made[position]), -3, 3))
+            read.add(position)
+        outputs = [each for i, each in enumerate(made) if i >= first and (i not in read or self.random.random() < 0.2)]
+        if self.is_symbolic:
+            x = self.placeholder((te.var("n"), 64))
+            outputs += [ops.sum(x, 1), ops.cumsum(x), ops.sort(x)]
+        return te.function([*self.inputs, *outputs])
+
+
+def check(seed, device):
+    graph = Graph(seed)
+    module = graph.build()
+    dims = [{"n": size} for size in (0, 1, 70)] if graph.is_symbolic else [None]
+    return assert_exact(module, device, graph.random.choice(["sm_75", "sm_80", "sm_90a"]), dims)
+
+
+if __name__ == "__main__":
+    campaign(check)

@@ -1,0 +1,102 @@
+"""Small launches share one: side by side, or in turn in one block."""
+
+import attrs
+import numpy as np
+import pytest
+from generators import random_sharing
+from kernel_cases import assert_exact, choices_of
+from support import compile_schedule
+
+import lightsched as ls
+from lightsched import ops, te
+from lightsched.schedule.sharing import Shared
+from lightsched.target.gpus import as_target
+
+
+def apart(name="h100"):
+    return attrs.evolve(as_target(name), shares_launches=False)
+
+
+def labels(schedule):
+    """Of each shared launch, by branch."""
+    return [[[each.label for each in branch] for branch in shared.branches] for shared in choices_of(schedule, Shared)]
+
+
+def microseconds(schedule, dims=None):
+    return sum(launch["modelled_us"] for launch in schedule.report(dims))
+
+
+def routing(tokens, experts=128, chosen=8):
+    logits = te.placeholder((tokens, experts), "float32", "logits")
+    weights, picks = ops.topk(ops.softmax(logits), chosen)
+    picks = ops.reshape(picks, (tokens * chosen,))
+    none, ones = te.compute((experts,), lambda _: 0), te.compute(picks.shape, lambda _: 1)
+    return te.function([logits, weights, ops.argsort(picks), ops.cumsum(ops.index_add(none, picks, ones))])
+
+
+def norms(*shapes):
+    inputs = [te.placeholder(shape, "float16", f"x{number}") for number, shape in enumerate(shapes)]
+    return te.function([*inputs, *map(ops.softmax, inputs)])
+
+
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 60))])
+def test_random_small_steps_are_exact(seed, device):
+    assert random_sharing.check(seed, device).source()
+
+
+def test_the_random_steps_reach_chains_and_neighbours():
+    modules = (random_sharing.Graph(seed).build() for seed in range(8))
+    found = [shared for module in modules for shared in labels(ls.apply_default_schedule(module, "h100"))]
+    assert any(len(shared) > 1 for shared in found)
+    chained = {label for shared in found for branch in shared if len(branch) > 1 for label in branch}
+    assert chained >= {"sort", "scan", "rows", "elementwise"}
+
+
+def test_a_few_tokens_are_routed_in_one_launch_with_the_same_bits(device):
+    shared, plain = (ls.apply_default_schedule(routing(8), target) for target in ("h100", apart()))
+    assert len(shared.report()) == 1 and len(plain.report()) >= 5 and microseconds(shared) < microseconds(plain)
+    logits = np.random.default_rng(0).normal(size=(8, 128)).astype("float32")
+    got, want = (ls.build(schedule, device=device)(logits) for schedule in (shared, plain))
+    for ours, theirs in zip(got, want, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+    picks = np.argsort(-logits, axis=1)[:, :8].ravel()
+    np.testing.assert_array_equal(got[1], np.argsort(picks, kind="stable"))
+    np.testing.assert_array_equal(got[2], np.bincount(picks, minlength=128).cumsum())
+    (compiled,) = compile_schedule(shared).values()
+    assert not compiled.resources.spill_bytes
+
+
+@pytest.mark.parametrize("tokens", [64, 2048, 16384])
+def test_many_tokens_keep_all_the_sms(tokens):
+    shared, plain = (ls.apply_default_schedule(routing(tokens), target) for target in ("h100", apart()))
+    assert microseconds(shared) <= microseconds(plain)
+    assert shared.functions[0].launches[0].launch.blocks.value > 1
+
+
+def test_independent_launches_run_side_by_side(device):
+    x, y = te.placeholder((300, 2048), "float16", "x"), te.placeholder((70, 136), "float16", "y")
+    module = te.function([x, y, x - ops.max(x, 1, keepdims=True), ops.transpose(y), ops.sort(y)])
+    assert len(assert_exact(module, device, "sm_80").report()) == 1
+
+
+def test_large_work_keeps_its_occupancy():
+    x, y = te.placeholder((2**28,), "float16", "x"), te.placeholder((4096, 16384), "float16", "y")
+    assert not labels(ls.apply_default_schedule(te.function([x, y, x + 1, ops.softmax(y)]), "h100"))
+    assert len(ls.apply_default_schedule(norms((65536, 128), (8192, 128)), "h100").report()) == 1
+
+
+def test_the_packs_of_weights_share_a_launch_and_their_code():
+    x = te.placeholder((8, 32, 32, 128), "float16", "x")
+    weights, y = [te.placeholder((128, 128, 3, 3), "float16", f"w{number}") for number in range(4)], x
+    for each in weights:
+        y = ops.conv2d(y, each, padding=1, layout="NHWC", kernel_layout="OIHW")
+    schedule = ls.apply_default_schedule(te.function([x, *weights, y]), "h100")
+    assert labels(schedule) == [[["repack"]] * 4] and schedule.source().count("= SubBlock<") == 1
+
+
+def test_a_counter_is_not_advanced_beside_its_reader(device):
+    x, step = te.placeholder((8, 64), "int32", "x"), te.placeholder((1,), "int32", "step")
+    schedule = ls.apply_default_schedule(te.function([x, (step, step + 1), ops.cumsum(x + step)]), "sm_80")
+    values, counter = np.ones((8, 64), "int32"), np.array([4], "int32")
+    _, sums = ls.build(schedule, device=device)(values, counter, out=(counter, np.empty_like(values)))
+    assert not labels(schedule) and counter == 5 and (sums == 5 * np.arange(1, 65)).all()

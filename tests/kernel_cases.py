@@ -70,13 +70,19 @@ def campaign(check):
     sys.exit(f"{failures} seeds fail" if failures else 0)
 
 
+def planned(schedule, dims=None):
+    """The launches that run at these sizes, as their rules planned them: a shared one counts as its guests."""
+    running = (each for function in schedule.functions for each in function.launches if each.runs_at(dims or {}))
+    return [guest for each in running for guest in each.guests or [each] if guest.runs_at(dims or {})]
+
+
 def rules_of(schedule, dims=None):
-    return [launch["rule"] for launch in schedule.report(dims)]
+    return [each.rule for each in planned(schedule, dims)]
 
 
 def labels_of(schedule, dims=None):
     """What each launch is: "repack", "matmul", "finish", "elementwise"..."""
-    return [launch["name"].split("_")[-2] for launch in schedule.report(dims)]
+    return [each.kernel.name.split("_")[-2] for each in planned(schedule, dims)]
 
 
 def choices_of(schedule, kind, dims=None):

@@ -59,8 +59,13 @@ def _describe_function(function: ScheduledFunction, target: Target, dims: Mappin
         yield _field("work", f"reads {read}, writes {written}{operations}")
         if launch.when is not TRUE:
             yield _field("when", repr(launch.when))
-        yield from (_field("choice", note) for note in launch.all_notes())
-        yield from (_field("declined", f"{rule}: {reason}") for rule, reason in scheduled.declined)
+        if scheduled.guests:
+            yield _field("choice", launch.all_notes()[0])
+        for part in scheduled.guests or [scheduled]:
+            if scheduled.guests:
+                yield _field("part", f"{part.launch.label}, by {part.rule}: {', '.join(part.stages)}".rstrip(": "))
+            yield from (_field("choice", note) for note in part.launch.all_notes())
+            yield from (_field("declined", f"{rule}: {reason}") for rule, reason in part.declined)
     if function.setup:
         yield ""
         yield "Once, on the constants:"

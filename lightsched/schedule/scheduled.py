@@ -26,6 +26,7 @@ class ScheduledLaunch:
     declined: tuple[tuple[str, str], ...]  # (rule, reason)
     copies: Buffer | None = None  # the version that it copies, for a patch to change
     unless_in_place: str | None = None  # a parameter: this copy is skipped when its input is its output too
+    guests: tuple[ScheduledLaunch, ...] = ()  # the launches that share this one, as their rules planned them
 
     def runs_at(self, dims: Mapping[str, int]) -> bool:
         """In a call that passes each parameter which it updates as its own output."""

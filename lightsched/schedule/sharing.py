@@ -38,6 +38,7 @@ class Shared:
 
 @attrs.frozen(eq=False)
 class _Item:
+    position: int
     scheduled: ScheduledLaunch
     work: Work
     uses: frozenset[Buffer]  # the output of a parameter that is updated counts as its input
@@ -57,7 +58,7 @@ class _Host:
 
     @property
     def items(self) -> list[_Item]:
-        return [item for branch in self.branches for item in branch]
+        return sorted((item for branch in self.branches for item in branch), key=lambda item: item.position)
 
 
 def share_launches(
@@ -71,10 +72,10 @@ def share_launches(
     last_closed = -1  # the last product, or other launch that takes no guests
     last_use: dict[Buffer, int] = {}
     last_write: dict[Buffer, int] = {}
-    for each in launches:
+    for position, each in enumerate(launches):
         launch = each.launch
         uses, writes = (frozenset(twins.get(b, b) for b in buffers) for buffers in (launch.buffers, launch.writes))
-        item, is_guest = _Item(each, Work(launch, target), uses, writes), _is_guest(each)
+        item, is_guest = _Item(position, each, Work(launch, target), uses, writes), _is_guest(each)
         earliest = max([-1, *(last_write.get(b, -1) for b in uses), *(last_use.get(b, -1) for b in writes)])
         tried = (p for p in open_places[-_HOSTS_TRIED:] if is_guest and p >= earliest)
         place = next((p for p in tried if _join(hosts[p], item, p < last_closed, twins, target)), len(hosts))
@@ -139,4 +140,6 @@ def _finished(host: _Host, function: Function, kernels: KernelTable) -> Schedule
     )
     stages = tuple(dict.fromkeys(stage for item in items for stage in item.scheduled.stages))
     longest = max(items, key=lambda item: item.work.seconds).scheduled
-    return ScheduledLaunch(kernels.kernel_for(launch, function, stages), launch, longest.rule, stages, longest.declined)
+    kernel, planned = kernels.kernel_for(launch, function, stages), tuple(item.scheduled for item in items)
+    declined = tuple(dict.fromkeys(decline for each in planned for decline in each.declined))
+    return ScheduledLaunch(kernel, launch, longest.rule, stages, declined, guests=planned)

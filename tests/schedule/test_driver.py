@@ -130,7 +130,7 @@ def test_a_rule_that_always_cuts_runs_stage_by_stage(device):
 
     x = te.placeholder((4, 40), "float32", "x")
     module = te.function([x, ops.sum(ops.relu(x + 1), 1) * 2])
-    assert len(assert_exact(module, device, rules=[unfused, Fallback]).report()) == 4
+    assert len(rules_of(assert_exact(module, device, rules=[unfused, Fallback]))) == 4
 
 
 def test_the_custom_rule_example(capsys):

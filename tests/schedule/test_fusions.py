@@ -5,7 +5,7 @@ import random
 import attrs
 import pytest
 from generators.random_graphs import Graph
-from kernel_cases import assert_exact, choices_of, rules_of
+from kernel_cases import assert_exact, choices_of, planned, rules_of
 from support import assert_matches_reference
 
 import lightsched as ls
@@ -113,7 +113,7 @@ def test_any_stage_of_a_claim_may_be_read_or_be_an_output(device):
     stages = [stage.name for stage in module.function().stages]
     assert stages.index("early") < stages.index("late")
     schedule = assert_exact(module, device, rules=claiming(*set(stages) - {"early"}))
-    assert rules_of(schedule)[:2] == ["mine", "mine"] and schedule.report()[-1]["stages"] == ["early"]
+    assert rules_of(schedule)[:2] == ["mine", "mine"] and planned(schedule)[-1].stages == ("early",)
     with pytest.raises(ls.Error, match="leaves out a stage between its own"):
         ls.apply_default_schedule(module, "sm_80", rules=claiming("most", "late"))
 
@@ -126,7 +126,7 @@ def test_independent_work_shares_a_launch_where_the_model_agrees(device):
     x, y = half(16, 16), half(8, name="y")
     doubled = x * 2
     module = te.function([x, y, doubled, doubled @ x, y + 1])
-    assert rules_of(assert_exact(module, device)) == ["Fallback", "Matmul", "Fallback"]
+    assert rules_of(assert_exact(module, device)) == ["Fallback", "Fallback", "Matmul"]
     assert rules_of(assert_exact(module, device, rules=proposing(hook))) == ["Fallback", "Matmul"]
 
 

@@ -115,4 +115,4 @@ def test_a_long_epilogue_and_a_long_prologue(device):
 
 def test_many_outputs_are_spread_over_launches(device):
     x = te.placeholder((70, 8), "float32", "x")
-    assert 2 <= len(assert_exact(te.function([x, *ops.split(x + 1, 70)]), device).report()) <= 4
+    assert 2 <= len(rules_of(assert_exact(te.function([x, *ops.split(x + 1, 70)]), device))) <= 4

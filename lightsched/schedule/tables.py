@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -96,6 +96,8 @@ class _Tabulator:
                 self._count(buffer, estimate(buffer.size))
             return stage
         value, loads = stage.values[0], {}
+        conditions = [part.args[0] for part in postorder([value]) if part.op in ("if", "select")]
+        chosen = [each for each in axes if any(varies(condition, each) for condition in conditions)]
         if count * _MOST_INSTRUCTIONS > self.least_saved:
             origins = self._origins(value)
 
@@ -103,14 +105,15 @@ class _Tabulator:
                 is_costly, largest = origins[part]
                 if not is_costly or not varies(part, axes[-1]):
                     return False
-                if largest * _FEWEST_SHARERS <= count and (entry := self._entry(stage, part, count)):
+                own = count * _share(part, chosen)
+                if largest * _FEWEST_SHARERS <= own and (entry := self._entry(stage, part, own)):
                     loads[part] = entry
                 return part not in loads
 
             postorder([value], is_entered)
         value = replace(value, loads) if loads else value
         for read in loads_in([value]):
-            self._count(read.value, count if varies(read, axes[-1]) else count / max(estimate(axes[-1].extent), 1))
+            self._count(read.value, count * _share(read, chosen if varies(read, axes[-1]) else {*chosen, axes[-1]}))
         return attrs.evolve(stage, values=(value,)) if loads else stage
 
     def _count(self, buffer: Buffer, evaluations: float) -> None:
@@ -153,6 +156,20 @@ class _Tabulator:
         for read in table.reads:
             self._count(read, entries)
         return simplify(load(buffer, indices))
+
+
+def _share(part: Expr, axes: Iterable[Expr]) -> float:
+    """Of the points along `axes`, those with an element of their own in `part`. A concat's short piece has few."""
+    share = 1.0
+    for each in axes:
+        if not varies(part, each):
+            share /= max(estimate(each.extent), 1)
+        elif part.op == "load":
+            sizes = [
+                size for size, index in zip(part.value.shape, part.args, strict=True) if each in linear(index).terms
+            ]
+            share *= min([1.0, *(estimate(size) / max(estimate(each.extent), 1) for size in sizes)])
+    return share
 
 
 def _is_worth_hiding(value: Expr) -> bool:

@@ -95,3 +95,10 @@ def test_a_random_shared_value_matches_numpy(seed, device):
     want = inputs["x"] * (np.sin(at.astype(float)) * inputs["scale"][at % 5]).astype(dtype)
     got = ls.compile_and_run(schedule, inputs, device=device).values()
     np.testing.assert_allclose(*got, want, rtol=2e-3 if dtype == "float16" else 1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_what_fills_a_small_part_of_a_cache_is_not_shared(tokens):
+    new, past = (te.placeholder((8, n, 128), "float32", name) for name, n in (("new", tokens), ("past", 8192)))
+    longer = ops.concat([past, te.compute(new.shape, lambda *i: te.sin(new[i]))], 1)
+    assert tables(ls.apply_default_schedule(te.function([new, past, longer]), always())) == []

@@ -14,6 +14,7 @@ from lightsched.frontend.ops.layout import (
     take,
     transpose,
 )
+from lightsched.frontend.ops.microscaling import dequantize_blocks
 from lightsched.frontend.ops.norms import (
     batch_norm,
     group_norm,
@@ -72,6 +73,7 @@ __all__ = [
     "cumsum",
     "dense",
     "dequantize",
+    "dequantize_blocks",
     "dequantize_packed",
     "elu",
     "flip",

@@ -8,6 +8,7 @@ from lightsched.analysis.index.vectors import lane_axis
 from lightsched.analysis.quant.quantised import Packing, Quantised
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr
+from lightsched.ir.minifloats import E2M1
 from lightsched.kernels.codegen.half2 import Half2
 from lightsched.kernels.codegen.problem import Problem
 from lightsched.kernels.codegen.syntax import STORED_TYPES
@@ -135,14 +136,16 @@ def emit_packed(plan: PackedMatmul) -> Launch:
 
 
 def _add_weights(problem: Problem, weights: Quantised) -> None:
-    dtype, code = weights.centred.dtype, weights.codes.value.dtype
+    dtype, code = weights.centred.dtype, weights.float_type
     pair = f"Vec<{STORED_TYPES[dtype]}, 2>"
     names = {leaf: _name_of(leaf) for leaf, _ in weights.shared}
     parameters = "".join(f", {STORED_TYPES[leaf.dtype]} {name}" for leaf, name in names.items())
     given = {leaf: f"{pair}{{{name}, {name}}}" for leaf, name in names.items() if leaf.dtype == dtype}
     with problem.method(f"{pair} weights(u32 word, int field{parameters})", {}) as body:
         arguments = f"{STORED_TYPES[dtype]}(), word, field"
-        if code in dtypes.FP8:
+        if code == E2M1:
+            unpacked = f"widen_e2m1({arguments})"
+        elif code:
             unpacked = f"widen_half2<{STORED_TYPES[code]}>({arguments})"
         else:
             unpacked = f"unpack_half2<BITS>({arguments}, {body.value(weights.zero)} * 0x10001)"

@@ -15,6 +15,7 @@ from lightsched.ir.expr import Expr, binary, ceil_div
 from lightsched.kernels.gemm.epilogue import GemmEpilogue, add_epilogue, add_residuals, add_result
 from lightsched.kernels.gemm.loaders import Loader, add_loader
 from lightsched.kernels.gemm.promotion import BlockScales, add_promotion
+from lightsched.kernels.gemm.scale_tiles import ScaleOperands, add_scale_maps, scale_bytes
 from lightsched.kernels.gemm.tma import LINE_BYTES, add_mapped_operand, add_output_coordinates
 from lightsched.kernels.gemm.warp_specialised import CONSUMER_WARPS, SHARED_OVERHEAD, add_roles, block_threads
 from lightsched.kernels.gemm.work_tiles import WorkTiles, start_product
@@ -67,9 +68,16 @@ class PersistentTile:
     def producer_warps(self, copies: bool) -> int:
         return 4
 
-    def shared_bytes(self, stages: int, epilogue_bytes: int) -> int:
+    def scale_bytes(self, k_block_scales: int) -> int:
+        return scale_bytes(self.block_m, self.block_n, k_block_scales, LINE_BYTES)
+
+    def shared_bytes(self, stages: int, epilogue_bytes: int, k_block_scales: int = 0) -> int:
         lines = sum(outer for outer, _ in self.operand_tiles)
-        return SHARED_OVERHEAD + stages * lines * LINE_BYTES + CONSUMER_WARPS * epilogue_bytes
+        return (
+            SHARED_OVERHEAD
+            + stages * (lines * LINE_BYTES + self.scale_bytes(k_block_scales))
+            + CONSUMER_WARPS * epilogue_bytes
+        )
 
     def constants(self) -> dict[str, int]:
         """Those that only its own skeleton has."""
@@ -104,12 +112,16 @@ class PersistentMatmul:
     streams_output: bool  # it is too large to be worth keeping in L2
     has_heavy_epilogue: bool
     scales: BlockScales | None
+    scale_operands: ScaleOperands | None
     last_k_blocks: int  # of the last k-tile's four, those that are multiplied
 
 
 def emit_persistent(plan: PersistentMatmul) -> Launch:
     tile, epilogue, work_tiles = plan.tile, plan.epilogue, plan.work_tiles
-    problem = start_product(work_tiles, epilogue)
+    tiled = plan.scale_operands
+    problem = start_product(
+        work_tiles, epilogue, [work_tiles.a.value, work_tiles.b.value, *tiled.reads] if tiled else ()
+    )
     problem.constants(
         BLOCK_M=tile.block_m,
         BLOCK_N=tile.block_n,
@@ -133,6 +145,8 @@ def emit_persistent(plan: PersistentMatmul) -> Launch:
             add_loader(problem, name, load.loader, work_tiles.work_shape[2], is_ragged)
         else:
             maps += add_mapped_operand(problem, name, load.loader, load.boxes, load.box, is_ragged)
+    if tiled:
+        maps += add_scale_maps(problem, tiled, (tile.block_m, tile.block_n), LINE_BYTES)
     add_promotion(problem, plan.scales, work_tiles.work_shape[2], tile.block_n)
     add_residuals(problem, epilogue, plan.a.loader, plan.b.loader)
     if plan.output is not None:
@@ -157,6 +171,6 @@ def emit_persistent(plan: PersistentMatmul) -> Launch:
         resident=1,
         blocks=binary("min", clusters, plan.most_clusters) * tile.cluster,
         cluster=tile.cluster,
-        shared_bytes=tile.shared_bytes(plan.stages, plan.epilogue_bytes),
+        shared_bytes=tile.shared_bytes(plan.stages, plan.epilogue_bytes, tiled.per_k_block if tiled else 0),
         headers=(tile.header,),
     )

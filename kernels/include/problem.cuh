@@ -10,7 +10,7 @@ struct Defaults {
   static constexpr bool STORES_BY_TMA = false, STREAMS_OUTPUT = false, HEAVY_EPILOGUE = false, INTERLEAVES = false;
   static constexpr int CLUSTER_M = 1, CLUSTER_N = 1, A_BOX = 0, B_BOX = 0, LAST_K_BLOCKS = 4, SLICED_K_GROUPS = 1;
   static constexpr int ROW_GROUPS = 0, RESIDUAL_STEP = 0, STORE_WIDTH = 1, STORE_UNROLL = 1, PROMOTIONS = 1;
-  static constexpr int PRODUCER_WARPS = 4;
+  static constexpr int K_BLOCK_SCALES = 0, PRODUCER_WARPS = 4;
   // attention/
   static constexpr bool IS_BOUNDED = false, HAS_EDGES = false, STORES_PARTIALS = false, STORES_RESULTS = true;
   static constexpr bool ZERO_IF_EMPTY = false, MENDS = false, IS_PERSISTENT = false, IS_CRAMPED = false;

@@ -20,6 +20,7 @@ SIGNED = ("int8", "int16", "int32", "int64")
 UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
 INTEGERS = SIGNED + UNSIGNED
 STORABLE = (BOOL, *INTEGERS, *FLOATS)
+HELD_AS_BYTES = ("float8_e8m0fnu", "float4_e2m1fn_x2")  # PyTorch's tensors of these are uint8 to us
 EXACT_INTEGERS = {"float16": 2**11, "bfloat16": 2**8}  # each holds every integer up to this magnitude
 
 _NUMPY: dict[str, np.dtype[Any]] = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in STORABLE}
@@ -28,6 +29,12 @@ _NUMPY[INDEX] = np.dtype(np.int64)
 
 def to_numpy(dtype: str) -> np.dtype[Any]:
     return _NUMPY[dtype]
+
+
+def from_torch(dtype: object) -> str:
+    """Our name for one of PyTorch's types."""
+    name = str(dtype).removeprefix("torch.")
+    return "uint8" if name in HELD_AS_BYTES else name
 
 
 def size_of(dtype: str) -> int:

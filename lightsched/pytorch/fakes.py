@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from lightsched.ir.dtypes import STORABLE
+from lightsched.ir.dtypes import STORABLE, from_torch
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _UNKNOWN_SIZE = 64  # stands in for a size that depends on data
@@ -37,7 +37,7 @@ def is_host_scalar(fake: torch.Tensor) -> bool:
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    name = str(dtype).removeprefix("torch.")
+    name = from_torch(dtype)
     if name not in STORABLE:
         raise Unsupported(name)
     return name

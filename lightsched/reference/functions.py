@@ -10,10 +10,10 @@ import numpy as np
 
 from lightsched.errors import Error
 from lightsched.ir import dtypes
+from lightsched.ir.evaluate import Array, working_type
 from lightsched.ir.expr import Buffer, Expr, dim
 from lightsched.ir.function import Function, Stage
 from lightsched.ir.traverse import evaluate_size
-from lightsched.reference.operations import Array, working_type
 from lightsched.reference.shortcuts import fill_quickly, is_quick
 from lightsched.reference.stages import StageRunner
 from lightsched.runtime.signature import bind_inputs

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from lightsched.ir.evaluate import OPERATIONS, Array, Evaluator, working_type
 from lightsched.ir.expr import TRUE, Expr
 from lightsched.ir.function import Stage
 from lightsched.ir.scatters import as_scatter, mentions
 from lightsched.ir.traverse import postorder
-from lightsched.reference.operations import OPERATIONS, Array, Evaluator, working_type
 
 Loader = Callable[[Expr, list[Array]], Array]
 Evaluate = Callable[[Expr, tuple[Expr, ...]], Array]  # an expression at every point of some axes

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from lightsched.ir import dtypes
+from lightsched.ir.evaluate import OPERATIONS, Array, Evaluator, working_type
 from lightsched.ir.expr import TRUE, Expr, symbols_of
 from lightsched.ir.function import Stage
-from lightsched.reference.operations import OPERATIONS, Array, Evaluator, working_type
 
 _TILE = 2**18  # elements of one temporary
 _OPERAND_TILE = 2**22  # elements of one operand of a matrix product

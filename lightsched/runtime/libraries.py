@@ -107,7 +107,7 @@ class TorchLibrary:
         host.refuse_negated(name, tensor)
         itemsize = tensor.element_size()
         strides = tuple(stride * itemsize for stride in tensor.stride())
-        return Layout(tuple(tensor.shape), strides, itemsize, str(tensor.dtype).removeprefix("torch."))
+        return Layout(tuple(tensor.shape), strides, itemsize, dtypes.from_torch(tensor.dtype))
 
     def current_stream(self, ordinal: int) -> Any:
         return self.wrap_stream(self._raw_stream(ordinal))

@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 
 from lightsched.ir import dtypes
+from lightsched.ir.minifloats import MX_BLOCK, NVFP4_BLOCK
 from lightsched.target.arch import Feature
 from lightsched.target.target import Target
 
@@ -29,6 +30,7 @@ class MmaAtom:
     needs: Feature | None = None
     longest_sum: int | None = None  # if its sums keep few bits: the terms after which they must be promoted
     scale_block: int | None = None  # if the instruction itself applies scales: the terms that share one
+    packing: int = 1  # terms in an element: fp4 comes as uint8. `k` and `flops` count elements
 
     def __attrs_post_init__(self) -> None:
         assert dtypes.size_of(self.b_type) == self.element_bytes, "both operands' tiles have lines of one length"
@@ -43,13 +45,18 @@ class MmaAtom:
         return dtypes.size_of(self.a_type)
 
     @property
+    def k_block_scales(self) -> int:
+        """How many scales of each row one instruction applies."""
+        return self.k * self.packing // self.scale_block if self.scale_block else 0
+
+    @property
     def can_transpose(self) -> bool:
         """Whether a tile's lines may run along the outer axis: ldmatrix transposes 16-bit elements only."""
         return not self.uses_tensor_cores or self.element_bytes == 2
 
     def flops(self, target: Target) -> float:
         peak = target.tensor_flops if self.uses_tensor_cores else target.fma_flops
-        return peak * self.rate * (_mma_sync_share(target) if self.instruction == "mma.sync" else 1)
+        return peak * self.rate / self.packing * (_mma_sync_share(target) if self.instruction == "mma.sync" else 1)
 
     def by(self, instruction: str, target: Target) -> MmaAtom | None:
         """The atom with which another instruction multiplies the same operands."""
@@ -68,6 +75,15 @@ def _mixes(instruction: str, name: str, types: Sequence[str], *rest: Any, **limi
     return [MmaAtom(instruction, name, a, b, *rest, **limits) for a, b in product(types, types)]
 
 
+def _scaled(instruction: str, needs: Feature) -> list[MmaAtom]:
+    fp4 = ["uint8"], "float32", 32, 4, needs
+    return [
+        *_mixes(instruction, "mxfp8", dtypes.FP8, "float32", 32, 2, needs, scale_block=MX_BLOCK),
+        *_mixes(instruction, "mxfp4", *fp4, scale_block=MX_BLOCK, packing=2),
+        *_mixes(instruction, "nvfp4", *fp4, scale_block=NVFP4_BLOCK, packing=2),
+    ]
+
+
 # Of those that a target has, a product takes the first that holds its operands exactly.
 ATOMS = (
     *_mixes("mma.sync", "fp8", dtypes.FP8, "float32", 32, 1, "emulated fp8", longest_sum=128),
@@ -84,6 +100,8 @@ ATOMS = (
     *_mixes("tcgen05", "int8", BYTE_TYPES, "int32", 32, 2, "tcgen05 int8"),
     *_mixes("tcgen05", "float16", ["float16"], "float32", 16, 1, "tcgen05"),
     *_mixes("tcgen05", "bfloat16", ["bfloat16"], "float32", 16, 1, "tcgen05"),
+    *_scaled("tcgen05", "tcgen05"),
+    *_scaled("mma.sync", "scaled mma.sync"),
 )
 _PEAKS = {atom.name: atom.rate for atom in sorted(ATOMS, key=lambda atom: atom.rate)}
 

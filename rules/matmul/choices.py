@@ -74,6 +74,7 @@ class Gemm:
             f"{', '.join([*config.words(), *split])}; padding waste {self.waste:.0%}",
             f"A by {transfers.a}; B by {transfers.b}; stores {stores}",
             *[f"block scales: applied to the sums of every {self.scale_block} terms"] * bool(self.scale_block),
+            *[f"block scales: applied by the tensor cores to every {atom.scale_block} terms"] * bool(atom.scale_block),
             *["sums each NaN result again as written, since it multiplies by added zeros"] * self.resums,
             *["horizontal fusion: has the columns of several products that share an operand"] * self.joins,
             *["gated epilogue: the two columns that a result reads are made neighbours"] * self.is_gated,

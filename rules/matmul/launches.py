@@ -39,7 +39,7 @@ def plan_candidate(candidate: Candidate, served: SizeRange) -> list[Launch]:
     main, transfers = candidate.loop.plan(candidate, work_tiles, epilogue)
     main = main.described("matmul", _choices(candidate, work_tiles, transfers))
     # A rewrite may skip some of the stage's terms, or add zeros to them.
-    terms = problem.batch * volume(product.rows + product.columns + product.k)
+    terms = problem.batch * volume(product.rows + product.columns + product.k) * problem.atom.packing
     assert product.stage.reduction is not None
     operations = simplify(binary("min", terms, volume(product.stage.axes + product.stage.reduction.axes)) * 2)
     main = candidate.timed(attrs.evolve(main, operations=operations, math=problem.atom.name), work_tiles.splits)
@@ -84,7 +84,7 @@ def _choices(candidate: Candidate, work_tiles: WorkTiles, transfers: Transfers) 
     )
     return Gemm(
         batch=problem.batch,
-        shape=tuple(volume(axes) for axes in (product.rows, product.columns, product.k)),
+        shape=(volume(product.rows), volume(product.columns), simplify(volume(product.k) * problem.atom.packing)),
         atom=problem.atom,
         scale_block=scales.block if (scales := problem.block_scales) and not scales.are_ones else None,
         planned_for=problem.sizes,

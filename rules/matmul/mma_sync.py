@@ -78,6 +78,8 @@ class MmaSync:
         return True
 
     def candidates(self, problem: GemmProblem, tiles: Sequence[MmaTile]) -> Iterator[Candidate]:
+        if problem.atom.instruction == "tcgen05":  # nothing else on that target applies scales
+            return
         best = float("inf")
         shapes = [(problem.shape(layout), layout) for layout in problem.layouts]
         for shape, layout in sorted(shapes, key=lambda each: each[0].repack_seconds):
@@ -94,7 +96,7 @@ class MmaSync:
         config, problem = candidate.config, candidate.problem
         assert isinstance(config, MmaSyncConfig)
         a, b = (operand.load.loader for operand in candidate.layout)
-        arithmetic = problem.atom.uses_tensor_cores, problem.block_scales
+        arithmetic = problem.atom.uses_tensor_cores, problem.block_scales, problem.scale_operands
         plan = MmaSyncMatmul(a, b, work_tiles, epilogue, config.tile, config.stages, config.resident, *arithmetic)
         return emit_mma_sync(plan), Transfers(Transfer.by(a), Transfer.by(b), epilogue.width)
 
@@ -107,11 +109,13 @@ def _configs(shape: GemmShape, target: Target, tiles: Sequence[MmaTile]) -> Iter
         registers = _registers(shape, tile)
         if registers > MOST_REGISTERS or tile.threads > target.threads_per_block:
             continue
+        if shape.atom.k_block_scales * tile.k_bytes % 128:  # a k-tile takes whole tiles of scales
+            continue
         if not tiles and (tile.block_m >= 4 * max(shape.m, 32) or tile.block_n >= 4 * max(shape.n, 32)):
             continue
         block_k = tile.k_bytes // shape.atom.element_bytes
         for stages in _stage_counts(shape, tile, max(ceil_div(shape.k, block_k), 1), target):
-            shared = tile.shared_bytes(stages, accumulator_bytes)
+            shared = tile.shared_bytes(stages, accumulator_bytes, shape.atom.k_block_scales)
             with_spare = min(int(registers) + _SPARE_REGISTERS, MOST_REGISTERS)
             resident = max(target.resident_blocks(tile.threads, with_spare, shared)[0], 1)
             yield MmaSyncConfig(tile=tile, block_k=block_k, stages=stages, resident=resident)
@@ -135,6 +139,8 @@ def _registers(shape: GemmShape, tile: MmaTile) -> float:
         overlap = 8 * (shape.scales.promotions(tile.k_bytes // shape.atom.element_bytes) - 1)
         accumulators += accumulators + shape.scales.registers(tile.warp_m, tile.warp_n) + overlap
     fragments = (tile.warp_m + tile.warp_n) // 2 if shape.atom.uses_tensor_cores else 2 * tile.warp_m + tile.warp_n
+    if shape.atom.scale_block:  # two sets of scales, where they lie, and their cursors
+        fragments += (tile.warp_m + tile.warp_n) // 16 + 8
     sides = ((shape.a, tile.block_m), (shape.b, tile.block_n))
     cursors = sum(
         load.registers * max(_copies(load, outer, tile, shape.atom.element_bytes), 1) for load, outer in sides
@@ -147,8 +153,8 @@ def _stage_counts(shape: GemmShape, tile: MmaTile, k_tiles: int, target: Target)
     is_async = shape.a.loader.is_async or shape.b.loader.is_async
     wanted = (3, 4, 6) if is_async else (2,)
     counts = sorted({min(count, k_tiles + 1) if shape.k_is_known else count for count in wanted})
-    accumulator_bytes = dtypes.size_of(shape.atom.accumulator_type)
-    return [count for count in counts if tile.shared_bytes(count, accumulator_bytes) <= target.shared_per_block]
+    sizes = dtypes.size_of(shape.atom.accumulator_type), shape.atom.k_block_scales
+    return [count for count in counts if tile.shared_bytes(count, *sizes) <= target.shared_per_block]
 
 
 def _k_tile_cost(shape: GemmShape, config: Config, target: Target) -> KTileCost:

@@ -10,6 +10,7 @@ import attrs
 from lightsched.analysis.quant.quantised import Quantised, find_quantised
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr
+from lightsched.ir.minifloats import E2M1
 from lightsched.ir.traverse import postorder
 from lightsched.kernels.codegen.half2 import as_half2
 from lightsched.kernels.gemm.epilogue import GemmEpilogue
@@ -49,6 +50,7 @@ WGMMA_TILES = tuple(
 
 _STAGES = range(3, 9)
 _SCHEDULERS = 4
+_E2M1_INSTRUCTIONS = 5  # of widen_e2m1
 _K_BLOCKS = 4  # of a k-tile
 _MOST_MMA_ROWS = 768  # beyond this the model rates the plain loop no slower, and that has fewer instructions
 _LEAST_WGMMA_ROWS = 32  # a narrower wgmma takes as long
@@ -63,7 +65,7 @@ class PackedConfig(Config):
         tile, weights = self.tile, self.loads.weights
         shared = f" in groups of {weights.group}" * (weights.group <= 1024)
         return [
-            f"{weights.bits}-bit weights{shared}, packed along {'K' if self.loads.packing.along_k else 'N'}",
+            f"{weights.bits}-bit{' e2m1' * (weights.float_type == E2M1)} weights{shared}, packed along {'K' if self.loads.packing.along_k else 'N'}",
             f"unpacked into {'wgmma' if tile.uses_wgmma else 'mma.sync'}'s registers",
             f"tile {' x '.join(map(str, self.block))}",
             *[f"{tile.sliced_k_groups} sliced-K warp groups"] * (tile.sliced_k_groups > 1),
@@ -175,9 +177,8 @@ def _registers(shape: GemmShape, loads: PackedLoads, tile: PackedTile) -> int:
 
 
 def _half2_instructions(weights: Quantised, uses_wgmma: bool, costs: CostParameters) -> float:
-    is_fp8 = weights.codes.value.dtype in dtypes.FP8
     of_integers = costs.unpack_float16 if weights.centred.dtype == "float16" else costs.unpack_bfloat16
-    unpacking = costs.unpack_fp8 if is_fp8 else of_integers
+    unpacking = {None: of_integers, E2M1: _E2M1_INSTRUCTIONS}.get(weights.float_type, costs.unpack_fp8)
     leaves = {weights.centred, *(leaf for leaf, _ in weights.shared)}
 
     def count(value: Expr) -> int:

@@ -71,7 +71,7 @@ class PersistentLoop:
             return f"this product is in {problem.atom.a_type}, for which there is no such kernel on {target.arch}"
         if target.threads_per_block < THREADS:
             return f"it needs {THREADS} threads in a block, and the target allows {target.threads_per_block}"
-        if not tiles and (why := self.why_too_small(*problem.extents())):
+        if not tiles and not problem.scale_operands and (why := self.why_too_small(*problem.extents())):
             return why
 
         found = []
@@ -127,6 +127,7 @@ class PersistentLoop:
             config.streams_output,
             has_heavy_epilogue=count_operations(epilogue.stores) > _LIGHT_OPERATIONS,
             scales=scales,
+            scale_operands=problem.scale_operands,
             last_k_blocks=4 if scales else _last_k_blocks(work_tiles),
         )
         loads = _transfer(a, tile.operand_tiles[0][1]), _transfer(b, tile.operand_tiles[1][1])

@@ -116,7 +116,7 @@ def _divide_memory(shape: GemmShape, tile: PersistentTile, target: Target) -> tu
         (stages, epilogue)
         for stages in range(_FEWEST_STAGES, tile.most_stages + 1)
         for epilogue in _EPILOGUE_BYTES
-        if tile.shared_bytes(stages, epilogue) <= target.shared_per_block
+        if tile.shared_bytes(stages, epilogue, shape.atom.k_block_scales) <= target.shared_per_block
     ]
     is_short = shape.k_is_known and shape.k * shape.atom.element_bytes <= 2 * LINE_BYTES
     return max(options, key=lambda option: option[::-1] if is_short else option, default=None)
@@ -132,6 +132,7 @@ class Multiplying:
     held_stages: int  # that no load can be filling
     hides_epilogue: bool  # behind the next tile's main loop
     epilogue_slowdown: float = 1
+    handover: float = 0  # for which it waits between tiles
     feed: float = 1  # how fast its operands arrive, over the target's rates for L2 and TMA
 
 
@@ -155,7 +156,9 @@ def persistent_timer(shape: GemmShape, config: PersistentConfig, target: Target,
     # Requests merge only where other tiles want the same boxes, so an operand that none shares counts in full.
     a_weight, b_weight = (1 if is_shared else costs.tma_l2_reuse for is_shared in (shape.n > columns, shape.m > rows))
     from_l2 = (a_weight * rows / a_sharers + b_weight * b_lines / b_sharers) * line_bytes
-    into_sm = (rows + b_lines) * line_bytes / costs.tma_bytes_per_cycle
+    scales = tile.scale_bytes(shape.atom.k_block_scales)
+    from_l2 += scales
+    into_sm = ((rows + b_lines) * line_bytes + scales) / costs.tma_bytes_per_cycle
     waiting = shape.latency(*config.work_shape[:2], target) / (config.stages - own.held_stages)
 
     def waves(work_tiles: int, k_tiles: int, operations: int, output_bytes: int, reuse: float) -> tuple[float, float]:
@@ -171,7 +174,7 @@ def persistent_timer(shape: GemmShape, config: PersistentConfig, target: Target,
             issuing, rows * columns * output_bytes / min(reuse * l2_rate, costs.tma_bytes_per_cycle)
         )
         alone = main_loop + epilogue
-        each = costs.overlapped(main_loop, epilogue) if own.hides_epilogue else alone
+        each = costs.overlapped(main_loop + own.handover, epilogue) if own.hides_epilogue else alone
         return ceil_div(work_tiles, clusters) * each, alone - each
 
     def cycles(whole: int, slices: int, slice_k_tiles: int) -> float:

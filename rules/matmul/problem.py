@@ -17,6 +17,7 @@ from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, ZERO, Expr, all_of, cast, const, slot
 from lightsched.kernels.gemm.epilogue import Resum, total_slot
 from lightsched.kernels.gemm.promotion import BlockScales
+from lightsched.kernels.gemm.scale_tiles import ScaleOperands
 from lightsched.plan import Launch
 from lightsched.rules.common.atoms import choose_atom, may_be_coarse
 from lightsched.rules.common.cost import GemmShape, bytes_read, ceil_div, repack_seconds
@@ -25,6 +26,7 @@ from lightsched.rules.common.loads import Layout
 from lightsched.rules.fallback import Fallback
 from lightsched.rules.matmul.operands import find_layouts
 from lightsched.rules.matmul.rewrites.block_scales import block_scales, split_block_scales
+from lightsched.rules.matmul.rewrites.microscales import split_microscales, tile_scales
 from lightsched.rules.matmul.rewrites.polyphase import split_polyphase
 from lightsched.rules.matmul.rewrites.rewrite import Rewrite
 from lightsched.rules.matmul.rewrites.zero_points import remove_zero_points
@@ -50,6 +52,7 @@ class GemmProblem:
     sizes: Mapping[str, int] = attrs.Factory(dict)  # the dims to plan for; the kernel is right for any
     can_split: bool = True
     block_scales: BlockScales | None = None  # if sums are promoted: the factors of the term that `product` lacks
+    scale_operands: ScaleOperands | None = None  # if the atom applies those itself
     partner: Expr | None = None  # a slot for the next column's sum, in a gated epilogue
     row_groups: RowGroups | None = None  # which are then the product's batch
 
@@ -94,9 +97,13 @@ def prepare_problem(
             addends += rewrite.addends
             launches += [launch for sums in rewrite.sums for launch in _plan_sums(sums, rewrite.note, target)]
 
-    product, scales = _without_scales(product, target)
-    product, factors, block = split_block_scales(product, target) or (product, [], 0)
-    total = total_slot(choose_atom(product.a, product.b, target).accumulator_type)
+    product, scales, microscales = split_microscales(product, target, row_groups is not None)
+    factors, block = list[Expr](), 0
+    if microscales is None:
+        product, more = _without_scales(product, target)
+        product, factors, block = split_block_scales(product, target) or (product, [], 0)
+        scales += more
+    total = total_slot("float32" if microscales else choose_atom(product.a, product.b, target).accumulator_type)
     # The sum joins the initial value before it is rounded.
     result = cast(total, dtypes.compute_type(dtype))
     for scale in scales:
@@ -117,13 +124,18 @@ def prepare_problem(
     if row_groups:
         stores = tuple(Store(store.buffer, *map(row_groups.known, store.expressions)) for store in stores)
     if not (gate_axis or row_groups or _columns_are_contiguous(product, stores)):
-        product = product.transposed()
-    chosen = choose_atom(product.a, product.b, target, may_be_coarse(anchor.reduction, epilogue, target), block)
+        product, microscales = product.transposed(), microscales and microscales.transposed()
+    if microscales and (chosen := microscales.atom(product, target)):
+        tiled, tiling = tile_scales(product, microscales, chosen, target)
+    else:
+        chosen = choose_atom(product.a, product.b, target, may_be_coarse(anchor.reduction, epilogue, target), block)
+        tiled, tiling = None, []
     blocks = [size for size in (block, chosen.longest_sum) if size]
     promoted = block_scales(product, factors, min(blocks)) if blocks else None
     layouts = find_layouts(group, product, chosen, target)
     problem = GemmProblem(group, product, chosen, total, stores, epilogue.borders, layouts, target, resum)
-    return attrs.evolve(problem, block_scales=promoted, partner=partner, row_groups=row_groups), launches
+    problem = attrs.evolve(problem, block_scales=promoted, scale_operands=tiled, partner=partner, row_groups=row_groups)
+    return problem, launches + tiling
 
 
 def _columns_are_contiguous(product: Contraction, stores: Sequence[Store]) -> bool:

@@ -38,8 +38,9 @@ struct VectorReader {
   }
 };
 
-template <class Accumulator, class TileA, class TileB, int ROWS, int COLUMNS>
+template <class Problem, class TileA, class TileB, int ROWS, int COLUMNS>
 struct FmaWarp {
+  using Accumulator = typename Problem::Accumulator;
   static constexpr int OWN_ROWS = ROWS / 4, OWN_COLUMNS = COLUMNS / 8;
   using ReaderA = VectorReader<TileA, OWN_ROWS, 4>;
   using ReaderB = VectorReader<TileB, OWN_COLUMNS, 8>;

@@ -87,8 +87,9 @@ LS_DEVICE void round_to_tf32(u32 (&fragments)[COUNT][4]) {
   }
 }
 
-template <class Accumulator, class TileA, class TileB, int ROWS, int COLUMNS>
+template <class Problem, class TileA, class TileB, int ROWS, int COLUMNS>
 struct TensorCoreWarp {
+  using Accumulator = typename Problem::Accumulator;
   static constexpr int K_BLOCKS = TileA::BLOCK_K / FragmentReader<TileA, true>::K_BLOCK;
   struct Fragments {
     u32 a[ROWS / 16][4], b[COLUMNS / 16][4];

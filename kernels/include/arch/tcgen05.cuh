@@ -79,6 +79,40 @@ struct Tcgen05Mma {
   }
 };
 
+// Copies a tile of scales, 128 rows by 4, to four columns. In a pair each block copies its own.
+template <int GROUP>
+LS_DEVICE void copy_scales(u32 address, u32 tile) {
+  const u64 descriptor = u64(0x4008) << 32 | tile;  // `tile` counts in 16 bytes; no swizzle, and 8 lines in 128 bytes
+  asm volatile("tcgen05.cp.cta_group::%2.32x128b.warpx4 [%0], %1;" ::"r"(address), "l"(descriptor), "n"(GROUP) : "memory");
+}
+
+// A Tcgen05Mma that applies SCALES scales to each row in a k-block: 1 for MXFP8, 2 for MXFP4 and 4 for NVFP4.
+template <class Left, class Right, int GROUP, int SCALES>
+struct ScaledTcgen05Mma {
+  using Plain = Tcgen05Mma<Left, Right, GROUP>;
+  static constexpr u32 TYPES = SCALES == 1 ? Plain::INSTRUCTION & 0x3f << 7 : 1 << 7 | 1 << 10;
+  static constexpr u32 INSTRUCTION = TYPES | Plain::N / 8 << 17 | (SCALES < 4) << 23 | Plain::M / 16 << 24;
+  static constexpr u32 RIGHT_COLUMNS = (Plain::N + 127) / 128 * 4;  // for four scales of each row
+
+#define LS_SCALED_TCGEN05_MMA(NAME)                                                                          \
+  asm volatile("{ .reg .pred adds; setp.ne.u32 adds, %4, 0;\n"                                               \
+               "  tcgen05.mma.cta_group::%5.kind::" NAME " [%0], %1, %2, %3, [%6], [%7], adds; }"            \
+               ::"r"(sums), "l"(a), "l"(b), "r"(INSTRUCTION | byte << 4 | byte << 29), "r"(u32(adds || i > 0)), \
+                 "n"(GROUP), "r"(left_scales + tile * 4), "r"(right_scales + tile * RIGHT_COLUMNS) : "memory")
+
+  template <int K_BLOCKS>
+  LS_DEVICE static void multiply(u32 sums, u32 left, u32 right, u32 left_scales, u32 right_scales, bool adds) {
+#pragma unroll
+    for (int i = 0; i < K_BLOCKS; ++i) {
+      const u64 a = Left::descriptor(left, 0, i) | Plain::VERSION, b = Right::descriptor(right, 0, i) | Plain::VERSION;
+      const u32 tile = i * SCALES / 4, byte = i * SCALES % 4;
+      if constexpr (SCALES == 1) LS_SCALED_TCGEN05_MMA("mxf8f6f4.block_scale.block32");
+      if constexpr (SCALES == 2) LS_SCALED_TCGEN05_MMA("mxf4.block_scale.block32");
+      if constexpr (SCALES == 4) LS_SCALED_TCGEN05_MMA("mxf4nvf4.block_scale.block16");
+    }
+  }
+};
+
 // Warp w reaches only the 32 lanes from here.
 LS_DEVICE u32 first_lane_of(u32 warp) { return warp % 4 * 32; }
 

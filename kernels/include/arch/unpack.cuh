@@ -77,6 +77,16 @@ LS_DEVICE u32 widen_half2(T, u32 word, int field) {
   return fma_half2<T>(bits, ((2 * BIAS - CODE_BIAS) << FRACTION) * BOTH, 0x80008000);
 }
 
+// The same for e2m1, which has no NaN and a bias of 1.
+template <class T>
+LS_DEVICE u32 widen_e2m1(T, u32 word, int field) {
+  constexpr int FRACTION = FRACTION_BITS<T>;
+  constexpr u32 BOTH = 0x10001, BIAS = (1 << (14 - FRACTION)) - 1;
+  const u32 on_top = word << (3 - field) * 4;
+  const u32 bits = mask_into<0x80008000>(on_top, on_top >> (13 - FRACTION) & (7 << (FRACTION - 1)) * BOTH);
+  return fma_half2<T>(bits, ((2 * BIAS - 1) << FRACTION) * BOTH, 0x80008000);
+}
+
 // ((field ^ FLIP) - zero - offset) * scale for each field of `packed`; the last two may be left out. In each run of
 // RUN fields, the hexadecimal digits of ORDER say which lane each field is, from the lowest up.
 template <class T, int BITS, u32 FLIP, u64 ORDER, int RUN, int N, class Source>

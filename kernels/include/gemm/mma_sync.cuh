@@ -1,5 +1,5 @@
 #pragma once
-// A tiled matrix product with a multi-stage pipeline. `Warp` is TensorCoreWarp or FmaWarp.
+// A tiled matrix product with a multi-stage pipeline. `Warp` is TensorCoreWarp, ScaledWarp or FmaWarp.
 //
 // The Problem supplies
 //   constants  BLOCK_M, BLOCK_N, BLOCK_K, WARP_M, WARP_N, STAGES
@@ -7,10 +7,11 @@
 //   work tiles what gemm/work_tiles.cuh states. Each block has one
 //   operands   A and B, with the hooks that gemm/shared_tile.cuh states
 //   promotion  PROMOTES, and then the hooks that gemm/promotion.cuh states
+//   scales     K_BLOCK_SCALES, and then the operands that gemm/scale_tiles.cuh states
 //   epilogue   the hooks that gemm/result_tile.cuh states
 
 #include "gemm/promotion.cuh"
-#include "gemm/shared_tile.cuh"
+#include "gemm/scale_tiles.cuh"
 #include "gemm/result_tile.cuh"
 
 namespace ls {
@@ -25,8 +26,9 @@ LS_DEVICE void matmul(const Problem& problem) {
   using TileB = SharedTile<typename B::Element, Problem::BLOCK_N, Problem::BLOCK_K, B::K_MAJOR>;
   constexpr int WARP_M = Problem::WARP_M, WARP_N = Problem::WARP_N;
   constexpr int WARPS_ACROSS = TileB::OUTER / WARP_N, THREADS = 32 * WARPS_ACROSS * TileA::OUTER / WARP_M;
-  constexpr int STAGES = Problem::STAGES, STAGE_BYTES = TileA::BYTES + TileB::BYTES;
-  using Mma = Warp<Accumulator, TileA, TileB, WARP_M, WARP_N>;
+  using Scales = ScaleLoads<Problem, THREADS>;
+  constexpr int STAGES = Problem::STAGES, SCALES = TileA::BYTES + TileB::BYTES, STAGE_BYTES = SCALES + Scales::BYTES;
+  using Mma = Warp<Problem, TileA, TileB, WARP_M, WARP_N>;
   constexpr int K_BLOCKS = Mma::K_BLOCKS;
   static_assert(K_BLOCKS % 2 == 0, "the two sets of fragments alternate");
 
@@ -37,6 +39,8 @@ LS_DEVICE void matmul(const Problem& problem) {
   OperandLoad<B, TileB, THREADS> b;
   a.start(problem, threadIdx.x, work.batch, work.row, Index(problem.rows()));
   b.start(problem, threadIdx.x, work.batch, work.column, Index(problem.columns()));
+  Scales scales;
+  scales.start(problem, work);
 
 #pragma unroll(A::ASYNC && B::ASYNC ? STAGES : 1)
   for (int i = 0; i < STAGES - 1; ++i) {
@@ -44,6 +48,7 @@ LS_DEVICE void matmul(const Problem& problem) {
     const int k_tile = first_k_tile + i;
     a.template begin<1>(problem, 0, stage, k_tile, k_tile < end_k_tile);
     b.template begin<1>(problem, 0, stage + TileA::BYTES, k_tile, k_tile < end_k_tile);
+    scales.begin(problem, stage + SCALES, k_tile, k_tile < end_k_tile);
     a.end(problem, stage, k_tile, k_tile < end_k_tile);
     b.end(problem, stage + TileA::BYTES, k_tile, k_tile < end_k_tile);
     commit_copies();
@@ -53,6 +58,7 @@ LS_DEVICE void matmul(const Problem& problem) {
   const u32 warp = threadIdx.x / 32;
   const u32 warp_row = warp / WARPS_ACROSS * WARP_M, warp_column = warp % WARPS_ACROSS * WARP_N;
   Mma mma(warp_row, warp_column);
+  if constexpr (Scales::BYTES > 0) mma.find_scales(work, warp_row, warp_column);
   typename Mma::Fragments fragments[2];
   Promotion<Problem, WARP_M / 16, 16, WARP_N> promotion;
 
@@ -97,6 +103,7 @@ LS_DEVICE void matmul(const Problem& problem) {
         a.template begin<K_BLOCKS - 1>(problem, k_block, stage, ahead, ahead < end_k_tile);
         b.template begin<K_BLOCKS - 1>(problem, k_block, stage + TileA::BYTES, ahead, ahead < end_k_tile);
       }
+      if (k_block == 0) scales.begin(problem, stage + SCALES, ahead, ahead < end_k_tile);
       mma.multiply(fragments[k_block % 2]);
       if constexpr (Problem::PROMOTES) {
         if ((k_block + 1) * Problem::PROMOTIONS % K_BLOCKS == 0) mma.promote(promotion);

@@ -8,8 +8,10 @@
 //              PAIRED, if each of two blocks holds half of B, and the first block's barriers count the loads of both
 //   work tiles what gemm/work_tiles.cuh states. Clusters take them in turn
 //   operands   A and B, with Element, K_MAJOR and RAGGED. One whose A_BOX or B_BOX is 0 is of gemm/shared_tile.cuh
+//   scales     K_BLOCK_SCALES, of gemm/scale_tiles.cuh. Each block of a pair needs all of B's
 
 #include "arch/tma.cuh"
+#include "gemm/scale_tiles.cuh"
 #include "gemm/work_tiles.cuh"
 #include "warp_specialised.cuh"
 
@@ -58,20 +60,27 @@ struct MatmulProducer {
   using TileA = SwizzledTile<typename A::Element, Problem::BLOCK_M, A::K_MAJOR>;
   using TileB = SwizzledTile<typename B::Element, Problem::BLOCK_N / GROUP, B::K_MAJOR>;
   static constexpr u32 CLUSTER = Problem::CLUSTER_M * Problem::CLUSTER_N, STAGE_BYTES = TileA::BYTES + TileB::BYTES;
-  static constexpr u32 TMA_BYTES = (Problem::A_BOX ? TileA::BYTES : 0) + (Problem::B_BOX ? TileB::BYTES : 0);
-  static constexpr bool COPIES = TMA_BYTES < STAGE_BYTES;
+  using ScalesA = ScaleTiles<Problem, Problem::BLOCK_M, 128>;
+  using ScalesB = ScaleTiles<Problem, Problem::BLOCK_N, 128>;
+  static constexpr u32 SCALE_BYTES = ScalesA::BYTES + ScalesB::BYTES;  // of a stage
+  static constexpr u32 TMA_BYTES = (Problem::A_BOX ? TileA::BYTES : 0) + (Problem::B_BOX ? TileB::BYTES : 0) + SCALE_BYTES;
+  static constexpr bool COPIES = !Problem::A_BOX || !Problem::B_BOX;
   static constexpr u32 ARRIVALS = (TMA_BYTES > 0) + 128 * COPIES, EPILOGUES = Problem::STAGES * STAGE_BYTES;
-  static constexpr u32 BARRIERS = EPILOGUES + Problem::CONSUMER_WARPS * Problem::EPILOGUE_BYTES;
+  static constexpr u32 SCALES = EPILOGUES + Problem::CONSUMER_WARPS * Problem::EPILOGUE_BYTES;
+  static constexpr u32 BARRIERS = SCALES + Problem::STAGES * SCALE_BYTES;
+  LS_HOOK(SCALE_BYTES > 0, a_scales, TmaCoordinates<3>(int batch, int strip, int k_tile));
+  LS_HOOK(SCALE_BYTES > 0, b_scales, TmaCoordinates<3>(int batch, int strip, int k_tile));
   LS_HOOK(Problem::HAS_BORDER, border, void(u32 block));  // for each of border_blocks()
   static_assert(CLUSTER <= 2, "a block's rank is its place along one side of the cluster");
   static_assert(!Problem::PAIRED || (Problem::CLUSTER_M == 2 && !COPIES), "only TMA can signal the other block");
 
   const Problem& problem;
-  u8* memory;  // the stages, each consumer warp's results, then the barriers
+  u8* memory;  // the stages, each consumer warp's results, each stage's scales, then the barriers
 
   using Stages = Pipeline<Problem::STAGES, CLUSTER / GROUP>;
   using Cursor = typename Stages::Cursor;
   LS_DEVICE Stages pipeline() const { return {shared_address(memory) + BARRIERS}; }
+  LS_DEVICE u32 scales_of(u32 stage) const { return shared_address(memory) + SCALES + stage * SCALE_BYTES; }
 
   // Calls take(work, row, column), with where this block's part starts. A cluster shares a work tile: both its blocks
   // go through the same k-tiles, even if one lies past the edge.
@@ -103,6 +112,11 @@ struct MatmulProducer {
           const Mbarrier counter = Problem::PAIRED ? full.of_block(0) : full;
           if constexpr (Problem::A_BOX > 0) a.request(problem, stage, k_tile, counter);
           if constexpr (Problem::B_BOX > 0) b.request(problem, stage + TileA::BYTES, k_tile, counter);
+          if constexpr (SCALE_BYTES > 0) {
+            const u32 scales = scales_of(cursor.stage);
+            load_box<1, Problem::PAIRED>(scales, problem.a_scales(work.batch, row / 128, k_tile), counter);
+            load_box<1, Problem::PAIRED>(scales + ScalesA::BYTES, problem.b_scales(work.batch, column / 128, k_tile), counter);
+          }
         }
         if constexpr (Problem::A_BOX == 0) a.template begin<1>(problem, 0, stage, k_tile, true);
         if constexpr (Problem::B_BOX == 0) b.template begin<1>(problem, 0, stage + TileA::BYTES, k_tile, true);

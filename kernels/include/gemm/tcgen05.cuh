@@ -5,6 +5,7 @@
 //
 // With fewer than 128 rows the operands are SWAPPED: the result's columns take the lanes. In a PAIRED cluster the first
 // block's issuer multiplies for both. A Problem that PROMOTES hands over a set for every block of K.
+// Scales that the tensor cores apply take the columns after the sets, where each stage has its own.
 //
 // The Problem also supplies the hooks of gemm/promotion.cuh and gemm/warp_epilogue.cuh, MAY_HAVE_NO_K_TILES, and
 // LAST_K_BLOCKS, the k-blocks of each work tile's last k-tile that are more than padding.
@@ -25,8 +26,10 @@ struct Tcgen05Matmul : MatmulProducer<Problem> {
   using Accumulator = typename Problem::Accumulator;
   static constexpr bool SWAPPED = Problem::BLOCK_M < 128;
   static constexpr u32 SET_COLUMNS = SWAPPED ? Problem::BLOCK_M : Problem::BLOCK_N;
-  static constexpr u32 SETS = Problem::PROMOTES && SET_COLUMNS <= 128 ? 4 : 2;
-  static constexpr u32 COLUMNS = SETS * SET_COLUMNS > 256 ? 512 : SETS * SET_COLUMNS;
+  static constexpr u32 SCALE_COLUMNS = Base::SCALE_BYTES / 128;  // of a stage
+  static constexpr u32 SETS = Problem::PROMOTES && SET_COLUMNS <= 128 ? 4 : SCALE_COLUMNS && SET_COLUMNS > 128 ? 1 : 2;
+  static constexpr u32 COLUMNS = SCALE_COLUMNS || SETS * SET_COLUMNS > 256 ? 512 : SETS * SET_COLUMNS;
+  static_assert(SETS * SET_COLUMNS + Problem::STAGES * SCALE_COLUMNS <= COLUMNS);
   static constexpr u32 BARRIER_COUNT = 2 * (Problem::STAGES + SETS) + 1;
   static constexpr u32 ISSUING_WARP = Base::COPIES ? 4 : 1;  // of the producers: the first that does not load
   static_assert(ISSUING_WARP < Problem::PRODUCER_WARPS && Problem::CONSUMER_WARPS == 8);
@@ -56,6 +59,39 @@ struct Tcgen05Matmul : MatmulProducer<Problem> {
     const u32 b = TileB::describe(shared_address(memory) + TileA::BYTES) + shift;
     if constexpr (SWAPPED) Tcgen05Mma<TileB, TileA>::template multiply<K_BLOCKS>(sums, b, a, adds, first);
     else Tcgen05Mma<TileA, TileB, CLUSTER>::template multiply<K_BLOCKS>(sums, a, b, adds, first);
+  }
+
+  // Moves an operand's scales from shared to tensor memory, where the strips of each tile are neighbours.
+  template <class Scales>
+  LS_DEVICE static void copy_strips(u32 address, u32 source) {
+#pragma unroll
+    for (int i = 0; i < Scales::TILES * Scales::STRIPS; ++i) {
+      copy_scales<CLUSTER>(address + 4 * i, source + (i % Scales::STRIPS * Scales::TILES + i / Scales::STRIPS) * 32);
+    }
+  }
+
+  // Waits for the cursor's stage, multiplies it, and releases it.
+  template <int K_BLOCKS>
+  LS_DEVICE void multiply_stage(u32 tensor_memory, u32 sums, const Work& work, Cursor& cursor, bool adds) const {
+    const u32 shift = wait_for_stage(cursor);
+    if constexpr (SCALE_COLUMNS > 0) {
+      using ScalesA = typename Base::ScalesA;
+      const u32 a = TileA::describe(shared_address(memory)) + shift, b = a + TileA::BYTES / 16;
+      const u32 source = (this->scales_of(0) & 0x3ffff) / 16 + cursor.stage * (Base::SCALE_BYTES / 16);
+      const u32 of_a = tensor_memory + SETS * SET_COLUMNS + cursor.stage * SCALE_COLUMNS, of_b = of_a + ScalesA::BYTES / 128;
+      fence_after_sync();
+      copy_strips<ScalesA>(of_a, source);
+      copy_strips<typename Base::ScalesB>(of_b, source + ScalesA::BYTES / 16);
+      // Half a strip starts at its first column or its third.
+      static_assert(SET_COLUMNS >= 64);
+      const u32 half = SET_COLUMNS < 128 ? u32((SWAPPED ? work.row : work.column) % 128 / 32) : 0;
+      constexpr int SCALES = Problem::K_BLOCK_SCALES;
+      if constexpr (SWAPPED) ScaledTcgen05Mma<TileB, TileA, 1, SCALES>::template multiply<K_BLOCKS>(sums, b, a, of_b, of_a + half, adds);
+      else ScaledTcgen05Mma<TileA, TileB, CLUSTER, SCALES>::template multiply<K_BLOCKS>(sums, a, b, of_a, of_b + half, adds);
+    } else {
+      multiply<K_BLOCKS>(sums, shift, adds);
+    }
+    release_stage(cursor);
   }
 
   // The stage is free once the tensor cores have read it.
@@ -91,11 +127,10 @@ struct Tcgen05Matmul : MatmulProducer<Problem> {
           constexpr bool ENDS_SHORT = Problem::LAST_K_BLOCKS < 4;
 #pragma unroll 1
           for (int k_tile = work.first_k_tile; k_tile < work.end_k_tile - ENDS_SHORT; ++k_tile) {
-            multiply<4>(sums, wait_for_stage(cursor), k_tile > work.first_k_tile), release_stage(cursor);
+            multiply_stage<4>(tensor_memory, sums, work, cursor, k_tile > work.first_k_tile);
           }
           if (ENDS_SHORT) {
-            multiply<Problem::LAST_K_BLOCKS>(sums, wait_for_stage(cursor), work.end_k_tile - 1 > work.first_k_tile);
-            release_stage(cursor);
+            multiply_stage<Problem::LAST_K_BLOCKS>(tensor_memory, sums, work, cursor, work.end_k_tile - 1 > work.first_k_tile);
           }
         });
       }

@@ -16,9 +16,11 @@ from lightsched.analysis.match.contraction import narrow
 from lightsched.analysis.match.operands import Matrix
 from lightsched.analysis.quant.bits import follow_bits
 from lightsched.analysis.quant.codes import WORD_BITS, Code, choosing_first, find_centred, find_code
+from lightsched.analysis.quant.microscaled import e2m1_code, e8m0_code
 from lightsched.ir import dtypes
 from lightsched.ir.dtypes import FLOATS, FP8, INTEGERS
 from lightsched.ir.expr import Buffer, Expr, axis, cast, ceil_div, const, slot
+from lightsched.ir.minifloats import E2M1
 from lightsched.ir.traverse import loads_in, postorder, replace, rewrite
 
 _GROUPS = (2**30, 1024, 512, 256, 128, 64, 32)  # the first is for values that do not change along K
@@ -36,7 +38,7 @@ class Packing:
 
 @attrs.frozen
 class Quantised:
-    """The matrix is `formula`, in which `centred` is `code - zero`, or the value of an fp8 code."""
+    """The matrix is `formula`, in which `centred` is `code - zero`, or the value of a code that is a float."""
 
     codes: Matrix  # unsigned or fp8, over one axis on each side
     bits: int
@@ -46,6 +48,7 @@ class Quantised:
     formula: Expr
     group: int
     shared: tuple[tuple[Expr, Matrix], ...]  # what stands for each in `formula`, and its matrix of columns by groups
+    float_type: str | None = None  # of the codes: fp8, or E2M1
 
 
 @functools.lru_cache(maxsize=32)  # each range of a symbolic size asks again
@@ -56,6 +59,8 @@ def find_quantised(matrix: Matrix) -> Quantised | None:
     column, k = axis("column", volume(matrix.outer)), axis("k", volume(matrix.k))
     value = rewrite(at(matrix.value, unflatten(column, matrix.outer) | unflatten(k, matrix.k)), choosing_first)
     flat, cuts = Matrix(value, matrix.batch, (column,), (k,)), list(_cuts(value, source.value))
+    if source.dtype in INTEGERS and (found := _as_fp4(flat, cuts)):
+        return found
     # Those that lie in whole words first, then any that are narrow enough to be put into such.
     codes = sorted(_codes(flat, cuts), key=lambda each: (each[2] is None, each[1].bits > 4))
     return next(filter(None, (_restated(flat, cuts, *each) for each in codes)), None)
@@ -67,6 +72,17 @@ def _cuts(root: Expr, buffer: Buffer) -> Iterator[Expr]:
     for node in reversed(postorder([root], lambda expr: expr.has_load and expr not in reads)):
         if node.has_load and reads.isdisjoint(loads_in([replace(root, {node: slot("cut", node.dtype)})])):
             yield node
+
+
+def _as_fp4(matrix: Matrix, cuts: list[Expr]) -> Quantised | None:
+    for cut in cuts:
+        if nibble := e2m1_code(cut, matrix.k[0]):
+            code, packing = Code(4, const(0, "int32")), None
+            for along in (*matrix.k, *matrix.outer):
+                if (found := find_code(nibble, along)) and (found.bits, found.zero.value) == (4, 0):
+                    packing = packing or _packing(matrix, found, along)
+            return _restated(matrix, cuts, cut, code, packing, nibble)
+    return None
 
 
 def _codes(matrix: Matrix, cuts: list[Expr]) -> Iterator[tuple[Expr, Code, Packing | None]]:
@@ -95,7 +111,7 @@ def _packing(matrix: Matrix, code: Code, along: Expr) -> Packing | None:
 
 def _formula(root: Expr, cuts: list[Expr], held: Expr, code: Code, centred: Expr) -> Iterator[tuple[Expr, Expr]]:
     """The zero, and `root` in terms of `centred`. The first puts into that as much as is exact in its type."""
-    if held.dtype in FP8:  # with no way back through fp8 where it is only widened
+    if held.dtype in FLOATS:  # with no way back through its own type where it is only widened
         casts = (node for node in postorder([root]) if node.op == "cast" and node.args[0] is held)
         yield code.zero, replace(root, {node: cast(centred, node.dtype) for node in (held, *casts)})
     for cut in cuts:
@@ -104,13 +120,17 @@ def _formula(root: Expr, cuts: list[Expr], held: Expr, code: Code, centred: Expr
             yield zeros[0], replace(root, {cut: cast(value, cut.dtype)})
 
 
-def _restated(matrix: Matrix, cuts: list[Expr], held: Expr, code: Code, packing: Packing | None) -> Quantised | None:
+def _restated(
+    matrix: Matrix, cuts: list[Expr], held: Expr, code: Code, packing: Packing | None, nibble: Expr | None = None
+) -> Quantised | None:
+    """With a `nibble`, `held` is its value as e2m1."""
     dtype, bits = matrix.value.dtype, 4 if code.bits <= 4 else 8
     centred = _rounded_slot("centred", dtype)
     if not (found := next(_formula(matrix.value, cuts, held, code, centred), None)):
         return None
     zero, formula = map(simplify, found)
-    codes = attrs.evolve(matrix, value=held if held.dtype in FP8 else cast(held, "int32") + code.zero)
+    codes = attrs.evolve(matrix, value=held if held.dtype in FP8 else cast(nibble or held, "int32") + code.zero)
+    float_type = E2M1 if nibble else held.dtype if held.dtype in FP8 else None
     parts = postorder([formula], lambda expr: varies(expr, centred.args[0]) and expr is not centred)
     parts = [part for part in (*parts, zero) if not varies(part, centred.args[0]) and part.op != "const"]
     stand_ins, stored = {}, {}
@@ -125,7 +145,9 @@ def _restated(matrix: Matrix, cuts: list[Expr], held: Expr, code: Code, packing:
         if not any(varies(value, within) for value in values.values()):
             shared = tuple((leaf, attrs.evolve(matrix, value=value, k=(group,))) for leaf, value in values.items())
             formula = simplify(replace(formula, stand_ins, lambda expr: expr is not centred))
-            return Quantised(codes, bits, packing, stand_ins.get(zero, zero), centred, formula, size, shared)
+            return Quantised(
+                codes, bits, packing, stand_ins.get(zero, zero), centred, formula, size, shared, float_type
+            )
     return None
 
 
@@ -137,5 +159,7 @@ def _rounded_slot(name: str, dtype: str) -> Expr:
 def _as_stored(value: Expr, dtype: str) -> Expr | None:
     """The value in the matrix's own type if that holds it, and else in 32 bits."""
     if value.dtype in FLOATS:
+        if dtype == "bfloat16" and e8m0_code(value):
+            return simplify(cast(value, dtype))
         return narrow(value, dtype) or (None if value.dtype == "float64" else simplify(cast(value, "float32")))
     return simplify(cast(value, "int32")) if holds("int32", bounds(value)) else None

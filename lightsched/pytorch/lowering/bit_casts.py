@@ -21,7 +21,7 @@ from lightsched.pytorch.lowering.arrays import Array
 from lightsched.pytorch.lowering.table import Call, aten, lowers
 
 NARROW_FLOATS = (torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
-_MOVES = (
+MOVES = (
     *(aten.cat.default, aten.clone.default, aten.copy.default, aten.flip.default, aten.repeat.default),
     *(aten.embedding.default, aten.gather.default, aten.index.Tensor, aten.index_select.default),
     *(aten.constant_pad_nd.default, aten.slice_scatter.default, aten.where.self),
@@ -63,7 +63,7 @@ def move_packed_halves_as_integers(graph: Graph) -> None:
         """The arguments whose elements the node's are."""
         if node.target is operator.getitem:
             return node.all_input_nodes if getattr(node.all_input_nodes[0].target, "is_view", False) else []
-        if node.target is aten.view.dtype or not (node.target in _MOVES or getattr(node.target, "is_view", False)):
+        if node.target is aten.view.dtype or not (node.target in MOVES or getattr(node.target, "is_view", False)):
             return []
         data = [each for each in node.all_input_nodes if any(x.is_floating_point() for x in tensors_of(each))]
         has_one_type = len({fake.dtype for each in (node, *data) for fake in tensors_of(each)}) == 1

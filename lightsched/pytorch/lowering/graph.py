@@ -34,6 +34,7 @@ from lightsched.pytorch.lowering.arrays import Array, copied, is_empty, laid_out
 from lightsched.pytorch.lowering.backward_decompositions import SAVING_LESS
 from lightsched.pytorch.lowering.checks import Checked, with_index_checks
 from lightsched.pytorch.lowering.decompositions import decompositions_except
+from lightsched.pytorch.lowering.minifloats import own_lowering
 from lightsched.pytorch.lowering.table import LOWERINGS, Call, arguments_of, aten
 from lightsched.pytorch.names import stage_name
 from lightsched.pytorch.symbols import Symbols
@@ -64,7 +65,7 @@ class GraphLowering:
         """A node's Array, a list with one for each of its results, or a `Checked`. Raises `Unsupported`."""
         if node.target is operator.getitem:
             return self.value_of(node.all_input_nodes[0])[node.args[1]]
-        if (lowering := LOWERINGS.get(node.target) or LOWERINGS.get(str(node.target))) is None:
+        if (lowering := own_lowering(node) or LOWERINGS.get(node.target) or LOWERINGS.get(str(node.target))) is None:
             raise Unsupported
         call, fake = Call(node, stage_name(node), self.symbols), fake_of(node)
         try:

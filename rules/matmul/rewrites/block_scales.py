@@ -11,11 +11,11 @@ from collections.abc import Sequence
 import attrs
 
 from lightsched.analysis.index.addresses import at, lower, unflatten, volume
-from lightsched.analysis.index.simplify import simplify
-from lightsched.analysis.index.vectors import varies, varies_with_any
+from lightsched.analysis.index.vectors import varies_with_any
 from lightsched.analysis.match.contraction import Contraction, factors_of
 from lightsched.analysis.match.operands import Matrix
-from lightsched.ir.expr import Expr, axis, binary, cast, ceil_div, const
+from lightsched.analysis.quant.microscaled import is_fixed_within
+from lightsched.ir.expr import Expr, axis, binary, cast, const
 from lightsched.kernels.gemm.promotion import BlockScales
 from lightsched.rules.common.atoms import choose_atom, narrow_atom
 from lightsched.target import Target
@@ -32,7 +32,7 @@ def split_block_scales(product: Contraction, target: Target) -> tuple[Contractio
     k = axis("k", volume(product.k))
     sides = [_factors(at(operand, unflatten(k, product.k))) for operand in (product.a, product.b)]
     for block in _BLOCKS if any(len(parts) > 1 for parts in sides) else ():
-        factors = [part for parts in sides for part in parts if _is_fixed_within(part, k, block)]
+        factors = [part for parts in sides for part in parts if is_fixed_within(part, k, block)]
         raw = [[part for part in parts if part not in factors] for parts in sides]
         if factors and all(raw):
             a, b = (functools.reduce(Expr.__mul__, parts) for parts in raw)
@@ -48,7 +48,7 @@ def block_scales(product: Contraction, factors: Sequence[Expr], block: int) -> B
         sides[side] = factor if sides[side] is const(1, "float32") else sides[side] * factor
     column = axis("column", volume(product.columns))
     flat = [at(each, unflatten(column, product.columns)) for each in factors]
-    span = next((span for span in _SPANS if all(_is_fixed_within(each, column, span) for each in flat)), 1)
+    span = next((span for span in _SPANS if all(is_fixed_within(each, column, span) for each in flat)), 1)
     rows = Matrix(sides[0], product.batch, product.rows, product.k)
     return BlockScales(rows, Matrix(sides[1], product.batch, product.columns, product.k), block, span)
 
@@ -57,8 +57,3 @@ def _factors(operand: Expr) -> list[Expr]:
     if operand.op == "div" and operand.dtype == "float32":
         return [*_factors(operand.args[0]), binary("div", const(1, "float32"), operand.args[1])]
     return factors_of(operand, _MOST_FACTORS)
-
-
-def _is_fixed_within(value: Expr, position: Expr, size: int) -> bool:
-    block, within = axis("block", simplify(ceil_div(position.extent, size))), axis("within", size)
-    return not varies(at(value, {position: block * size + within}), within)

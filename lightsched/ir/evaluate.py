@@ -1,4 +1,4 @@
-"""The IR's scalar operations on NumPy arrays, for the reference interpreter."""
+"""The IR's scalar operations on NumPy arrays, for the reference interpreter and for tables of small functions."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The numbers of the microscaling formats. No buffer has their types: they are integer codes, read by these formulas."""
+"""The numbers of the microscaling formats. They are stored as integer codes, which these formulas read."""
 
 from __future__ import annotations
 

@@ -63,9 +63,10 @@ class PackedConfig(Config):
 
     def words(self) -> list[str]:
         tile, weights = self.tile, self.loads.weights
+        kind = " e2m1" * (weights.float_type == E2M1)
         shared = f" in groups of {weights.group}" * (weights.group <= 1024)
         return [
-            f"{weights.bits}-bit{' e2m1' * (weights.float_type == E2M1)} weights{shared}, packed along {'K' if self.loads.packing.along_k else 'N'}",
+            f"{weights.bits}-bit{kind} weights{shared}, packed along {'K' if self.loads.packing.along_k else 'N'}",
             f"unpacked into {'wgmma' if tile.uses_wgmma else 'mma.sync'}'s registers",
             f"tile {' x '.join(map(str, self.block))}",
             *[f"{tile.sliced_k_groups} sliced-K warp groups"] * (tile.sliced_k_groups > 1),

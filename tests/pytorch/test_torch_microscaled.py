@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from random_microscaled import random_side
+from generators.random_microscaled import random_side
 from torch.nn import functional
 
 import lightsched as ls
@@ -77,7 +77,9 @@ def test_nvfp4_with_a_scale_for_each_tensor(harness):
     swizzle = [functional.SwizzleType.SWIZZLE_32_4_4, functional.SwizzleType.NO_SWIZZLE]
 
     def product(a, b, p, q, s, t):
-        return functional.scaled_mm(a, b.T, [p, s], recipe, [q, t], recipe, swizzle, swizzle, output_dtype=torch.float32)
+        return functional.scaled_mm(
+            a, b.T, [p, s], recipe, [q, t], recipe, swizzle, swizzle, output_dtype=torch.float32
+        )
 
     compiled = harness.compile(product, target="sm_100a")
     got = compiled(a, b, p, q, torch.tensor([0.3]), torch.tensor([5.0]))

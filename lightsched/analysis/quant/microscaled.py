@@ -102,7 +102,7 @@ def find_microscaled(operand: Expr, k: Expr) -> Microscaled | None:
         scale = e8m0_code(_product(scales)) if block == MX_BLOCK else narrow(_product(scales), "float8_e4m3fn")
         values = _product([part for part in inner if part not in scales])
         fp8 = (narrow(values, dtype) for dtype in FP8 if block == MX_BLOCK)
-        if scale and (codes := next(filter(None, fp8), None) or e2m1_code(values, k)):
+        if scale and (codes := e2m1_code(values, k) or next(filter(None, fp8), None)):
             found = Microscaled(codes, scale, block, tuple(part for part in parts if part not in varying))
             return found if roundings <= {"float32", *found.exact_types} else None
     return None

@@ -26,7 +26,7 @@ def side(form, shape, spelling="tiles", **options):
 
 
 def launches_of(compiled, *inputs):
-    (schedule,) = lightsched.pytorch.schedules(compiled, *inputs)
+    (schedule,) = lightsched.pytorch.schedules(compiled, *(each.to("meta") for each in inputs))
     return schedule.report(), schedule.explain()
 
 
@@ -142,6 +142,12 @@ def test_e8m0_casts_round_as_eager_does(harness):
     codes, values = harness.compile(lambda x, every: (x.to(E8M0), every.float()))(x, every)
     assert codes.dtype == E8M0 and torch.equal(codes.view(torch.uint8), x.to(E8M0).view(torch.uint8))
     torch.testing.assert_close(values, every.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_ldexp_overflows_only_where_its_result_does(harness):
+    x, n = torch.tensor([0, 1e-44, 3e38, -1.3, torch.inf])[:, None], torch.tensor([-999, -270, -140, 0, 128, 270, 999])
+    got = harness.compile(lambda x, n: torch.ldexp(x, n))(x, n)
+    torch.testing.assert_close(got, (x.double() * 2.0 ** n.clamp(-400, 400).double()).float(), rtol=0, atol=0)
 
 
 def test_other_operators_on_e8m0_are_left_to_pytorch(harness):

@@ -56,7 +56,7 @@ def split_microscales(
     may_scale = k.extent.op == "const" and not has_row_groups and target.threads_per_block >= block_threads(8)
     if left and right and may_scale and (found := _as_bytes(product, k, left.unsigned(), right.unsigned(), target)):
         return found[0], factors, found[1]
-    if any(sides) and not narrow_atom(*operands, "float32", target):
+    if any(sides):
         for dtype in HALVES:
             a, b = (_in_halves(operand, side, dtype) for operand, side in zip(operands, sides, strict=True))
             if a and b and narrow_atom(a, b, "float32", target):

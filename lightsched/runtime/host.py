@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from lightsched.errors import Error
+from lightsched.ir.dtypes import from_torch
 
 HostArray = np.ndarray[Any, Any]
 
@@ -56,10 +57,10 @@ def as_numpy(name: str, value: Any) -> HostArray:
         if is_torch(value):
             torch, value = sys.modules["torch"], value.detach().resolve_neg()
             # Through DLPack, since `numpy()` forbids resizing a storage ever after, and FSDP frees its weights so.
-            if (dtype := str(value.dtype).removeprefix("torch.")) in _ADDED_TYPES:
+            if (dtype := from_torch(value.dtype)) in _ADDED_TYPES:
                 words = torch.from_dlpack(value.view(getattr(torch, _ADDED_TYPES[dtype])))
                 return words.numpy().view(getattr(ml_dtypes, dtype))
-            return torch.from_dlpack(value).numpy()
+            return torch.from_dlpack(value.view(torch.uint8) if dtype == "uint8" else value).numpy()
         # NumPy's DLPack knows no bfloat16 either, so a library's own conversion comes first.
         return np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:

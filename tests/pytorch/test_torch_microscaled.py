@@ -26,7 +26,7 @@ def side(form, shape, spelling="tiles", **options):
 
 
 def launches_of(compiled, *inputs):
-    (schedule,) = lightsched.pytorch.schedules(compiled, *(each.to("meta") for each in inputs))
+    (schedule,) = lightsched.pytorch.schedules(compiled, *inputs)
     return schedule.report(), schedule.explain()
 
 
@@ -40,11 +40,10 @@ def to_blocked(scales):
 def to_e2m1(x):
     code = sum((x.abs() > edge).to(torch.uint8) for edge in (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0))
     code = code | (x < 0).to(torch.uint8) << 3
-    return code[:, ::2] | code[:, 1::2] << 4, torch.tensor(VALUES)[code.long()]
+    return (code[:, ::2] | code[:, 1::2] << 4).view(FP4)
 
 
 def quantise(x, form):
-    """The codes, their scales by rows, and the values that they stand for."""
     blocks = x.float().unflatten(1, (-1, 16 if form == "nvfp4" else 32))
     largest = blocks.abs().amax(-1, keepdim=True)
     if form == "nvfp4":
@@ -53,8 +52,16 @@ def quantise(x, form):
         exponent = (largest.view(torch.int32) >> 23) - (8 if form == "mxfp8" else 2)
         scales = exponent.clamp(0, 254).to(torch.uint8).view(E8M0)
     scaled = (blocks / scales.float()).flatten(1)
-    codes, values = (codes := scaled.clamp(-448, 448).to(E4M3), codes.float()) if form == "mxfp8" else to_e2m1(scaled)
-    return codes.view(TYPES[form][0]), scales.squeeze(-1), (values.view_as(blocks) * scales.float()).flatten(1)
+    codes = scaled.clamp(-448, 448).to(E4M3) if form == "mxfp8" else to_e2m1(scaled)
+    return codes, scales.squeeze(-1)
+
+
+def dequantise(codes, scales):
+    if codes.dtype == FP4:
+        codes = torch.tensor(VALUES)[
+            torch.stack([codes.view(torch.uint8) & 15, codes.view(torch.uint8) >> 4], -1).long()
+        ]
+    return (codes.double().view(*scales.shape, -1) * scales.double()[..., None]).flatten(1)
 
 
 @pytest.mark.parametrize(
@@ -103,12 +110,12 @@ def test_one_launch_quantises_and_writes_the_tiles(harness, form, rows):
     x, (b, q, w) = torch.randn(rows, 256).bfloat16(), side(form, (64, 256))
 
     def layer(x, b, q):
-        codes, scales, _ = quantise(x, form)
+        codes, scales = quantise(x, form)
         return torch._scaled_mm(codes, b.T, to_blocked(scales), q, out_dtype=torch.float32)
 
     compiled = harness.compile(layer, target="sm_100a")
-    torch.testing.assert_close(compiled(x, b, q), (quantise(x, form)[2].double() @ w.T).float(), rtol=1e-5, atol=1e-3)
-    launches, notes = launches_of(compiled, x, b, q)
+    torch.testing.assert_close(compiled(x, b, q), (dequantise(*quantise(x, form)) @ w.T).float(), rtol=1e-5, atol=1e-3)
+    launches, notes = launches_of(compiled, *(each.to("meta") for each in (x, b, q)))
     assert len(launches) == 2 and f"on {form} tensor cores" in notes, notes
 
 

@@ -122,6 +122,8 @@ class _Partitioner:
         home = self.homes[level] if level >= 0 else None
         if home and not (any(self.home_of.get(read) is home for read in stage.reads) and self._can_join(stage, home)):
             home = None
+        if (place := stage.destination) and not stage.reads and not place.before and place.after in self.level:
+            home = self.homes[self.level[place.after]]  # it fills what an earlier patch leaves out
         definition = define(stage, self._visible(stage, home))
         is_large = is_too_large_to_inline(definition[1])
         is_stored = is_large or isinstance(buffer, Table)

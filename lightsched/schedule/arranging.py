@@ -11,6 +11,7 @@ from lightsched.analysis.inplace.updates import with_patches
 from lightsched.analysis.redundancy import without_redundancy
 from lightsched.ir.function import Function
 from lightsched.schedule.layouts import with_channels_last
+from lightsched.schedule.quantising import with_scales_in_tiles
 from lightsched.schedule.tables import with_tables
 from lightsched.target import Target
 from lightsched.target.roofline import memory_seconds
@@ -26,4 +27,4 @@ def arranged(function: Function, work: Group, target: Target) -> Group:
     work = with_tables(work, target)
     work = attrs.evolve(work, stages=tuple(with_small_operands_first(work.stages)))
     least_bytes = target.costs.launch_seconds / memory_seconds(target, 4)  # its copy takes half as long as a launch
-    return with_concats_in_place(with_patches(function, work), least_bytes)
+    return with_scales_in_tiles(with_concats_in_place(with_patches(function, work), least_bytes), target)

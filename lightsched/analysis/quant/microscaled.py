@@ -20,7 +20,7 @@ from lightsched.analysis.quant.bits import follow_bits
 from lightsched.ir import dtypes
 from lightsched.ir.dtypes import FLOATS, FP8, INDEX, INTEGERS
 from lightsched.ir.evaluate import Array, Evaluator
-from lightsched.ir.expr import Expr, axis, binary, cast, ceil_div, const, reinterpret, slot, unary
+from lightsched.ir.expr import TRUE, Expr, axis, binary, cast, ceil_div, const, if_then_else, reinterpret, slot, unary
 from lightsched.ir.minifloats import (
     E2M1_VALUES,
     E8M0_BIAS,
@@ -56,11 +56,14 @@ class Microscaled:
         """Those of 16 bits that hold a code times its scale, but at the very ends of float32's range."""
         return ("bfloat16",) if self.block == MX_BLOCK else ("float16", "bfloat16")
 
-    def dequantised(self, dtype: str) -> Expr:
-        """Without the factors."""
+    def dequantised(self, dtype: str, where: Expr = TRUE) -> Expr:
+        """Without the factors, and zero but `where`."""
         codes = e2m1_value(self.codes) if self.is_fp4 else self.codes
         scale = e8m0_value(self.scale) if self.block == MX_BLOCK else self.scale
-        return simplify(cast(cast(codes, "float32") * cast(scale, "float32"), dtype))
+        if self.is_fp4:  # it has no NaN, so the test can be made once for a block
+            scale, where = if_then_else(where, scale, const(0, scale.dtype)), TRUE
+        value = cast(cast(codes, "float32") * cast(scale, "float32"), dtype)
+        return simplify(if_then_else(where, value, const(0, dtype)))
 
     def unsigned(self) -> Microscaled:
         """Tensor cores ignore the sign of an e4m3 scale, so the codes take it."""
@@ -78,10 +81,9 @@ class Microscaled:
         low, high = (at(self.codes, {k: byte * 2 + half}) for half in (0, 1))
         pair = binary("or", low, binary("shl", high, 4))
         form = follow_bits(pair)
-        for source in {bit.args[0] for bit in form.terms}:
-            if source.dtype == "uint8" and (own := follow_bits(source)).terms == form.terms:
-                return source if own.constant == form.constant else pair
-        return pair
+        parts = postorder([pair], lambda part: part.op not in ("load", "fetch"))
+        forms = ((part, follow_bits(part)) for part in parts if part.dtype == "uint8")
+        return next(part for part, own in forms if (own.terms, own.constant) == (form.terms, form.constant))
 
 
 def find_microscaled(operand: Expr, k: Expr) -> Microscaled | None:

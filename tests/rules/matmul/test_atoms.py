@@ -34,7 +34,7 @@ def case(atom):
     return pytest.param(atom, id=name, marks=() if is_quick else pytest.mark.slow)
 
 
-@pytest.mark.parametrize("atom", [case(atom) for atom in ATOMS])
+@pytest.mark.parametrize("atom", [case(atom) for atom in ATOMS if not atom.scale_block])  # see test_microscaled.py
 def test_an_atom_is_what_its_kernel_issues(atom):
     x, w = te.placeholder((128, 256), atom.a_type, "x"), te.placeholder((64, 256), atom.b_type, "w")
     module = te.function([x, w, ops.dense(x.astype(atom.accumulator_type), w.astype(atom.accumulator_type))])

@@ -1,0 +1,116 @@
+"""MXFP8, MXFP4 and NVFP4 products, against ml_dtypes."""
+
+import numpy as np
+import pytest
+from generators.random_microscaled import FORMATS, check_product, random_halves, random_side
+from support import compile_schedule
+
+import lightsched as ls
+from lightsched import ops, te
+from lightsched.kernels.gemm.packed import PackedMmaTile, PackedWgmmaTile
+from lightsched.rules.matmul.mma_sync import TENSOR_CORE_TILES
+from lightsched.rules.matmul.tcgen05 import SCALED_TCGEN05_TILES
+
+slow = pytest.mark.slow
+TILES = [("sm_100a", tile) for tile in SCALED_TCGEN05_TILES] + [("sm_120a", tile) for tile in TENSOR_CORE_TILES]
+SCALES_IN_A_LINE = {"mxfp8": 4, "mxfp4": 8, "nvfp4": 16}  # of 128 bytes
+
+
+def only(tile, split_k=False):
+    return [ls.rules.Matmul(_tiles=(tile,), split_k=split_k)]
+
+
+def tile_cases():
+    for target, tile in TILES:
+        for form, scales in SCALES_IN_A_LINE.items():
+            line = getattr(tile, "k_bytes", 128)
+            is_too_large = target == "sm_120a" and (tile.block_m + tile.block_n) * line > 2**15 - (form != "mxfp8")
+            if scales * line >= 4 * 128 and not is_too_large:
+                is_quick = form == "nvfp4" and tile in (SCALED_TCGEN05_TILES[3], TENSOR_CORE_TILES[4])
+                yield pytest.param(target, tile, form, marks=() if is_quick else slow, id=f"{form} {tile}")
+
+
+@pytest.mark.parametrize(("target", "tile", "form"), list(tile_cases()))
+def test_each_tile_reads_scales_where_they_lie(target, tile, form):
+    rng, k = np.random.default_rng(0), {"mxfp8": 640, "mxfp4": 1152, "nvfp4": 1088}[form]
+    a, b = (random_side(rng, name, form, (rows, k), has_nan=True) for name, rows in (("a", 264), ("b", 328)))
+    notes = check_product(a, b, target, only(tile))
+    assert f"on {form} tensor cores" in notes and ": 1 launch" in notes
+
+
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=slow) for seed in range(6, 90))])
+def test_random_products(seed):
+    rng = np.random.default_rng(seed)
+    form, target = list(FORMATS)[seed % 3], rng.choice(["sm_100a", "sm_103a", "sm_120a", "sm_120a", "sm_90a", "sm_75"])
+    m, n = rng.choice([2, 7, 33, 130]), rng.choice([8, 50, 136])
+    k, batch = rng.choice([48, 64, 96, 128, 384, 2080]), [(), (), (2,)][rng.integers(3)]
+    extreme, sides = rng.choice([0, 110, -110]), []
+    for name, rows, sign in ("a", m, 1), ("b", n, -1):
+        spelling = rng.choice(["rows", "arithmetic", *["tiles"] * (not batch)])
+        options = {"code_type": rng.choice(["float8_e4m3fn", "float8_e5m2"]), "extreme": sign * extreme}
+        options["has_nan"] = (spelling != "arithmetic" or form == "nvfp4") and rng.random() < 0.4
+        shape = tuple(map(int, (*batch, rows, k)))
+        sides.append(random_side(rng, name, form, shape, spelling, str(rng.choice(["float32", "bfloat16"])), **options))
+    notes = check_product(*sides, str(target), is_turned=rng.random() < 0.3)
+    assert (f"on {form} tensor cores" in notes) == (target not in ("sm_90a", "sm_75")), notes
+
+
+@pytest.mark.parametrize("target", ["sm_100a", pytest.param("sm_120a", marks=slow), pytest.param("sm_80", marks=slow)])
+def test_the_least_and_the_greatest_scale(target):
+    q, s = te.placeholder((32, 64), "uint8", "q"), te.placeholder((32, 4), "uint8", "s")
+    r, t = te.placeholder((32, 64), "uint8", "r"), te.placeholder((32, 4), "uint8", "t")
+    function = te.function([q, s, r, t, ops.dense(ops.dequantize_blocks(q, s), ops.dequantize_blocks(r, t), name="y")])
+    inputs = {"q": np.full(q.shape, 0x31, np.uint8), "r": np.full(q.shape, 0x23, np.uint8)}
+    inputs |= {"s": np.full(s.shape, 0, np.uint8), "t": np.full(s.shape, 254, np.uint8)}
+    (got,) = ls.compile_and_run(ls.apply_default_schedule(function, target), inputs, device="sim").values()
+    assert (got == 64 * (0.5 * 1.5 + 1.5 * 1)).all()
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in range(1, 16))])
+def test_fp4_weights_stay_packed(seed):
+    rng, dtype = np.random.default_rng(seed), ("bfloat16", "float16")[seed % 2]
+    target, tile = (("sm_80", PackedMmaTile(16, 64, 64, 4)), ("sm_90a", PackedWgmmaTile(16, 128, 32, 1)))[seed // 2 % 2]
+    k, spelling = int(rng.choice([256, 448])), rng.choice(["rows", "arithmetic", "tiles"])
+    weights = random_side(rng, "w", "mxfp4", (136, k), spelling, dtype, has_nan=spelling != "arithmetic")
+    notes = check_product(random_halves(rng, "x", (9, k), dtype), weights, target, only(tile))
+    assert "4-bit e2m1 weights in groups of 32" in notes and ": 1 launch" in notes
+
+
+@pytest.mark.parametrize("wrong", ["table", "scale"])
+def test_a_near_miss_is_not_taken_for_mxfp4(wrong):
+    q, s = te.placeholder((64, 128), "uint8", "q"), te.placeholder((64, 8), "uint8", "s")
+    codes = ops.dequantize_blocks(q, te.compute(s.shape, lambda i, j: te.const(127, "uint8")))
+
+    def element(i, k):
+        value = te.minimum(codes[i, k], 5) if wrong == "table" else codes[i, k]
+        return value * te.exp2(s[i, k // 32].astype("float32") - (127.5 if wrong == "scale" else 127))
+
+    x = te.compute((64, 256), element, "x")
+    assert "mxfp4" not in ls.apply_default_schedule(te.function([q, s, ops.dense(x, x)]), "sm_100a").explain()
+
+
+def test_wrong_scales_are_refused():
+    q = te.placeholder((130, 64), "uint8", "q")
+    with pytest.raises(ls.Error, match=r"must have the shape \(1024,\)"):
+        ops.dequantize_blocks(q, te.placeholder((520,), "uint8", "s"))
+    with pytest.raises(ls.Error, match="must be fp8 and uint8"):
+        ops.dequantize_blocks(q, te.placeholder((130, 4), "float16", "s"))
+
+
+@slow
+@pytest.mark.parametrize("target", ["sm_100a", "sm_103a", "sm_120a"])
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("rows", [16, 1000, 8192])
+def test_nothing_spills_at_full_size(target, form, rows):
+    codes, scales, block = FORMATS[form]
+    placeholders, sides = [], []
+    for name, count in ("a", rows), ("b", 14336):
+        q = te.placeholder((count, 4096 if form == "mxfp8" else 2048), codes, name)
+        s = te.placeholder((-(-count // 128) * 128 * 4096 // block,), scales, f"{name}_scales")
+        placeholders, sides = [*placeholders, q, s], [*sides, ops.dequantize_blocks(q, s)]
+    schedule = ls.apply_default_schedule(
+        te.function([*placeholders, ops.gelu(ops.dense(*sides)).astype("bfloat16")]), target
+    )
+    assert f"on {form} tensor cores" in schedule.explain() and "repack" not in schedule.explain()
+    for compiled in compile_schedule(schedule).values():
+        assert not compiled.resources.spill_bytes and "warning" not in compiled.log

@@ -42,7 +42,7 @@ def with_scales_in_tiles(work: Group, target: Target) -> Group:
 
 
 def _sort_stages(work: Group) -> tuple[set[Buffer], dict[Buffer, Definition]]:
-    """The bytes that are made from wider values or packed from such, and the stages that go on from those or from bytes in memory."""
+    """The bytes that are made or packed from wider values, and the stages that decode those or bytes in memory."""
     defined = {buffer for stage in work.stages for buffer in stage.outputs}
     quantised, of_bytes_alone, decoders = set[Buffer](), set[Buffer](), dict[Buffer, Definition]()
     for stage in work.stages:

@@ -183,7 +183,7 @@ def conv_weight_gradient(
     source, n, position = padded(x, data, slides, 0), reduce_axis(batch, "rn"), _tap_axes(positions, data)
     # A k-tile that lies along one axis finds its place in the others once, and not for each copy.
     in_batch, in_line = (math.gcd(size, _K_TILE) if isinstance(size, int) else 0 for size in (batch, positions[-1]))
-    summed = [*position, n] if data.letters[-1] == "C" and in_batch > in_line else [n, *position]
+    summed = [*position, n] if data.letters[-1] == "C" and in_batch >= max(in_line, 2) else [n, *position]
 
     def element(*index: Value) -> Reduced:
         f, c, *taps = kernel.unpack(index)

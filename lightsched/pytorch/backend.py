@@ -17,7 +17,7 @@ from lightsched.pytorch.dynamo import freezing
 from lightsched.pytorch.dynamo.aliasing import SharedMemory
 from lightsched.pytorch.dynamo.compiled import KERNELS
 from lightsched.pytorch.dynamo.graphs import BackwardGraph, ForwardGraph, Graph
-from lightsched.pytorch.dynamo.training import Partition
+from lightsched.pytorch.dynamo.training import Partition, recomputable_forms
 from lightsched.pytorch.lowering import attention as lower_attention
 from lightsched.pytorch.lowering import checks
 from lightsched.pytorch.lowering.graph import decompositions
@@ -48,7 +48,7 @@ def compile_graph(
             fw_compiler=lambda graph, _: ForwardGraph(graph, names, untrained, checked, partition),
             bw_compiler=lambda graph, _: BackwardGraph(graph, names, checked),
             partition_fn=partition,
-            decompositions=decompositions(),
+            decompositions=decompositions() | recomputable_forms(example_inputs),
             keep_inference_input_mutations=True,
         )
         return _allowing_shared_memory(backend(module, example_inputs), module, checked)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
+from torch._decomp import get_decompositions
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
@@ -17,6 +18,15 @@ from lightsched.pytorch.passes.mutations import is_changed, is_mutation, memory_
 
 # Checkpointing wraps a random operator in these, to draw the same numbers again.
 _REPLAYS = ("run_and_save_rng_state", "run_with_rng_state", "graphsafe_run_with_rng_state")
+
+
+def recomputable_forms(inputs: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
+    """Decompositions for a graph that may need gradients, into operators that the partitioner will compute again.
+
+    A loss then saves its 16-bit logits, and not their float32 log-probabilities.
+    """
+    is_training = torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
+    return get_decompositions([aten._log_softmax.default] if is_training else [])
 
 
 class Partition:

@@ -39,6 +39,12 @@ def test_cheap_values_are_computed_again_and_not_saved(gradients):
     assert saved_bytes(gradients.check(lambda x: x.sin().exp().tanh() * 2, x), x) == 0
 
 
+def test_a_loss_saves_its_narrow_logits_and_no_wide_copy(harness, gradients):
+    compiled = harness.compile(lambda x, weight, labels: F.cross_entropy((x @ weight).float(), labels))
+    x, weight = torch.randn(8, 16).bfloat16(), torch.randn(16, 512).bfloat16().requires_grad_()
+    assert 8 * 512 * 2 <= saved_bytes(compiled, x, weight, torch.arange(8)) < 8 * 512 * 3
+
+
 @pytest.mark.parametrize("cudagraphs", [False, pytest.param(True, marks=slow)])
 def test_saved_tensors_outlive_later_calls_and_retain_graph_may_come_late(harness, gradients, cudagraphs):
     def accumulate(run, model):

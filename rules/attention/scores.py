@@ -7,7 +7,9 @@ from collections.abc import Collection
 
 import attrs
 
+from lightsched.analysis.index.addresses import volume
 from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.simplify import linear
 from lightsched.analysis.index.vectors import varies
 from lightsched.analysis.index.work import instructions
 from lightsched.analysis.match.attention import Attended
@@ -16,9 +18,11 @@ from lightsched.analysis.match.masks import find_mask
 from lightsched.ir.expr import MATH, Buffer, Expr, binary, const, symbols_of, with_args
 from lightsched.ir.traverse import loads_in, postorder, rewrite
 from lightsched.kernels.attention.hooks import WEIGHT, Scores
+from lightsched.kernels.attention.mma_sync import LONGEST_NARROW_HEAD
 
 _ORDINARY = (2.0**-40, 2.0**40)  # a constant so far from 1 that it might overflow is applied as written
 _FEWEST_KEYS_TO_SUMMARISE = 512  # with fewer, there is less to skip than a launch costs
+_KV_TILE = 64
 
 
 def plan_scores(score: Expr, summed: Expr, found: Attended, shared: Collection[Buffer]) -> Scores:
@@ -30,7 +34,10 @@ def plan_scores(score: Expr, summed: Expr, found: Attended, shared: Collection[B
         return is_zero_if_empty or all(read.value in shared for read in loads_in([added]))
 
     mask = find_mask(rewrite(score, _without_division), summed, key)
-    if estimate(key.extent) >= _FEWEST_KEYS_TO_SUMMARISE:
+    # The largest head that one warp holds has no registers for both a summary and a ragged KV tile.
+    head = sum(estimate(volume(each.head_dim)) for each in found.products)
+    is_cramped = head == LONGEST_NARROW_HEAD and linear(key.extent).alignment % _KV_TILE != 0
+    if estimate(key.extent) >= _FEWEST_KEYS_TO_SUMMARISE and not is_cramped:
         mask = summarised(mask, key, found.result.outputs[0].name, is_mask)
     inside, edge = _unscaled(mask.score, dot), _unscaled(mask.edge_score, dot)
     if inside is None or edge is None or inside[1] != edge[1] or not _is_ordinary(edge[1]):

@@ -14,6 +14,7 @@ from lightsched.frontend.ops.layout import (
     take,
     transpose,
 )
+from lightsched.frontend.ops.linalg import solve_triangular
 from lightsched.frontend.ops.microscaling import dequantize_blocks
 from lightsched.frontend.ops.norms import (
     batch_norm,
@@ -109,6 +110,7 @@ __all__ = [
     "slice_scatter",
     "softmax",
     "softplus",
+    "solve_triangular",
     "sort",
     "split",
     "sum",

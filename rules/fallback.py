@@ -15,6 +15,7 @@ from lightsched.rules.pointwise.filters import repack_filters
 from lightsched.rules.pointwise.regions import plan_parts, plan_regions, spread, spread_all
 from lightsched.rules.pointwise.serial import serial_reduction
 from lightsched.rules.pointwise.windows import overlap_windows
+from lightsched.rules.rowwise.solves import plan_solve
 from lightsched.rules.rowwise.sorts import plan_sort
 from lightsched.target import Target
 
@@ -41,8 +42,8 @@ class Fallback:
 
 def _plan_reduction(group: Group, epilogue: Epilogue, target: Target) -> list[Launch]:
     anchor = group.reductions[0]
-    if anchor.reduction and anchor.reduction.sorts:
-        return plan_sort(group, epilogue, target)
+    if anchor.reduction and not anchor.reduction.is_fold:
+        return (plan_sort if anchor.reduction.sorts else plan_solve)(group, epilogue, target)
     region = Region(anchor.axes, epilogue.stores)
     serial, repacks = repack_filters(region, serial_reduction(group, anchor, epilogue), target)
     parts: list[Part] = []

@@ -26,6 +26,7 @@ from lightsched.kernels.reduce.rows import RowTile
 from lightsched.plan import Decline, Fusion, Plan
 from lightsched.rules.rowwise.launches import decline_unless_parallel, plain_tile, plan_variants
 from lightsched.rules.rowwise.scans import find_prefix, plan_scan
+from lightsched.rules.rowwise.solves import plan_solve
 from lightsched.rules.rowwise.sorts import plan_sort
 from lightsched.rules.rowwise.traversal import Traversal, choose_traversal, make_tile, mean_stride, vector_width
 from lightsched.target import Target
@@ -52,11 +53,11 @@ class Reduction:
         anchor = group.reductions[0]
         if (prefix := find_prefix(anchor)) is not None:
             return plan_scan(group, prefix, target)
-        if anchor.reduction and anchor.reduction.sorts:
+        if anchor.reduction and not anchor.reduction.is_fold:
             found = find_epilogue(group, anchor)
             if isinstance(found, Obstacle):
                 return Decline(found.reason, found.stage)
-            return Plan(plan_sort(group, found, target))
+            return Plan((plan_sort if anchor.reduction.sorts else plan_solve)(group, found, target))
         if declined := _decline_serial(group, anchor) or decline_unless_parallel(group, anchor, target):
             return declined
         rows = find_rows(group)

@@ -187,6 +187,8 @@ def _verify_reduction(stage: Stage, reduction: Reduction, scalars: set[Expr]) ->
         raise Error("the values do not have the types that the reduction takes")
     if reduction.sorts and (not stage.axes or stage.axes[-1] in symbols_of(stage.values[0])):
         raise Error("a sort needs a last axis for the positions, which its key may not mention")
+    if reduction.solves and (len(stage.axes) < 2 or stage.axes[-1] in symbols_of(stage.values[0])):
+        raise Error("a solve needs axes for its rows and columns, and its matrix may not mention the columns")
     if math.prod(axis.extent.value or 1 for axis in reduction.axes if axis.extent.op == "const") > limits.MAX_ELEMENTS:
         raise Error(f"it reduces more than {limits.MAX_ELEMENTS:,} values, which is the limit")
 

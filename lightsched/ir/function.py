@@ -57,6 +57,7 @@ class Reduction:
     initial: tuple[Expr, ...]  # one per output, over the stage's own axes; applied exactly once
     where: Expr = TRUE  # points where this is false are skipped, and their values are not read
     sorts: bool = False  # see `sorting`
+    solves: bool = attrs.field(default=False, kw_only=True)  # see `solving`
     is_coarse: bool = False  # a product of fp8 values that may keep as few bits as their tensor cores do
     has_distinct_places: bool = False  # a scatter whose author declares that no two updates have one place
 
@@ -69,6 +70,21 @@ class Reduction:
         position = slot("running0", "int32")
         combiner = Combiner((position,), (slot("incoming0", key_type),), (position,), associative=False)
         return Reduction((along,), combiner, (const(0, "int32"),), sorts=True)
+
+    @staticmethod
+    def solving(along: Expr, dtype: str) -> Reduction:
+        """No fold, but forward substitution. The stage's last two axes are the rows i and the columns of the unknowns.
+
+        Its values are a matrix, over i and `along` but no column, and the right side, which does not mention `along`.
+        Row i is `(right side - sum of matrix * row k, for k < i) / matrix at k = i`. Steps do not round 16-bit floats.
+        """
+        unknown, incoming = slot("running0", dtype), (slot("incoming0", dtype), slot("incoming1", dtype))
+        combiner = Combiner((unknown,), incoming, (unknown,), associative=False)
+        return Reduction((along,), combiner, (const(0, dtype),), solves=True)
+
+    @property
+    def is_fold(self) -> bool:
+        return not (self.sorts or self.solves)
 
 
 @attrs.frozen

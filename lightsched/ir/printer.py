@@ -117,6 +117,9 @@ def format_stage(stage: Stage) -> str:
         printer = _Printer(stage.values)
         order = f"argsort({printer.texts(stage.values)} for {_format_ranges(reduction.axes)})"
         lines = [f"{targets} = {order}[{stage.axes[-1].value}]"]
+    elif reduction.solves:
+        printer = _Printer(stage.values)
+        lines = [f"{targets} = solve_lower({printer.texts(stage.values)} for {_format_ranges(reduction.axes)})"]
     else:
         combiner = reduction.combiner
         ops = combiner.simple_ops

@@ -1,4 +1,4 @@
-"""Stages that the reference computes whole: sorts, and the scatters and scans whose plain folds would be quadratic."""
+"""Stages that the reference computes whole: sorts, solves, and scatters and scans, whose folds would be quadratic."""
 
 from __future__ import annotations
 
@@ -41,8 +41,8 @@ def _method(stage: Stage) -> Callable[[Stage, Evaluate], Array] | None:
     reduction = stage.reduction
     if reduction is None or len(stage.outputs) != 1:
         return None
-    if reduction.sorts:
-        return _sort
+    if not reduction.is_fold:
+        return _sort if reduction.sorts else _solve
     combiner = reduction.combiner
     if _scanned_axis(stage) is not None and combiner.simple_ops:
         return _scan
@@ -77,6 +77,16 @@ def _sort(stage: Stage, evaluate: Evaluate) -> Array:
     assert stage.reduction is not None
     keys = evaluate(stage.values[0], (*stage.axes[:-1], *stage.reduction.axes))
     return np.argsort(keys, kind="stable")[..., : len(evaluate(stage.axes[-1], stage.axes[-1:]))]
+
+
+def _solve(stage: Stage, evaluate: Evaluate) -> Array:
+    assert stage.reduction is not None
+    matrix = evaluate(stage.values[0], (*stage.axes[:-1], *stage.reduction.axes)).astype(np.float64)
+    unknowns = evaluate(stage.values[1], stage.axes).astype(np.float64)
+    for row in range(unknowns.shape[-2]):
+        known = (matrix[..., row, :row, None] * unknowns[..., :row, :]).sum(-2)
+        unknowns[..., row, :] = (unknowns[..., row, :] - known) / matrix[..., row, row, None]
+    return unknowns
 
 
 def _scan(stage: Stage, evaluate: Evaluate) -> Array:

@@ -19,7 +19,7 @@ _FEW_POINTS = 32  # one thread walks so few as fast as a warp would
 def separate_last_stores(stage: Stage) -> list[Stage]:
     """For each output, a search and a stage that takes the value from there. Any other stage stays whole."""
     reduction = stage.reduction
-    if reduction is None or reduction.combiner.associative or reduction.sorts or as_scatter(stage):
+    if reduction is None or reduction.combiner.associative or not reduction.is_fold or as_scatter(stage):
         return [stage]
     combiner, points = reduction.combiner, bounds(volume(reduction.axes))[1]
     if not _FEW_POINTS < points < 2**63:

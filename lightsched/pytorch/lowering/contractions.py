@@ -81,6 +81,16 @@ def _matmul_and_add(call: Call, bias: Array, a: Array, b: Array, *_: Any, beta: 
     return reshaped(Array.row_major(result), call.shape, f"{call.name}_flat")
 
 
+@lowers(aten.linalg_solve_triangular.default)
+def _solve_triangular(call: Call, a: Array, b: Array, *, upper: bool, left: bool, unitriangular: bool) -> Array:
+    """The result stays in rows, as the kernel stores it, though PyTorch's lies in columns."""
+    rows = b.shape[-2 if left else -1]
+    rows = rows if isinstance(rows, int) else a.shape[-1]
+    a, b = resized(a, {-2: rows, -1: rows}), resized(b, {-2 if left else -1: rows})
+    options = {"upper": upper, "left": left, "unitriangular": unitriangular}
+    return Array.row_major(ops.solve_triangular(a.logical, b.logical, **options, name=call.name))
+
+
 def layout_of(x: Array, leading: str = "NC") -> str:
     letters = leading + "DHW"[5 - x.ndim :]
     return "".join(letters[d] for d in x.order)

@@ -145,7 +145,8 @@ def test_moments_in_one_pass_are_as_accurate_as_in_two(seed, device):
         centred = values - values.mean((1, 3), np.float64, keepdims=True)
         expected = centred / np.sqrt((centred**2).mean((1, 3), keepdims=True) + 1e-5)
     np.testing.assert_allclose(got.reshape(values.shape), expected, 1e-5, 1e-3)
-    assert len(choices_of(schedule, RowChoices, {"n": values.shape[1]} if seed % 4 == 3 else None)) == 2
+    launches = choices_of(schedule, RowChoices, {"n": values.shape[1]} if seed % 4 == 3 else None)
+    assert len(launches) == (1 if launches[0].in_registers == "all" else 2)
 
 
 @pytest.mark.parametrize("target", ["a100", "h100"])

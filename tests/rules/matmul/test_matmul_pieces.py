@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from generators.random_combined import Case
+from generators.random_quantised import Inputs
 from kernel_cases import choices_of, free_launches, gemm_of
 
 import lightsched as ls
@@ -20,7 +21,7 @@ KINDS = ["gate and up", "halves", "three", "rotated", "experts"]
 def test_random_pieces(seed, device, monkeypatch):
     monkeypatch.setattr("lightsched.schedule.chain.sizes_to_combine", lambda *_: (TRUE, FALSE))
     case, kind = Case(seed), KINDS[seed % len(KINDS)]
-    draw = case.draw
+    draw, case.inputs = case.draw, Inputs()
     case.dtype, case.wide = draw.choice([("float16", "float32"), ("bfloat16", "float32"), ("int8", "int32")])
     case.rows, case.depth, case.layout = draw.choice([40, 150]), draw.choice([80, 128, 1024]), "NK"
     case.x, columns = case.given((case.rows, case.depth), case.dtype, has_rows=True), 32 * draw.randint(1, 5)

@@ -22,6 +22,7 @@ from bench.workloads.catalogue import (
     Gemm,
     GroupedGemm,
     Int4Gemm,
+    MicroscaledGemm,
     ModelAttention,
     ScaledGemm,
     Streaming,
@@ -66,6 +67,8 @@ def versions(workload: Workload) -> Versions:
             return _scaled_gemm(workload)
         case BlockScaledGemm():
             return Versions(Version(_block_scaled_gemm))
+        case MicroscaledGemm():
+            return _microscaled_gemm(workload)
         case GatedGemm():
             return Versions(Version(lambda x, gate, up: functional.silu(x @ gate.T) * (x @ up.T)))
         case GroupedGemm():
@@ -135,6 +138,33 @@ def _block_scaled_gemm(x: Tensor, w: Tensor, p: Tensor, q: Tensor) -> Tensor:
         return (blocks * scales[..., None]).flatten(1).to(torch.bfloat16 if codes.itemsize < 4 else codes.dtype)
 
     return restored(x, p) @ restored(w, q).T
+
+
+def _microscaled_gemm(gemm: MicroscaledGemm) -> Versions:
+    def restored(codes: Tensor, scales: Tensor) -> Tensor:
+        dtype, values = torch.bfloat16 if codes.itemsize < 4 else torch.float32, codes.float()
+        if gemm.format != "mxfp8":
+            fields = torch.stack([codes.int() & 15, codes.int() >> 4], -1).flatten(1)
+            exponent, fraction = fields >> 1 & 3, (fields & 1) / 2
+            values = (1 - 2 * (fields >> 3)) * torch.where(
+                exponent == 0, fraction, (1 + fraction) * 2.0 ** (exponent - 1)
+            )
+        factors = scales.float().abs() if gemm.format == "nvfp4" else torch.exp2(scales.float() - 127)
+        if scales.ndim == 1:
+            tiles = factors.view(-1, gemm.k // gemm.block // 4, 32, 4, 4)
+            factors = tiles.permute(0, 3, 2, 1, 4).reshape(-1, gemm.k // gemm.block)[: len(codes)]
+        return (values.unflatten(1, (-1, gemm.block)) * factors[..., None]).flatten(1).to(dtype)
+
+    def scaled_mm(x: Tensor, p: Tensor, w: Tensor, q: Tensor) -> Tensor:
+        x, w = (each if gemm.format == "mxfp8" else each.view(torch.float4_e2m1fn_x2) for each in (x, w))
+        p, q = (each if gemm.format == "nvfp4" else each.view(torch.float8_e8m0fnu) for each in (p, q))
+        return torch._scaled_mm(x, w.T, p, q, out_dtype=torch.bfloat16)
+
+    if gemm.only_weights:
+        return Versions(Version(lambda x, w, q: x @ restored(w, q).T))
+    chain = Version(lambda x, p, w, q: restored(x, p) @ restored(w, q).T)
+    has_them = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (10, 0)
+    return Versions(chain, None, {SCALED_MM: Version(scaled_mm)} if has_them else {})
 
 
 def _grouped_gemm(stops: list[int], x: Tensor, w: Tensor, ends: Tensor) -> Tensor:

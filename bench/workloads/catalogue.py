@@ -164,6 +164,50 @@ class BlockScaledGemm(Workload):
 
 
 @attrs.frozen
+class MicroscaledGemm(Workload):
+    """x @ w.T in bfloat16, with scales in cuBLAS's tiles. With `only_weights`, x is bfloat16 and scales lie in rows."""
+
+    m: int
+    n: int
+    k: int
+    format: str  # "mxfp8", "mxfp4" or "nvfp4"
+    only_weights: bool = False
+
+    @property
+    def operations(self) -> int:
+        return _product_operations(1, self.m, self.n, self.k)
+
+    @property
+    def block(self) -> int:
+        return 16 if self.format == "nvfp4" else 32
+
+    def _scales(self, rows: int) -> tuple[int, ...]:
+        return (rows, self.k // self.block) if self.only_weights else (-(-rows // 128) * 128 * self.k // self.block,)
+
+    def fixed_inputs(self) -> dict[str, list[int]]:
+        """Random bytes would span all of float32."""
+        sides = {"w": self.n} if self.only_weights else {"x": self.m, "w": self.n}
+        counts = {name: self._scales(rows)[-1] for name, rows in sides.items() if self.format != "nvfp4"}
+        return {f"{name}_scales": [123 + i % 5 for i in range(count)] for name, count in counts.items()}
+
+    def tensors(self) -> tuple[list[te.Tensor], te.Tensor]:
+        def operand(name: str, rows: int) -> list[te.Tensor]:
+            width, dtype = (self.k, "float8_e4m3fn") if self.format == "mxfp8" else (self.k // 2, "uint8")
+            codes, scale_type = (
+                te.placeholder((rows, width), dtype, name),
+                "float8_e4m3fn" if self.block == 16 else "uint8",
+            )
+            scales = te.placeholder(self._scales(rows), scale_type, f"{name}_scales")
+            return [codes, scales, ops.dequantize_blocks(codes, scales, "bfloat16")]
+
+        *left, x = (
+            [te.placeholder((self.m, self.k), "bfloat16", "x")] * 2 if self.only_weights else operand("x", self.m)
+        )
+        *right, w = operand("w", self.n)
+        return [*left, *right], ops.dense(x, w)
+
+
+@attrs.frozen
 class GatedGemm(Workload):
     """silu(x @ gate.T) * (x @ up.T) in bfloat16."""
 
@@ -448,6 +492,9 @@ def _llama() -> Iterator[Workload]:
         yield ScaledGemm(f"fp8_{rows}", rows, *layers["up"], "float8_e4m3fn", "float8_e4m3fn")
         yield ScaledGemm(f"int8_{rows}", rows, *layers["up"], "int8", "int8")
     yield from (BlockScaledGemm(f"fp8_blocks_of_{block}", 2048, *layers["up"], block) for block in (32, 128))
+    for form, rows in itertools.product(("mxfp8", "mxfp4", "nvfp4"), (16, 2048)):
+        yield MicroscaledGemm(f"{form}_{rows}", rows, *layers["up"], form)
+    yield from (MicroscaledGemm(f"mxfp4_weights_{rows}", rows, *layers["up"], "mxfp4", True) for rows in (1, 16))
     yield from (GatedGemm(f"gated_{rows}", rows, *layers["up"]) for rows in (1, 16, 2048))
 
 

@@ -31,6 +31,17 @@ _N = te.var("n")
 _LAST = {"layout": "NHWC", "kernel_layout": "OHWI"}
 _MMA, _LARGE_MMA = MmaTile(64, 64, 64, 32, 32), MmaTile(128, 128, 128, 64, 64)
 _SINGLE, _PAIRED, _SWAPPED = Tcgen05Tile(128, 64), Tcgen05Tile(128, 128, paired=True), Tcgen05Tile(16, 128)
+_BLOCK_FORMATS = {  # the types of the codes and the scales, and the terms in a block and in a byte
+    "MXFP8": ("float8_e4m3fn", "uint8", 32, 1),
+    "MXFP4": ("uint8", "uint8", 32, 2),
+    "NVFP4": ("uint8", "float8_e4m3fn", 16, 2),
+}
+_SCALED_TILES: tuple[tuple[str, int, MmaTile | Tcgen05Tile, Feature], ...] = (
+    ("tcgen05", 136, Tcgen05Tile(128, 128), "tcgen05"),
+    ("tcgen05, pairs", 264, Tcgen05Tile(128, 256, paired=True), "tcgen05"),
+    ("tcgen05, swapped", 72, Tcgen05Tile(64, 128), "tcgen05"),
+    ("scaled mma.sync", 136, MmaTile(64, 128, 128, 32, 64), "scaled mma.sync"),
+)
 _NEEDS: tuple[tuple[Any, Feature], ...] = (
     (WgmmaTile | PackedWgmmaTile | WgmmaAttentionTile, "wgmma"),
     (Tcgen05Tile, "tcgen05"),
@@ -138,6 +149,24 @@ def _fp8(a: str, b: str, block: int | None = None) -> Callable[[], Module]:
         scaled_x = te.compute(x.shape, lambda i, k: x[i, k].astype("float32") * p[i, k // block], "scaled_x")
         scaled_w = te.compute(w.shape, lambda j, k: w[j, k].astype("float32") * q[j // 128, k // block], "scaled_w")
         return te.function([x, w, p, q, ops.cast(ops.dense(scaled_x, scaled_w), "bfloat16")])
+
+    return module
+
+
+def _microscaled(form: str, rows: int, k: int = 1280, halves: str | None = None) -> Callable[[], Module]:
+    """Activations in `halves`, or in the weights' own format."""
+    codes, scales, block, per_byte = _BLOCK_FORMATS[form]
+
+    def operand(name: str, count: int) -> tuple[te.Tensor, ...]:
+        q = te.placeholder((count, k // per_byte), codes, name)
+        shape = (count, k // block) if halves else (-(-count // 128) * 128 * k // block,)
+        s = te.placeholder(shape, scales, f"{name}_scales")
+        return q, s, ops.dequantize_blocks(q, s, halves or "float32")
+
+    def module() -> Module:
+        *weights, w = operand("w", 328)
+        *inputs, x = [te.placeholder((rows, k), halves, "x")] * 2 if halves else operand("x", rows)
+        return te.function([*inputs, *weights, ops.cast(ops.dense(x, w), "bfloat16")])
 
     return module
 
@@ -380,7 +409,23 @@ SPECIMENS = (
     Specimen("wgmma, fp8 with scales in blocks of 32", _fp8("e4m3fn", "e4m3fn", 32), _cooperative(128, 128)),
     Specimen("wgmma, fp8", _fp8("e5m2", "e4m3fn"), _cooperative(128, 128)),
     Specimen("wgmma, fp8 with block scales", _fp8("e4m3fn", "e4m3fn", 128), _cooperative(128, 192)),
+    # Scales that tensor cores apply
+    *(
+        Specimen(f"{title}, {form}", _microscaled(form, rows), tile, needs=feature)
+        for form in _BLOCK_FORMATS
+        for title, rows, tile, feature in _SCALED_TILES
+    ),
+    Specimen("tcgen05, NVFP4, split", _microscaled("NVFP4", 40, 4352), _SINGLE),
+    Specimen(
+        "scaled mma.sync, split",
+        _microscaled("MXFP4", 13, 8192),
+        MmaTile(16, 128, 128, 16, 32),
+        sms=16,
+        needs="scaled mma.sync",
+    ),
     # Packed weights
+    Specimen("packed mma.sync, MXFP4", _microscaled("MXFP4", 13, 576, "bfloat16"), PackedMmaTile(16, 128, 64, 2)),
+    Specimen("packed wgmma, NVFP4", _microscaled("NVFP4", 27, 576, "bfloat16"), PackedWgmmaTile(32, 128, 32, 1)),
     Specimen("packed mma.sync, 4 bits", _four_bit(13, 136, 1280), PackedMmaTile(16, 64, 64, 2), sms=None),
     Specimen("packed mma.sync, 4 bits, split", _four_bit(5, 264, 4096), PackedMmaTile(8, 64, 32, 4)),
     Specimen("packed mma.sync, GPTQ's layout", _quantised(50, "uint32"), PackedMmaTile(64, 128, 32, 1)),

@@ -16,6 +16,7 @@ from lightsched.kernels.codegen.half2 import as_half2
 from lightsched.kernels.gemm.epilogue import GemmEpilogue
 from lightsched.kernels.gemm.packed import (
     PACKED_K_TILE,
+    TABLE_GROUPS,
     PackedLoads,
     PackedMatmul,
     PackedMmaTile,
@@ -232,6 +233,9 @@ def _cycles(
     # After its barrier, mma.sync has no operand until the first k-block is read and unpacked. wgmma still has work.
     restart = 2 * costs.barrier + (0 if tile.uses_wgmma else unpacking / _K_BLOCKS * max(tile.warps / _SCHEDULERS, 1))
     k_tile_cycles = max(busy + restart / (together * tile.sliced_k_groups), costs.memory_latency / (ahead * together))
+
+    if loads.weights.group * TABLE_GROUPS == PACKED_K_TILE:  # its table is asked for only one k-tile ahead
+        k_tile_cycles = max(k_tile_cycles, costs.memory_latency / together)
 
     leaving = tile.sliced_k_groups * tile.block_m * tile.block_n * 8 / costs.shared_bytes_per_cycle
     leaving += rows * columns * output_bytes / bandwidth

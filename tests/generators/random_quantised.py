@@ -71,7 +71,7 @@ def quantised_weights(draw, numbers, inputs, n, k, dtype):
         is_signed = draw.random() < 0.3
         codes = numbers.integers(0, 2**kind, (n, k)) - is_signed * 2 ** (kind - 1)
         code = packed_codes(draw, inputs, codes, kind, is_signed)
-    group, span = draw.choice([32, 32, 64, 128, 256, k]), draw.choice([1, 1, 1, 16])
+    group, span = draw.choice([16, 32, 64, 128, 256, k]), draw.choice([1, 1, 1, 16])
 
     def shared(name, low, high, dtype, step=1):
         table = numbers.integers(low, high, (-(-n // span), -(-k // group))) * step

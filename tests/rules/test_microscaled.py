@@ -66,14 +66,16 @@ def test_the_least_and_the_greatest_scale(target):
     assert (got == 64 * (0.5 * 1.5 + 1.5 * 1)).all()
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in range(1, 16))])
+@pytest.mark.parametrize("seed", [0, 6, *(pytest.param(seed, marks=slow) for seed in (*range(1, 6), *range(7, 24)))])
 def test_fp4_weights_stay_packed(seed):
     rng, dtype = np.random.default_rng(seed), ("bfloat16", "float16")[seed % 2]
     target, tile = (("sm_80", PackedMmaTile(16, 64, 64, 4)), ("sm_90a", PackedWgmmaTile(16, 128, 32, 1)))[seed // 2 % 2]
     k, spelling = int(rng.choice([256, 448])), rng.choice(["rows", "arithmetic", "tiles"])
-    weights = random_side(rng, "w", "mxfp4", (136, k), spelling, dtype, has_nan=spelling != "arithmetic")
+    form = ("mxfp4", "nvfp4", "mxfp8")[seed // 4 % 3]
+    weights = random_side(rng, "w", form, (136, k), spelling, dtype, has_nan=spelling != "arithmetic")
     notes = check_product(random_halves(rng, "x", (9, k), dtype), weights, target, only(tile))
-    assert "4-bit e2m1 weights in groups of 32" in notes and ": 1 launch" in notes
+    assert f"weights in groups of {FORMATS[form][2]}" in notes and ("e2m1" in notes) == (form != "mxfp8")
+    assert ": 1 launch" in notes
 
 
 @pytest.mark.parametrize("wrong", ["table", "scale"])

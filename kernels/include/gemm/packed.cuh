@@ -32,8 +32,8 @@ struct PackedMatmul {
   static constexpr u32 SLICED_K_WARPS = Problem::BLOCK_N / WARP_N, SLICED_K_THREADS = 32 * SLICED_K_WARPS;
   static constexpr int STAGES = Problem::STAGES, STAGE_BYTES = TileA::BYTES + TileB::BYTES;
   static constexpr int AHEAD = STAGES - Mma::STAGES_IN_USE;
-  static constexpr int K_BLOCKS = PACKED_K_TILE / PACKED_K_BLOCK, GROUP_K_BLOCKS = Problem::GROUP / PACKED_K_BLOCK;
-  static constexpr int TABLE_K_TILES = GROUP_K_BLOCKS * TABLE_GROUPS / K_BLOCKS;
+  static constexpr int K_BLOCKS = PACKED_K_TILE / PACKED_K_BLOCK, GROUP = Problem::GROUP;
+  static constexpr int TABLE_K_TILES = GROUP / (PACKED_K_TILE / TABLE_GROUPS);
 
   const Problem& problem;
   const WorkTile<Problem> work;
@@ -83,7 +83,7 @@ struct PackedMatmul {
         mma.publish_copies();
         sync_sliced_k_group();
         request(k_tile + AHEAD, writing);
-        multiply_k_tile(reader, tables, stages + reading, u32(k_tile) % TABLE_K_TILES * K_BLOCKS / GROUP_K_BLOCKS);
+        multiply_k_tile(reader, tables, stages + reading, u32(k_tile) % TABLE_K_TILES * TABLE_GROUPS / TABLE_K_TILES);
         reading = next(reading), writing = next(writing);
       } while (++k_tile < stop);
     }
@@ -94,13 +94,18 @@ struct PackedMatmul {
   LS_DEVICE void multiply_k_tile(const Reader& reader, Tables& tables, const u8* stage, u32 first_group) {
 #pragma unroll
     for (int k_block = 0; k_block < K_BLOCKS; ++k_block) {
-      if (k_block % GROUP_K_BLOCKS == 0) tables.template read<Reader>(first_group + k_block / GROUP_K_BLOCKS);
+      // Groups of 16 are halves of a k-block. A lane's pairs lie in one half, or else two in each.
+      constexpr bool READS_TWICE = GROUP < PACKED_K_BLOCK && !Reader::HAS_ONE_WORD;
+      const u32 group = first_group + k_block * PACKED_K_BLOCK / GROUP;
+      const u32 half = GROUP < PACKED_K_BLOCK && Reader::HAS_ONE_WORD ? threadIdx.x % 4 / 2 : 0;
+      if (k_block * PACKED_K_BLOCK % GROUP == 0) tables.template read<Reader>(group + half);
       u32 words[COLUMNS][4], fragments[COLUMNS][4];
       reader.read(words, stage + TileA::BYTES, k_block);
       // Each two columns are a lane's two rows of an A operand, and there are two of those along the k-block.
 #pragma unroll
       for (int j = 0; j < 4 * COLUMNS; ++j) {
-        const int i = j / 4, pair = j % 4;
+        const int i = READS_TWICE ? j % COLUMNS : j / 4, pair = READS_TWICE ? j / COLUMNS : j % 4;
+        if (READS_TWICE && j == 2 * COLUMNS) tables.template read<Reader>(group + 1);
         const u32 weights = tables.weights(problem, words[i][pair], Reader::field(i, pair), i);
         fragments[i / 2 * 2 + pair / 2][pair % 2 * 2 + i % 2] = weights;
       }

@@ -52,6 +52,7 @@ struct PackedReader {
   static constexpr int BITS = Problem::BITS, FIELDS = 32 / BITS, PAIRS = FIELDS / 2, COLUMNS = Problem::WARP_N / 8;
   static constexpr int WORDS = PACKED_K_BLOCK / FIELDS;  // of one column in a k-block, if packed along K
   static constexpr bool ALONG_K = Tile::ALONG_K, GATHERS = ALONG_K && IN_ORDER;
+  static constexpr bool HAS_ONE_WORD = ALONG_K && !GATHERS && WORDS == 4;  // of each column in a k-block: word c
   u32 base, selector = 0;
 
   // Which of its word's neighbours a field is.

@@ -23,7 +23,7 @@ from lightsched.ir.expr import Buffer, Expr, axis, cast, ceil_div, const, slot
 from lightsched.ir.minifloats import E2M1
 from lightsched.ir.traverse import loads_in, postorder, replace, rewrite
 
-_GROUPS = (2**30, 1024, 512, 256, 128, 64, 32)  # the first is for values that do not change along K
+_GROUPS = (2**30, 1024, 512, 256, 128, 64, 32, 16)  # the first is for values that do not change along K
 _MOST_SHARED_VALUES = 3
 
 

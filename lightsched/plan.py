@@ -113,6 +113,9 @@ class Launch:
     accesses: tuple[tuple[Buffer, Expr], ...] = ()  # offsets over the kernel's axes; a buffer with none is used whole
     model: TimeModel | None = attrs.field(default=None, eq=False)
     footprint: Footprint | None = attrs.field(default=None, eq=False)  # if it is written against block.cuh
+    overwrites: tuple[
+        tuple[Buffer, Buffer], ...
+    ] = ()  # what it reads and what it writes, where those may be one memory
     derives: Hashable = None  # what it puts in scratch space, if a later plan may use that and not launch it again
 
     @property

@@ -11,6 +11,7 @@ import attrs
 from lightsched.analysis.fusion.epilogue import Obstacle, find_epilogue
 from lightsched.analysis.fusion.graph import GroupGraph
 from lightsched.analysis.fusion.partition import is_too_large_to_inline
+from lightsched.analysis.fusion.recurrent import find_state_updates
 from lightsched.analysis.fusion.rows import Rows, find_rows
 from lightsched.analysis.group import Group
 from lightsched.analysis.index.addresses import volume
@@ -19,7 +20,7 @@ from lightsched.analysis.index.linear import bounds
 from lightsched.analysis.index.vectors import SECTOR_BYTES, VECTOR_BYTES, varies_with_any, widths_dividing
 from lightsched.analysis.match.contraction import is_contraction
 from lightsched.ir import dtypes
-from lightsched.ir.expr import TRUE, Buffer
+from lightsched.ir.expr import ONE, TRUE, Buffer
 from lightsched.ir.function import Stage
 from lightsched.ir.traverse import loads_in
 from lightsched.kernels.reduce.rows import RowTile
@@ -42,7 +43,11 @@ class Reduction:
     """Threads reduce rows together, hold them in registers between passes, and split long ones over blocks."""
 
     def propose_fusions(self, graph: GroupGraph) -> Iterator[Fusion]:
-        """A stored value and the norm over its rows, as a residual sum and the RMS norm after it."""
+        """A stored value and the norm over its rows, as a residual sum and the RMS norm after it.
+
+        Also a recurrent state's update and its products with vectors.
+        """
+        yield from (Fusion(step, rows=ONE) for step in find_state_updates(graph.whole))
         for before, norm in pairwise(graph.groups()):
             if not before.reductions and norm.reductions and (joined := _with_prologue(graph, before, norm)):
                 yield Fusion(joined, (before, norm))

@@ -185,6 +185,7 @@ class Prologue:
             code=f"{struct}{function}\n\n{ENTRY}{signature}) {{\n{call}\n{FIRST_STATEMENT}{statements}",
             arguments=self._arguments,
             headers=tuple(dict.fromkeys([*_type_headers(function), *old.headers, *self.body.headers])),
+            overwrites=tuple(pair for pair in old.overwrites if pair[0] not in self._used),
             accesses=(*old.accesses, *((each.value, each.args[0]) for each in fetches)),
         )
 

@@ -118,6 +118,8 @@ def _allows_one_memory(
     late = [each for each in others[first:] if source in each.launch.buffers]
     if late != others[first : first + 1] or not late:
         return not late
+    if (source, target) in late[0].launch.overwrites:
+        return True
     group = next((group for group in groups if target in group.outputs), None)
     if group is None or group.reductions or late[0].rule != rule:  # only of `plan`'s rule are the threads known
         return False

@@ -70,10 +70,13 @@ class _Tabulator:
         self.definitions: dict[Buffer, Definition] = {}
         self.defined: set[Stage] = set()
         self.origins: dict[Buffer, _Origin] = {}
+        epilogues: dict[Buffer, Buffer] = {}  # with the product's result that each follows
         for stage in whole.stages:
             if stage.reduction and not is_contraction(stage, stage.values[0]):
                 self.origins |= dict.fromkeys(stage.outputs, _Origin(False, math.inf))  # which its own rule shares
-            elif not stage.reduction and stage.outputs[0] not in whole.outputs:
+            elif stage.reduction:
+                epilogues[stage.outputs[0]] = stage.outputs[0]
+            elif not _is_stored_by_product(stage, epilogues) and stage.outputs[0] not in whole.outputs:
                 self.origins[stage.outputs[0]] = self._origins(stage.values[0])[stage.values[0]]
 
     def _origins(self, value: Expr) -> dict[Expr, _Origin]:
@@ -156,6 +159,16 @@ class _Tabulator:
         for read in table.reads:
             self._count(read, entries)
         return simplify(load(buffer, indices))
+
+
+def _is_stored_by_product(stage: Stage, epilogues: dict[Buffer, Buffer]) -> bool:
+    """Whether a product would store this costly value in place of its result. Notes the stages of each epilogue."""
+    buffer = stage.outputs[0]
+    followed = (each for each in stage.reads if each in epilogues and estimate(buffer.size) <= estimate(each.size))
+    if (source := next(followed, None)) is None:
+        return False
+    epilogues[buffer] = result = epilogues[source]
+    return dtypes.size_of(buffer.dtype) <= dtypes.size_of(result.dtype) and any(map(is_long, postorder(stage.values)))
 
 
 def _share(part: Expr, axes: Iterable[Expr]) -> float:

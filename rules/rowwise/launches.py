@@ -200,7 +200,8 @@ def _plan(traversal: Traversal, tile: RowTile, target: Target, scratch: str, lab
     tile = plan_registers(tile, bool(sharing.held))
     if sharing.splits is ONE:
         whole = emit_reduce(tile, sharing, (), borders).described(label, RowChoices.of(tile, sharing))
-        return [attrs.evolve(whole, when=unary("not", starves)), *spread]
+        overwrites = () if borders else tuple(_overwritten(tile, sharing))
+        return [attrs.evolve(whole, when=unary("not", starves), overwrites=overwrites), *spread]
 
     (only,), split = rows.passes, split_axis(sharing)
     is_split = simplify(less(1, chosen.splits))
@@ -212,6 +213,22 @@ def _plan(traversal: Traversal, tile: RowTile, target: Target, scratch: str, lab
     gather = attrs.evolve(only, terms=tuple(fetch(store.buffer, store.offset) for store in partials))
     second = _plan_merge(Rows(rows.axes, (split,), (gather,), rows.row_stores), chosen.splits, sharing, target)
     return [first, attrs.evolve(second.described(f"{label}_merge", Merge()), when=is_split)]
+
+
+def _overwritten(tile: RowTile, sharing: RowThreads) -> Iterator[tuple[Buffer, Buffer]]:
+    """Inputs of which each element is loaded once, by the thread that stores its new value, and those outputs."""
+    if sharing.unroll or sharing.row_bits.op != "const" or tile.exists is not TRUE:
+        return
+    if simplify(tile.row.extent % (sharing.threads >> sharing.row_bits.value)) is not ZERO:
+        return  # spare threads read the last row too
+    stores = (*tile.work.column_stores, *tile.work.row_stores)
+    fetches = loads_in([*tile.work.terms, *(expr for store in stores for expr in store.expressions)])
+    held = [load.fetch for load in tile.loads]
+    for store in tile.work.column_stores:
+        for old in loads_in([store.value]):
+            is_only = sum(each.value == old.value for each in fetches) == 1
+            if is_only and old in held and old.args[0] is store.offset and store.guard is TRUE:
+                yield old.value, store.buffer
 
 
 def _partials(traversal: Traversal, each: Pass, split: Expr, size: Expr, scratch: str) -> list[Store]:

@@ -14,11 +14,12 @@ from lightsched.analysis.fusion.gated import as_two_sums
 from lightsched.analysis.group import Group
 from lightsched.analysis.index.addresses import Region, Store, at, flatten, inside, long_axes, lower, unflatten, volume
 from lightsched.analysis.index.invert import invert
+from lightsched.analysis.index.linear import bounds
 from lightsched.analysis.index.simplify import simplify
 from lightsched.analysis.index.vectors import varies_with_any
 from lightsched.analysis.match.contraction import is_contraction
 from lightsched.analysis.match.monoid import Monoid
-from lightsched.ir.expr import FALSE, ONE, TRUE, Buffer, Expr, axis, cast, slot
+from lightsched.ir.expr import FALSE, ONE, TRUE, ZERO, Buffer, Expr, axis, cast, slot, symbols_of
 from lightsched.ir.function import Stage
 from lightsched.ir.traverse import loads_in, replace
 
@@ -101,7 +102,8 @@ def find_rows(group: Group) -> Rows | Obstacle:
     assert anchor.reduction is not None
     # Only the epilogue analysis knows pads, and only the one here knows consumers as large as the input.
     epilogue = find_epilogue(group, anchor) if len(group.reductions) == 1 else None
-    if isinstance(epilogue, Epilogue):
+    size = volume(anchor.axes + anchor.reduction.axes)
+    if isinstance(epilogue, Epilogue) and not any(volume(each.axes) is size for each in epilogue.borders):
         return rows_ending_in(group, epilogue)
     passes: list[Pass] = []
     results: dict[Buffer, Expr] = {}  # not yet rounded
@@ -112,9 +114,17 @@ def find_rows(group: Group) -> Rows | Obstacle:
         _add_reduction(stage, lambda expr: _reading(group.inline(expr), results), passes, results)
     rows = Rows(long_axes(anchor.axes), long_axes(anchor.reduction.axes), tuple(passes), ())
     placed = _with_stores(rows, group, results)
-    if isinstance(placed, Obstacle) and epilogue is not None:
+    if isinstance(epilogue, Epilogue) and not (isinstance(placed, Rows) and _stores_what_it_reads(placed)):
+        return rows_ending_in(group, epilogue)
+    if isinstance(placed, Obstacle) and isinstance(epilogue, Obstacle):
         return max(epilogue, placed, key=lambda obstacle: group.stages.index(obstacle.stage))
     return placed
+
+
+def _stores_what_it_reads(rows: Rows) -> bool:
+    """Whether the stores for each column use the loads of the terms, which blocks of their own would make again."""
+    loads = loads_in(store.value for store in rows.column_stores)
+    return any(each in loads and symbols_of(each).issuperset(rows.axes + rows.columns) for each in loads_in(rows.terms))
 
 
 def rows_ending_in(group: Group, epilogue: Epilogue) -> Rows:
@@ -166,9 +176,9 @@ def _with_stores(rows: Rows, group: Group, results: Mapping[Buffer, Expr]) -> Ro
             continue
         axes, value = group.definitions[buffer]
         if not any(load.value in results for load in loads_in([value])):
-            store, traversed = group.store(buffer, axes, lower(value)), rows.axes + rows.columns
-            if [each.extent for each in long_axes(axes)] == [each.extent for each in traversed] and rows.columns:
-                column_stores.append(store.at(dict(zip(long_axes(axes), traversed, strict=True))))
+            store = group.store(buffer, axes, lower(value))
+            if traversed := _along_traversal(rows, long_axes(axes), store):
+                column_stores.append(traversed)
             else:
                 borders.append(Region(axes, (store,)))
             continue
@@ -181,6 +191,25 @@ def _with_stores(rows: Rows, group: Group, results: Mapping[Buffer, Expr]) -> Ro
         if store.guard is not FALSE:
             (column_stores if per_column else row_stores).append(store)
     return attrs.evolve(rows, row_stores=tuple(row_stores), column_stores=tuple(column_stores), borders=tuple(borders))
+
+
+def _along_traversal(rows: Rows, axes: Sequence[Expr], store: Store) -> Store | None:
+    """A store that reads no result, with an element for each column: if it can be, the one whose loads are made there.
+
+    Any order of the traversed axes numbers each element once, so the choice changes no value.
+    """
+    traversed = rows.axes + rows.columns
+    if not rows.columns or volume(axes) is not volume(traversed):
+        return None
+    streamed = [each for each in loads_in(rows.terms) if symbols_of(each).issuperset(traversed)]
+    for fetch in streamed:
+        strides = {each: at(fetch.args[0], {each: ONE}) - at(fetch.args[0], {each: ZERO}) for each in traversed}
+        order = sorted(traversed, key=lambda each: -bounds(simplify(strides[each]))[1])
+        placed = store.at(unflatten(flatten(order, [each.extent for each in order]), axes))
+        if fetch in loads_in([placed.value]):
+            return placed
+    is_alike = [each.extent for each in axes] == [each.extent for each in traversed]
+    return store.at(dict(zip(axes, traversed, strict=True))) if is_alike else None
 
 
 def _place(

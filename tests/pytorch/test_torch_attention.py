@@ -148,15 +148,16 @@ def tiny_t5():
 def tiny_vae():
     vae = pytest.importorskip("diffusers.models.autoencoders.vae")
     model = vae.Decoder(4, 3, ("UpDecoderBlock2D",), (288,), layers_per_block=0)
-    nn.Module.half(model).eval()
-    return lambda x: model(x).flatten(), [torch.randn(1, 4, 4, 4).half()], 1
+    return nn.Module.half(model).eval(), [torch.randn(1, 4, 4, 4).half()], 1
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("build", [tiny_t5, tiny_vae])
 def test_a_bucketed_bias_and_a_wide_head_are_fused(harness, build):
     model, inputs, attentions = build()
-    assert fused_attentions(harness, model, *inputs) == attentions
+    compiled = harness.compile(model)
+    harness.assert_same(compiled(*inputs), harness.without_default_device(model)(*inputs), 2, strides=False)
+    assert sum(len(choices_of(each, AttentionChoices)) for each in schedules(compiled, *inputs)) == attentions
 
 
 @pytest.mark.slow

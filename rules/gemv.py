@@ -15,6 +15,7 @@ from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.index.simplify import simplify
 from lightsched.analysis.index.vectors import VECTOR_BYTES, varies, varies_with_any, widths_dividing
 from lightsched.analysis.match.contraction import match_contraction
+from lightsched.analysis.quant.microscaled import with_halves
 from lightsched.ir.expr import ONE, TRUE, const, dim
 from lightsched.ir.traverse import loads_in
 from lightsched.kernels.reduce.rows import ChunkLoad, RowTile
@@ -58,6 +59,9 @@ def plan_gemv(
     if len(rows.passes) > 1 or rows.column_stores:
         return Decline(f"'{anchor.name}' is followed by further work along its rows")
     rows = rows.resized(known) if known else rows
+    if len(rows.columns) == 1 and target.has("bfloat16"):
+        terms = tuple(with_halves(term, *rows.columns) for term in rows.terms)
+        rows = attrs.evolve(rows, passes=(attrs.evolve(rows.passes[0], terms=terms),))
     operations = simplify(2 * len(rows.terms) * volume(rows.axes + rows.columns))
     launches = []
     for product, *merge in plan_variants(rows, _traversal, partial(_tile, target=target), target, "gemv"):

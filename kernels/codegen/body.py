@@ -283,7 +283,7 @@ class Body:
         form = f"{ctype}, {code.bits}, {code.flip:#x}, 0x{order}, {len(order)}"
         arguments = [words or f"{name}_words", f"{name}_zeros", f"&{name}_scales" if unpacking.scale else "nullptr"]
         arguments += [f"&{name}_offsets"] if unpacking.offset else []
-        self.line(f"const auto {name} = unpack<{form}, {width}>({', '.join(arguments)});")
+        self.line(f"const auto {name} = unpack<{form}, {width}{', true' * unpacking.is_e2m1}>({', '.join(arguments)});")
         return f"{name}[lane]"
 
     def store_lanes(self, lane: Expr, stores: Sequence[Store]) -> None:

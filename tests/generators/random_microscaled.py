@@ -99,7 +99,7 @@ def random_halves(rng, name, shape, dtype):
 
 
 def check_product(a, b, target, rules=None, is_turned=False):
-    """Run `a @ b.T`, which is exact in float32 for these values. Returns the notes."""
+    """Run `a @ b.T`, which is exact in float32 for these values. Returns the schedule."""
     k = te.reduce_axis(a.values.shape[-1], "k")
     want = a.values @ b.values.swapaxes(-1, -2)
     want = want.swapaxes(-1, -2) if is_turned else want
@@ -113,4 +113,4 @@ def check_product(a, b, target, rules=None, is_turned=False):
     schedule = ls.apply_default_schedule(function, target, rules=rules)
     got = ls.compile_and_run(schedule, a.inputs | b.inputs, device="sim")["y"]
     np.testing.assert_allclose(got, want, rtol=1e-6, atol=1e-7 * np.nanmax(abs(want)), err_msg=schedule.explain())
-    return schedule.explain()
+    return schedule

@@ -1,5 +1,6 @@
 """MXFP8, MXFP4 and NVFP4 products, against ml_dtypes."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from generators.random_microscaled import FORMATS, check_product, random_halves, random_side
@@ -34,7 +35,7 @@ def tile_cases():
 def test_each_tile_reads_scales_where_they_lie(target, tile, form):
     rng, k = np.random.default_rng(0), {"mxfp8": 640, "mxfp4": 1152, "nvfp4": 1088}[form]
     a, b = (random_side(rng, name, form, (rows, k), has_nan=True) for name, rows in (("a", 264), ("b", 328)))
-    notes = check_product(a, b, target, only(tile))
+    notes = check_product(a, b, target, only(tile)).explain()
     assert f"on {form} tensor cores" in notes and ": 1 launch" in notes
 
 
@@ -51,7 +52,7 @@ def test_random_products(seed):
         options["has_nan"] = (spelling != "arithmetic" or form == "nvfp4") and rng.random() < 0.4
         shape = tuple(map(int, (*batch, rows, k)))
         sides.append(random_side(rng, name, form, shape, spelling, str(rng.choice(["float32", "bfloat16"])), **options))
-    notes = check_product(*sides, str(target), is_turned=rng.random() < 0.3)
+    notes = check_product(*sides, str(target), is_turned=rng.random() < 0.3).explain()
     assert (f"on {form} tensor cores" in notes) == (target not in ("sm_90a", "sm_75")), notes
 
 
@@ -73,9 +74,36 @@ def test_fp4_weights_stay_packed(seed):
     k, spelling = int(rng.choice([256, 448])), rng.choice(["rows", "arithmetic", "tiles"])
     form = ("mxfp4", "nvfp4", "mxfp8")[seed // 4 % 3]
     weights = random_side(rng, "w", form, (136, k), spelling, dtype, has_nan=spelling != "arithmetic")
-    notes = check_product(random_halves(rng, "x", (9, k), dtype), weights, target, only(tile))
+    notes = check_product(random_halves(rng, "x", (9, k), dtype), weights, target, only(tile)).explain()
     assert f"weights in groups of {FORMATS[form][2]}" in notes and ("e2m1" in notes) == (form != "mxfp8")
     assert ": 1 launch" in notes
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in range(1, 12))])
+def test_one_row_unpacks_fp4_in_pairs(seed):
+    rng, form = np.random.default_rng(seed), ("mxfp4", "nvfp4")[seed % 2]
+    spelling, dtype = ("arithmetic", "rows", "tiles")[seed % 3], ("bfloat16", "float32")[seed // 6]
+    weights = random_side(rng, "w", form, (40, 512), spelling, dtype, has_nan=spelling != "arithmetic")
+    assert ", true>(" in check_product(random_halves(rng, "x", (1, 512), "bfloat16"), weights, "sm_80").source()
+
+
+@pytest.mark.parametrize(
+    "dtype", ["bfloat16", pytest.param("float16", marks=slow), pytest.param("float32", marks=slow)]
+)
+@pytest.mark.parametrize("form", ["mxfp4", pytest.param("nvfp4", marks=slow)])
+def test_every_code_with_every_scale(form, dtype):
+    _, scale_type, block = FORMATS[form]
+    q, s = te.placeholder((256, block // 2), "uint8", "q"), te.placeholder((256, 1), scale_type, "s")
+    codes, scales = np.tile(np.arange(block, dtype=np.uint8) % 16, (256, 1)), np.arange(256, dtype=np.uint8)[:, None]
+    inputs = {"q": codes[:, ::2] + 16 * codes[:, 1::2], "s": scales.view(getattr(ml_dtypes, scale_type, scale_type))}
+    (got,) = (
+        ls.build(te.function([q, s, ops.dequantize_blocks(q, s, dtype)]), "sm_80", device="sim").run(inputs).values()
+    )
+    factors = scales.view(ml_dtypes.float8_e8m0fnu if form == "mxfp4" else ml_dtypes.float8_e4m3fn).astype(np.float32)
+    with np.errstate(over="ignore"):
+        want = (codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32) * factors).astype(got.dtype).astype(np.float32)
+    np.testing.assert_array_equal(got.astype(np.float32), want)
+    assert (np.signbit(got.astype(np.float32)) == np.signbit(want))[~np.isnan(want)].all()
 
 
 @pytest.mark.parametrize("wrong", ["table", "scale"])

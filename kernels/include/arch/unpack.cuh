@@ -88,8 +88,9 @@ LS_DEVICE u32 widen_e2m1(T, u32 word, int field) {
 }
 
 // ((field ^ FLIP) - zero - offset) * scale for each field of `packed`; the last two may be left out. In each run of
-// RUN fields, the hexadecimal digits of ORDER say which lane each field is, from the lowest up.
-template <class T, int BITS, u32 FLIP, u64 ORDER, int RUN, int N, class Source>
+// RUN fields, the hexadecimal digits of ORDER say which lane each field is, from the lowest up. With E2M1, a field's
+// value as that stands for the difference.
+template <class T, int BITS, u32 FLIP, u64 ORDER, int RUN, int N, bool E2M1 = false, class Source>
 LS_DEVICE Vec<T, N> unpack(const Source& packed, const Vec<int, N>& zeros, const Vec<T, N>* scales,
                            const Vec<T, N>* offsets = nullptr) {
   constexpr int FIELDS = 32 / BITS, APART = FIELDS / 2;
@@ -101,7 +102,8 @@ LS_DEVICE Vec<T, N> unpack(const Source& packed, const Vec<int, N>& zeros, const
   for (int i = 0; i < N / 2; ++i) {
     const int field = i / APART * FIELDS + i % APART, low = lane_of(field), high = lane_of(field + APART);
     const u32 word = words[i / APART] ^ FLIP * (~0u / ((1 << BITS) - 1));
-    u32 pair = unpack_half2<BITS>(T(), word, i % APART, half2_of(zeros[low], zeros[high]));
+    u32 pair = E2M1 ? widen_e2m1(T(), word, i % APART)
+                    : unpack_half2<BITS>(T(), word, i % APART, half2_of(zeros[low], zeros[high]));
     if (offsets) pair = fma_half2<T>(half2_of((*offsets)[low].bits, (*offsets)[high].bits), MINUS_ONES, pair);
     if (scales) pair = fma_half2<T>(pair, half2_of((*scales)[low].bits, (*scales)[high].bits), 0x80008000);
     result[low].bits = pair;

@@ -110,6 +110,18 @@ def find_microscaled(operand: Expr, k: Expr) -> Microscaled | None:
     return None
 
 
+def with_halves(term: Expr, k: Expr) -> Expr:
+    """A term of a product, with its fp4 operands in the spelling that is unpacked two at a time."""
+    operands = factors_of(term, 2)
+    sides = [find_microscaled(operand, k) for operand in operands]
+    if term.dtype != "float32" or not any(side and side.is_fp4 for side in sides):
+        return term
+    parts: list[Expr] = []
+    for operand, side in zip(operands, sides, strict=True):
+        parts += [side.dequantised(side.exact_types[0]), *side.factors] if side and side.is_fp4 else [operand]
+    return simplify(_product([cast(part, "float32") for part in parts]))
+
+
 def is_fixed_within(value: Expr, position: Expr, size: int) -> bool:
     block, within = axis("block", simplify(ceil_div(position.extent, size))), axis("within", size)
     return not varies(at(value, {position: block * size + within}), within)
@@ -142,14 +154,19 @@ def e8m0_code(value: Expr) -> Expr | None:
 
 
 @functools.lru_cache(maxsize=256)
-def e2m1_code(value: Expr, along: Expr) -> Expr | None:
-    """The code from 0 to 15, as uint8, for which `value` stands. The sign of a zero does not count."""
+def e2m1_code(value: Expr, along: Expr, with_minus_zero: bool = False) -> Expr | None:
+    """The code from 0 to 15, as uint8, for which `value` stands. In a sum, the sign of a zero does not count."""
     if value.dtype not in FLOATS:
         return None
     for code, numbers, values in _tables(value):
-        if numbers[0] == 0 and np.array_equal(values, _E2M1):
+        if numbers[0] == 0 and len(numbers) == len(_E2M1) and _are_e2m1(values, numbers, with_minus_zero):
             return simplify(cast(code, "uint8"))
-    return _field_of_word(value, along)
+    return _field_of_word(value, along, with_minus_zero)
+
+
+def _are_e2m1(values: Array, codes: Array, with_minus_zero: bool) -> bool:
+    wanted = _E2M1[codes]
+    return np.array_equal(values, wanted) and (not with_minus_zero or values.tobytes() == wanted.tobytes())
 
 
 def _tables(value: Expr) -> Iterator[tuple[Expr, Array, Array]]:
@@ -172,7 +189,7 @@ def _tabulated(value: Expr, code: Expr, numbers: Array) -> Array | None:
         return values.astype(np.float64)
 
 
-def _field_of_word(value: Expr, along: Expr) -> Expr | None:
+def _field_of_word(value: Expr, along: Expr, with_minus_zero: bool) -> Expr | None:
     """Where each neighbour is worked out from the word's bits, and no code is ever put together."""
     reads = loads_in([value])
     if not reads or reads[-1].dtype not in INTEGERS:
@@ -188,7 +205,7 @@ def _field_of_word(value: Expr, along: Expr) -> Expr | None:
             for part in postorder([own], lambda part: part.op not in ("load", "fetch"))
             if part.op in ("load", "fetch")
         }
-        if len(words) != 1 or (place := _place_of_code(own, *words)) is None:
+        if len(words) != 1 or (place := _place_of_code(own, next(iter(words)), with_minus_zero)) is None:
             return None
         places.append(place)
     place_of = along % count
@@ -198,7 +215,7 @@ def _field_of_word(value: Expr, along: Expr) -> Expr | None:
     return simplify(nibble(at(words.pop(), {run: along // count}), place_of))
 
 
-def _place_of_code(value: Expr, word: Expr) -> int | None:
+def _place_of_code(value: Expr, word: Expr, with_minus_zero: bool) -> int | None:
     def is_of_word(part: Expr) -> bool:
         return part.dtype not in FLOATS and all(bit.args[0] is word for bit in follow_bits(part).terms)
 
@@ -210,6 +227,7 @@ def _place_of_code(value: Expr, word: Expr) -> int | None:
         return None
     cases = np.arange(1 << len(used), dtype=np.uint64)
     numbers = np.bitwise_or.reduce([(cases >> i & 1) << bit for i, bit in enumerate(used)])
-    values = _tabulated(value, word, numbers)
-    fields = (bit // 4 for bit in used if bit % 4 == 0 and values is not None)
-    return next((place for place in fields if (values == _E2M1[numbers >> 4 * place & 15]).all()), None)
+    if (values := _tabulated(value, word, numbers)) is None:
+        return None
+    starts = (bit for bit in used if bit % 4 == 0)
+    return next((bit // 4 for bit in starts if _are_e2m1(values, numbers >> bit & 15, with_minus_zero)), None)

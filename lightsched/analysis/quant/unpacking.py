@@ -8,8 +8,9 @@ import attrs
 
 from lightsched.analysis.index.vectors import varies
 from lightsched.analysis.quant.codes import Code, choosing_first, find_centred, find_code
+from lightsched.analysis.quant.microscaled import e2m1_code
 from lightsched.ir.dtypes import FP8, HALVES, INTEGERS
-from lightsched.ir.expr import Expr, is_rounded
+from lightsched.ir.expr import Expr, cast, is_rounded
 from lightsched.ir.traverse import loads_in, postorder, rewrite
 
 
@@ -23,6 +24,7 @@ class Unpacking:
     zero: Expr  # an int32
     offset: Expr | None
     scale: Expr | None
+    is_e2m1: bool = False  # then the field's value as that stands for the difference
 
     @property
     def operands(self) -> list[Expr]:
@@ -53,6 +55,7 @@ def _unpacking(expr: Expr, lane: Expr) -> Unpacking | None:
     if expr.op == "cast" and expr.dtype in HALVES and (product := expr.args[0]).op == "mul":
         for weight, scale in (product.args, product.args[::-1]) if product.dtype in (expr.dtype, "float32") else ():
             scale = scale.args[0] if scale.op == "cast" and scale.dtype == "float32" else scale
+            scale = cast(scale, expr.dtype) if scale.dtype in FP8 and is_rounded(scale) else scale
             if scale.dtype == expr.dtype and is_rounded(scale) and (found := _centred(weight, lane, expr.dtype, scale)):
                 return found
     return _centred(expr, lane, "float16", None)
@@ -62,4 +65,9 @@ def _centred(expr: Expr, lane: Expr, dtype: str, scale: Expr | None) -> Unpackin
     code = find_centred(expr, lambda value: find_code(value, lane))
     if code and code.word and code.word.dtype not in FP8 and (zeros := code.zeros_in(dtype)):
         return Unpacking(code.word, code, dtype, *zeros, scale)
+    reads = loads_in([expr])
+    if len(reads) == 1 and reads[0].dtype in INTEGERS and (nibble := e2m1_code(expr, lane, with_minus_zero=True)):
+        code = find_code(nibble, lane)
+        if code and code.word and (code.bits, code.zero.value) == (4, 0):
+            return Unpacking(code.word, code, dtype, code.zero, None, scale, is_e2m1=True)
     return None

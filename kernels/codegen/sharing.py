@@ -1,7 +1,7 @@
 """One kernel that does the work of several finished launches, through block.cuh.
 
 Each launch's entry point becomes a function. A branch is a range of the blocks: one launch, or several that follow each
-other in a single block, with a barrier between them.
+other in a single block, with a barrier between them. A prologue is such a chain that every block repeats.
 """
 
 from __future__ import annotations
@@ -12,12 +12,16 @@ from collections.abc import Collection, Sequence
 
 import attrs
 
+from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.index.simplify import simplify
-from lightsched.ir.expr import ONE, ZERO, Buffer, Expr, ceil_div
-from lightsched.kernels.codegen.problem import ENTRY, FIRST_STATEMENT, GRID_THREADS, OWN_BLOCK, Prologue, declarations
+from lightsched.ir import dtypes
+from lightsched.ir.expr import ONE, ZERO, Buffer, Expr, ceil_div, const
+from lightsched.kernels.codegen.problem import ENTRY, FIRST_STATEMENT, GRID_THREADS, OWN_BLOCK, declarations
+from lightsched.kernels.codegen.syntax import STORED_TYPES
 from lightsched.plan import Argument, Launch
 
 _ARGUMENT = re.compile(r"\$\{arg(\d+)\}")
+_JOINED = re.compile(r"Joined<.*")
 _REAL_BLOCK = re.compile(r"blockIdx|blockDim|gridDim|threadIdx|__syncthreads|__shared__")
 
 
@@ -41,94 +45,133 @@ def aligned_shared_bytes(launch: Launch) -> int:
 
 
 def can_be_guest(launch: Launch) -> bool:
-    if launch.footprint is None or launch.threads % 32 or not Prologue.fits(launch) or OWN_BLOCK not in launch.code:
+    if launch.footprint is None or launch.threads % 32 or launch.code.count(ENTRY) != 1 or OWN_BLOCK not in launch.code:
         return False
     has_twins = len(launch.buffers) < sum(isinstance(each, Buffer) for each in launch.arguments)
     return not has_twins and not _REAL_BLOCK.search(launch.code.replace(GRID_THREADS, ""))
 
 
-def can_read_fresh(launch: Launch) -> bool:
+def can_read_fresh(launch: Launch, written: Collection[Buffer]) -> bool:
     """Whether it can read what its own kernel wrote. Joined buffers are always read through the read-only cache."""
-    return "joined.cuh" not in launch.headers
+    parts = _ARGUMENT.findall("".join(_JOINED.findall(launch.code)))
+    return not any(launch.arguments[int(number)] in written for number in parts)
 
 
 def blocks_of(branch: Branch) -> Expr:
     return ONE if len(branch) > 1 else simplify(ceil_div(branch[0].launch.blocks, branch[0].at_once))
 
 
+def held_bytes(buffer: Buffer) -> int:
+    return -(-estimate(buffer.size) * dtypes.size_of(buffer.dtype) // 16) * 16
+
+
 def emit_shared(branches: Sequence[Branch], threads: int, resident: int) -> Launch:
-    launches = [guest.launch for branch in branches for guest in branch]
-    writes = tuple(dict.fromkeys(buffer for each in launches for buffer in each.writes))
-    users = Counter(buffer for each in launches for buffer in each.buffers)
-    kernel = _Kernel(threads, {buffer for buffer in writes if users[buffer] > 1})
-    statements, total = ["u32 outer = blockIdx.x;"], ZERO
+    kernel = _Kernel([guest for branch in branches for guest in branch], threads)
+    statements, total = ["u32 outer = blockIdx.x;"] * (len(branches) > 1), ZERO
     for branch in branches:
-        blocks, calls = blocks_of(branch), kernel.calls(branch)
+        blocks = blocks_of(branch)
         total = simplify(total + blocks)
+        if len(branch) > 1:
+            calls = kernel.chain(branch)[:-1]
+        else:
+            calls = [kernel.call(branch[0], f"run_some(outer, {kernel.number(branch[0].launch.blocks)}, ")]
         if branch is branches[-1]:
             statements += calls
         else:
             count = kernel.number(blocks)
             statements += [f"if (outer < {count}) {{", *(f"  {call}" for call in calls), "  return;", "}"]
             statements.append(f"outer -= {count};")
-    if len(branches) == 1 and len(branches[0]) > 1:
-        del statements[0]
-    # Through a restricted pointer, the compiler may move an access across the barrier that orders it.
-    types = (declarations(each, writes)[each not in kernel.fresh] for each in kernel.arguments)
-    lines = [
-        *kernel.definitions,
-        f"{ENTRY} __launch_bounds__({threads}{f', {resident}' * bool(resident)}) ${{kernel}}(",
-        ",\n".join(f"    {ctype} ${{arg{number}}}" for number, ctype in enumerate(types)) + ") {",
-        *(f"  {statement}" for statement in statements),
-        "}",
-    ]
-    whole = {buffer for each in launches for buffer in {*each.buffers} - {buffer for buffer, _ in each.accesses}}
-    return Launch(
-        code="\n".join(lines),
-        arguments=kernel.arguments,
-        writes=writes,
-        blocks=total,
-        threads=threads,
-        shared_bytes=max(guest.shared_bytes for branch in branches for guest in branch),
-        headers=tuple(dict.fromkeys(header for each in launches for header in each.headers)),
-        when=launches[0].when,
-        accesses=tuple(access for each in launches for access in each.accesses if access[0] not in whole),
-    )
+    return kernel.launch(statements, total, resident)
+
+
+def emit_with_prologue(
+    prologue: Branch, main: Guest, published: Collection[Buffer], threads: int, resident: int, blocks: int
+) -> Launch:
+    """Each block runs the whole prologue into its shared memory, and then its share of the main launch."""
+    kernel = _Kernel([*prologue, main], threads)
+    statements = [kernel.hold(buffer) for guest in prologue for buffer in guest.launch.writes]
+    statements += kernel.chain(prologue)
+    statements += [kernel.publish(buffer) for buffer in list(kernel.held) if buffer in published]
+    statements.append(kernel.call(main, f"run_all<{main.launch.blocks.value}, {blocks}>("))
+    return kernel.launch(statements, const(blocks), resident)
 
 
 class _Kernel:
-    def __init__(self, threads: int, fresh: Collection[Buffer]) -> None:
-        """`fresh` are the buffers that one guest writes and another uses."""
-        self.fresh, self._threads = fresh, threads
-        self.arguments: list[Argument] = []
-        self.definitions: list[str] = []
+    def __init__(self, guests: Sequence[Guest], threads: int) -> None:
+        self.held: dict[Buffer, str] = {}  # in shared memory
+        self._launches, self._threads = [guest.launch for guest in guests], threads
+        self._shared_bytes = max(guest.shared_bytes for guest in guests)
+        self._writes = dict.fromkeys(buffer for each in self._launches for buffer in each.writes)
+        users = Counter(buffer for each in self._launches for buffer in each.buffers)
+        self._fresh = {buffer for buffer in self._writes if users[buffer] > 1}  # one guest writes what another uses
+        self._arguments: list[Argument] = []
+        self._definitions: list[str] = []
         self._functions: dict[tuple[str, int, tuple[bool, ...]], str] = {}
 
     def number(self, size: Expr) -> str:
         return str(size.value) if size.op == "const" else self._names([size])[0]
 
-    def calls(self, branch: Branch) -> list[str]:
-        lines = []
-        for guest in branch:
-            names = self._names(guest.launch.arguments)
-            function, count = self._function(guest, names), self.number(guest.launch.blocks)
-            run = f"run_all<{count}>(" if len(branch) > 1 else f"run_some(outer, {count}, "
-            call = f"{function}({', '.join(['block', *names])});"
-            lines += [f"{function}_block::{run}[&](auto block) {{ {call} }});", "__syncthreads();"]
-        return lines[:-1]
+    def hold(self, buffer: Buffer) -> str:
+        name = self.held[buffer] = f"held{len(self.held)}"
+        start, ctype = self._shared_bytes // 16, STORED_TYPES[buffer.dtype]
+        self._shared_bytes += held_bytes(buffer)
+        return f"{ctype}* const {name} = reinterpret_cast<{ctype}*>(block_shared + {start});"
+
+    def publish(self, buffer: Buffer) -> str:
+        self._arguments.append(buffer)
+        return f"publish<{estimate(buffer.size)}>(${{arg{len(self._arguments) - 1}}}, {self.held[buffer]});"
+
+    def call(self, guest: Guest, run: str) -> str:
+        names = self._names(guest.launch.arguments)
+        function = self._function(guest, names)
+        return f"{function}_block::{run}[&](auto block) {{ {function}({', '.join(['block', *names])}); }});"
+
+    def chain(self, branch: Branch) -> list[str]:
+        calls = (self.call(guest, f"run_all<{guest.launch.blocks.value}>(") for guest in branch)
+        return [line for call in calls for line in (call, "__syncthreads();")]
+
+    def launch(self, statements: Sequence[str], blocks: Expr, resident: int) -> Launch:
+        launches, writes = self._launches, [buffer for buffer in self._writes if buffer in self._arguments]
+        # Through a restricted pointer, the compiler may move an access across the barrier that orders it.
+        types = (declarations(each, writes)[each not in self._fresh] for each in self._arguments)
+        lines = [
+            *self._definitions,
+            f"{ENTRY} __launch_bounds__({self._threads}{f', {resident}' * bool(resident)}) ${{kernel}}(",
+            ",\n".join(f"    {ctype} ${{arg{number}}}" for number, ctype in enumerate(types)) + ") {",
+            *(f"  {statement}" for statement in statements),
+            "}",
+        ]
+        whole = {buffer for each in launches for buffer in {*each.buffers} - {buffer for buffer, _ in each.accesses}}
+        whole.update(self.held)
+        return Launch(
+            code="\n".join(lines),
+            arguments=self._arguments,
+            writes=writes,
+            blocks=blocks,
+            threads=self._threads,
+            shared_bytes=self._shared_bytes,
+            headers=tuple(dict.fromkeys(header for each in launches for header in each.headers)),
+            when=launches[0].when,
+            operations=launches[-1].operations,
+            math=launches[-1].math,
+            accesses=tuple(access for each in launches for access in each.accesses if access[0] not in whole),
+        )
 
     def _names(self, arguments: Sequence[Argument]) -> list[str]:
         """All different, as a function's parameters must be, even where two sizes are equal."""
-        places: list[int] = []
+        names: list[str] = []
         for argument in arguments:
-            known = (i for i, each in enumerate(self.arguments) if each == argument and i not in places)
-            places.append(next(known, len(self.arguments)))
-            self.arguments += [argument] * (places[-1] == len(self.arguments))
-        return [f"${{arg{place}}}" for place in places]
+            if isinstance(argument, Buffer) and argument in self.held:
+                names.append(self.held[argument])
+                continue
+            known = [f"${{arg{i}}}" for i, each in enumerate(self._arguments) if each == argument]
+            names.append(next((name for name in known if name not in names), f"${{arg{len(self._arguments)}}}"))
+            self._arguments += [argument] * (names[-1] not in known)
+        return names
 
     def _function(self, guest: Guest, names: Sequence[str]) -> str:
         launch = guest.launch
-        key = launch.code, guest.at_once, tuple(each in self.fresh for each in launch.arguments)
+        key = launch.code, guest.at_once, tuple(each in self._fresh for each in launch.arguments)
         if key in self._functions:
             return self._functions[key]
         function = self._functions[key] = f"${{kernel}}_part{len(self._functions)}"
@@ -139,7 +182,7 @@ class _Kernel:
         parameters = ["${kernel}_block block"]
         for argument, name in zip(launch.arguments, names, strict=True):
             # Only what a pointer to const points to is loaded through the read-only cache.
-            old, new = (declarations(argument, each)[0] for each in (launch.writes, [*launch.writes, *self.fresh]))
+            old, new = (declarations(argument, each)[0] for each in (launch.writes, [*launch.writes, *self._fresh]))
             struct = struct.replace(f"  {old} {name};", f"  {new} {name};")
             parameters.append(f"{new} {name}")
         sizes = self._threads, launch.threads, guest.at_once, aligned_shared_bytes(launch)
@@ -148,5 +191,5 @@ class _Kernel:
             struct.replace(OWN_BLOCK, "_problem : ${kernel}_block"),
             "LS_DEVICE void ${kernel}(\n    " + ",\n    ".join(parameters) + f") {{\n{statements}\n",
         ]
-        self.definitions.append("".join(definition).replace("${kernel}", function))
+        self._definitions.append("".join(definition).replace("${kernel}", function))
         return function

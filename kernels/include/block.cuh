@@ -43,19 +43,28 @@ struct SubBlock {
     if (is_seated() && index < count) run(SubBlock{index, count});
   }
 
-  // Runs all COUNT blocks in this one.
-  template <u32 COUNT, class Run>
+  // Runs all COUNT blocks in this one, or its share of them in each of OUTERS.
+  template <u32 COUNT, u32 OUTERS = 1, class Run>
   static LS_DEVICE void run_all(Run run) {
-    if constexpr (COUNT <= AT_ONCE) {
-      run_some(0, COUNT, run);
+    const u32 outer = OUTERS == 1 ? 0 : blockIdx.x;
+    if constexpr (COUNT <= OUTERS * AT_ONCE) {
+      run_some(outer, COUNT, run);
     } else if (is_seated()) {
 #pragma unroll 1
-      for (u32 index = seat(); index < COUNT; index += AT_ONCE) {
+      for (u32 index = outer * AT_ONCE + seat(); index < COUNT; index += OUTERS * AT_ONCE) {
         run(SubBlock{index, COUNT});
         if constexpr (BYTES > 0) sync_block();
       }
     }
   }
 };
+
+// Of a result that every block holds, the first stores its copy.
+template <u32 COUNT, class T>
+LS_DEVICE void publish(T* destination, const T* held) {
+  if (blockIdx.x > 0) return;
+#pragma unroll 1
+  for (u32 i = threadIdx.x; i < COUNT; i += blockDim.x) destination[i] = held[i];
+}
 
 }  // namespace ls

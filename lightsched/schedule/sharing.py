@@ -1,22 +1,24 @@
 """Lets small launches share one: side by side if they are independent, and in turn in one block if they are tiny.
 
-Each launch joins the earliest that it may follow or run beside, if the cost model then finds the whole faster. No
-launch's arithmetic changes, so neither does any bit of a result.
+Each launch joins the earliest that it may follow or run beside, if the cost model then finds the whole faster. A tiny
+launch before a matrix-vector product, as a token's norm, may instead be repeated by each of that product's blocks.
+No launch's arithmetic changes, so neither does any bit of a result.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 
 import attrs
 
 from lightsched.ir.expr import FALSE, ZERO, Buffer
 from lightsched.ir.function import Function
-from lightsched.kernels.codegen.sharing import can_be_guest, can_read_fresh, emit_shared
+from lightsched.kernels.codegen.sharing import can_be_guest, can_read_fresh, emit_shared, emit_with_prologue
 from lightsched.plan import Launch
 from lightsched.schedule.naming import KernelTable
 from lightsched.schedule.scheduled import ScheduledLaunch
-from lightsched.schedule.sharing_cost import Sharing, Work, best_sharing
+from lightsched.schedule.sharing_cost import Repeating, Sharing, Work, best_repeating, best_sharing
 from lightsched.target import Target
 
 _MOST_GUESTS = 24  # of one kernel, which must compile quickly
@@ -29,9 +31,12 @@ class Shared:
     """The launches that one stands for. Branches run side by side, and the launches of one branch in turn."""
 
     branches: tuple[tuple[Launch, ...], ...]
+    has_prologue: bool = False  # instead, every block repeats the first branch before its share of the second
 
     def notes(self) -> list[str]:
         words = (", then ".join(each.label for each in branch) for branch in self.branches)
+        if self.has_prologue:
+            return [f"every block repeats {next(words)} in shared memory, before its share of {next(words)}"]
         wheres = (" in one block" * (len(branch) > 1) for branch in self.branches)
         return [f"shared by {'; '.join(word + where for word, where in zip(words, wheres, strict=True))}"]
 
@@ -66,80 +71,130 @@ def share_launches(
 ) -> tuple[ScheduledLaunch, ...]:
     if not target.shares_launches or len(launches) < 2:
         return tuple(launches)
-    twins = {p.output: p.input for p in function.parameters if p.input and p.output}
-    hosts: list[_Host] = []
-    open_places: list[int] = []
-    last_closed = -1  # the last product, or other launch that takes no guests
-    last_use: dict[Buffer, int] = {}
-    last_write: dict[Buffer, int] = {}
+    placer = _Placer(launches, function, target)
     for position, each in enumerate(launches):
-        launch = each.launch
-        uses, writes = (frozenset(twins.get(b, b) for b in buffers) for buffers in (launch.buffers, launch.writes))
-        item, is_guest = _Item(position, each, Work(launch, target), uses, writes), _is_guest(each)
-        earliest = max([-1, *(last_write.get(b, -1) for b in uses), *(last_use.get(b, -1) for b in writes)])
-        tried = (p for p in open_places[-_HOSTS_TRIED:] if is_guest and p >= earliest)
-        place = next((p for p in tried if _join(hosts[p], item, p < last_closed, twins, target)), len(hosts))
+        placer.add(position, each)
+    return tuple(placer.finished(host, kernels) for host in placer.hosts if host.branches)
+
+
+class _Placer:
+    def __init__(self, launches: Sequence[ScheduledLaunch], function: Function, target: Target) -> None:
+        self.hosts: list[_Host] = []
+        self._function, self._target = function, target
+        self._twins = {p.output: p.input for p in function.parameters if p.input and p.output}
+        self._users = Counter(buffer for each in launches for buffer in each.launch.buffers)
+        self._writers = Counter(buffer for each in launches for buffer in each.launch.writes)
+        self._open: list[int] = []  # the places of hosts that take guests
+        self._last_closed = -1  # and of the last that takes none, as a product
+        self._last_use: dict[Buffer, int] = {}
+        self._last_write: dict[Buffer, int] = {}
+
+    def add(self, position: int, each: ScheduledLaunch) -> None:
+        launch, hosts = each.launch, self.hosts
+        uses, writes = (frozenset(self._twins.get(b, b) for b in some) for some in (launch.buffers, launch.writes))
+        item = _Item(position, each, Work(launch, self._target), uses, writes)
+        runs = each.unless_in_place is None and launch.blocks is not ZERO and launch.when is not FALSE
+        is_portable = runs and can_be_guest(launch)
+        is_guest = is_portable and launch.operations is None
+        earliest = max([-1, *(self._last_write.get(b, -1) for b in uses), *(self._last_use.get(b, -1) for b in writes)])
+        tried = (place for place in self._open[-_HOSTS_TRIED:] if is_guest and place >= earliest)
+        place = next((place for place in tried if self._join(place, item)), len(hosts))
+        moved = [item]
         if place == len(hosts):
-            hosts.append(_Host([[item]]))
-            open_places += [place] * is_guest
-            last_closed = last_closed if is_guest or each.unless_in_place else place
-        last_use |= {buffer: max(last_use.get(buffer, -1), place) for buffer in uses}
-        last_write |= dict.fromkeys(writes, place)
-    return tuple(_finished(host, function, kernels) for host in hosts)
+            hosts.append((self._with_prologue(item) if is_portable and not is_guest else None) or _Host([[item]]))
+            self._open += [place] * is_guest
+            self._last_closed = self._last_closed if is_guest or each.unless_in_place else place
+            moved = hosts[-1].items
+        for one in moved:
+            self._last_use |= {buffer: max(self._last_use.get(buffer, -1), place) for buffer in one.uses}
+            self._last_write |= dict.fromkeys(one.writes, place)
+
+    def _join(self, place: int, item: _Item) -> bool:
+        """Add the item to a host, after all that it clashes with, if that is allowed and faster."""
+        host, is_early = self.hosts[place], place < self._last_closed
+        if not _has_room(host, item):
+            return False
+        early_bytes = host.early_bytes + (item.work.moved[1] if is_early else 0)
+        if is_early and (not item.work.is_fixed or 2 * early_bytes > self._target.l2_bytes):
+            return False
+        beside = [branch for branch in host.branches if not any(map(item.clashes_with, branch))]
+        chain = [*(each for branch in host.branches if branch not in beside for each in branch), item]
+        if len(chain) > 1 and not self._can_chain(chain):
+            return False
+        branches = [*beside, chain]
+        sharing = best_sharing([[each.work for each in branch] for branch in branches], self._target)
+        if not self._is_faster(sharing, host, item):
+            return False
+        host.branches, host.sharing, host.early_bytes = branches, sharing, early_bytes
+        return True
+
+    def _with_prologue(self, main: _Item) -> _Host | None:
+        """Take the last open host's work away from it, if every block of this launch may as well repeat that."""
+        if not self._open or len(self.hosts) - self._open[-1] > _HOSTS_TRIED or not main.work.footprint.is_promised:
+            return None
+        host, passed = self.hosts[self._open[-1]], self.hosts[self._open[-1] + 1 :]
+        prologue = host.items
+        if not _has_room(host, main) or not any(map(main.clashes_with, prologue)):
+            return None
+        if any(each.clashes_with(other) for each in prologue for later in passed for other in later.items):
+            return None
+        # A block's own copy must be all of a buffer, and no block may change what another has yet to read.
+        held = [buffer for each in prologue for buffer in each.work.launch.writes]
+        if any(self._writers[buffer] > 1 or buffer in self._twins for buffer in held):
+            return None
+        if any(each.uses & main.writes for each in prologue) or not self._can_chain([*prologue, main], may_alias=True):
+            return None
+        sharing = best_repeating([each.work for each in prologue], main.work, self._target)
+        if not self._is_faster(sharing, host, main):
+            return None
+        host.branches = []
+        self._open.pop()
+        return _Host([prologue, [main]], sharing)
+
+    def _is_faster(self, sharing: Sharing, host: _Host, item: _Item) -> bool:
+        floor = self._target.costs.launch_seconds
+        before = host.sharing.own_seconds if host.sharing else floor + host.items[0].work.seconds
+        return sharing.own_seconds < before + floor + item.work.seconds
+
+    def _can_chain(self, chain: Sequence[_Item], may_alias: bool = False) -> bool:
+        """A parameter's input and output may be one memory, which the compiler cannot know of two pointers."""
+        buffers = {buffer for each in chain for buffer in each.work.launch.buffers}
+        if not may_alias and any(self._twins.get(buffer) in buffers for buffer in buffers):
+            return False
+        written = {buffer for each in chain for buffer in each.work.launch.writes}
+        return all(each.work.is_fixed and can_read_fresh(each.work.launch, written) for each in chain)
+
+    def finished(self, host: _Host, kernels: KernelTable) -> ScheduledLaunch:
+        items, sharing = host.items, host.sharing
+        if sharing is None:
+            return items[0].scheduled
+        resident = sharing.resident if any(item.work.footprint.is_promised for item in items) else 0
+        if isinstance(sharing, Repeating):
+            inside = Counter(buffer for item in items for buffer in item.work.launch.buffers)
+            published = {b for b in inside if inside[b] < self._users[b] or b in self._function.outputs}
+            prologue, (main,) = sharing.branches
+            launch = emit_with_prologue(prologue, main, published, sharing.threads, resident, sharing.blocks)
+        else:
+            launch = emit_shared(sharing.branches, sharing.threads, resident)
+        branches = tuple(tuple(work.launch for work in branch) for branch in sharing.works)
+        guests, shared = (
+            [each for branch in branches for each in branch],
+            Shared(branches, isinstance(sharing, Repeating)),
+        )
+        launch = attrs.evolve(
+            launch.described("shared", shared, *(choice for each in guests for choice in each.choices)),
+            notes=tuple(dict.fromkeys(note for each in guests for note in each.notes)),
+            model=sharing,
+        )
+        planned = tuple(item.scheduled for item in items)
+        stages = tuple(dict.fromkeys(stage for each in planned for stage in each.stages))
+        declined = tuple(dict.fromkeys(decline for each in planned for decline in each.declined))
+        rule = max(items, key=lambda item: (item.work.launch.operations is not None, item.work.seconds)).scheduled.rule
+        kernel = kernels.kernel_for(launch, self._function, stages)
+        return ScheduledLaunch(kernel, launch, rule, stages, declined, guests=planned)
 
 
-def _is_guest(each: ScheduledLaunch) -> bool:
-    launch = each.launch
-    runs = each.unless_in_place is None and launch.blocks is not ZERO and launch.when is not FALSE
-    return runs and launch.operations is None and can_be_guest(launch)
-
-
-def _join(host: _Host, item: _Item, is_early: bool, twins: Mapping[Buffer, Buffer], target: Target) -> bool:
-    """Add the item to the host, after all that it clashes with, if that is allowed and faster."""
-    items, launch = host.items, item.work.launch
-    arguments = sum(len(each.work.launch.arguments) + 2 for each in [*items, item])
-    if launch.when is not items[0].work.launch.when or len(items) == _MOST_GUESTS or arguments > _MOST_ARGUMENTS:
-        return False
-    early_bytes = host.early_bytes + (item.work.moved[1] if is_early else 0)
-    if is_early and (not item.work.is_fixed or 2 * early_bytes > target.l2_bytes):
-        return False
-    beside = [branch for branch in host.branches if not any(map(item.clashes_with, branch))]
-    chain = [*(each for branch in host.branches if branch not in beside for each in branch), item]
-    if len(chain) > 1 and not _can_chain(chain, twins):
-        return False
-    branches = [*beside, chain]
-    sharing = best_sharing([[each.work for each in branch] for branch in branches], target)
-    floor = target.costs.launch_seconds
-    before = host.sharing.own_seconds if host.sharing else floor + items[0].work.seconds
-    if not sharing.own_seconds < before + floor + item.work.seconds:
-        return False
-    host.branches, host.sharing, host.early_bytes = branches, sharing, early_bytes
-    return True
-
-
-def _can_chain(chain: Sequence[_Item], twins: Mapping[Buffer, Buffer]) -> bool:
-    """A parameter's input and output may be one memory, which the compiler cannot know of two pointers."""
-    buffers = {buffer for each in chain for buffer in each.work.launch.buffers}
-    if any(twins.get(buffer) in buffers for buffer in buffers):
-        return False
-    return all(each.work.is_fixed and can_read_fresh(each.work.launch) for each in chain)
-
-
-def _finished(host: _Host, function: Function, kernels: KernelTable) -> ScheduledLaunch:
-    items, sharing = host.items, host.sharing
-    if sharing is None:
-        return items[0].scheduled
-    is_promised = any(item.work.footprint.is_promised for item in items)
-    launch = emit_shared(sharing.branches, sharing.threads, sharing.resident if is_promised else 0)
-    branches = tuple(tuple(work.launch for work in branch) for branch in sharing.works)
-    guests = [each for branch in branches for each in branch]
-    launch = attrs.evolve(
-        launch.described("shared", Shared(branches), *(choice for each in guests for choice in each.choices)),
-        notes=tuple(dict.fromkeys(note for each in guests for note in each.notes)),
-        model=sharing,
-    )
-    stages = tuple(dict.fromkeys(stage for item in items for stage in item.scheduled.stages))
-    longest = max(items, key=lambda item: item.work.seconds).scheduled
-    kernel, planned = kernels.kernel_for(launch, function, stages), tuple(item.scheduled for item in items)
-    declined = tuple(dict.fromkeys(decline for each in planned for decline in each.declined))
-    return ScheduledLaunch(kernel, launch, longest.rule, stages, declined, guests=planned)
+def _has_room(host: _Host, item: _Item) -> bool:
+    launches = [each.work.launch for each in (*host.items, item)]
+    arguments = sum(len(each.arguments) + 2 for each in launches)
+    return launches[0].when is launches[-1].when and len(launches) <= _MOST_GUESTS and arguments <= _MOST_ARGUMENTS

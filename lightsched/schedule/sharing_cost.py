@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 
 import attrs
 
@@ -12,7 +13,7 @@ from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.index.linear import bounds
 from lightsched.ir.expr import symbols_of
 from lightsched.ir.traverse import postorder
-from lightsched.kernels.codegen.sharing import Branch, Guest, aligned_shared_bytes
+from lightsched.kernels.codegen.sharing import Branch, Guest, aligned_shared_bytes, held_bytes
 from lightsched.plan import Footprint, Launch
 from lightsched.schedule.scheduled import bytes_moved, modelled_seconds
 from lightsched.target import Target
@@ -64,12 +65,12 @@ class Work:
             total += points * sum(bool(part.args) for part in postorder([value]))
         return total
 
-    def seconds_in_one_block(self, at_once: int) -> float:
+    def seconds_in_one_block(self, at_once: int, copies: int = 1) -> float:
         costs, target, rounds = self.target.costs, self.target, -(-self.blocks // at_once)
-        issuing = self.instructions / _LANES_PER_SM
+        issuing = copies * self.instructions / _LANES_PER_SM
         waiting = self.instructions / (self.blocks * self.launch.threads) * costs.instruction_latency
-        lost = max(rounds * waiting, issuing) - max(waiting, issuing / min(self.blocks, target.sms))
-        moving = costs.memory_latency + sum(self.moved) / costs.sm_bytes_per_cycle
+        lost = max(rounds * waiting, issuing) - max(waiting, issuing / copies / min(self.blocks, target.sms))
+        moving = costs.memory_latency + copies * sum(self.moved) / costs.sm_bytes_per_cycle
         lost += (rounds - 1) * costs.memory_latency + costs.barrier
         return max(self.seconds, moving / target.clock_hz) + lost / target.clock_hz
 
@@ -84,14 +85,21 @@ class Sharing:
 
     @cached_property
     def branches(self) -> list[Branch]:
-        return [tuple(Guest(each.launch, self._at_once(each, len(row) > 1)) for each in row) for row in self.works]
+        return [tuple(Guest(w.launch, self._at_once(w, self._is_chain(row))) for w in row) for row in self.works]
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        return max(guest.shared_bytes for branch in self.branches for guest in branch)
+
+    def _is_chain(self, works: Sequence[Work]) -> bool:
+        return len(works) > 1
 
     @cached_property
     def resident(self) -> int:
         """Blocks on an SM at once; 0 if not even one fits."""
         guests = [guest for branch in self.branches for guest in branch]
         registers = max(work.footprint.registers for branch in self.works for work in branch)
-        blocks, _ = self.target.resident_blocks(self.threads, registers, max(guest.shared_bytes for guest in guests))
+        blocks, _ = self.target.resident_blocks(self.threads, registers, self.shared_bytes)
         picks_barrier = any(guest.at_once > 1 and _needs_barrier(guest.launch) for guest in guests)
         return min(blocks, _BARRIERS_PER_SM // _BARRIERS) if picks_barrier else blocks
 
@@ -132,6 +140,33 @@ class Sharing:
         return max(min(alone, work.blocks / self.target.sms) / (self.resident * at_once), 1)
 
 
+@attrs.frozen(slots=False, eq=False)
+class Repeating(Sharing):
+    """A prologue, which every block repeats, and one main launch. The blocks stay until all of that is done."""
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        held = sum(held_bytes(buffer) for work in self.works[0] for buffer in work.launch.writes)
+        return held + max(guest.shared_bytes for branch in self.branches for guest in branch)
+
+    def _is_chain(self, works: Sequence[Work]) -> bool:
+        return works is self.works[0]
+
+    @property
+    def blocks(self) -> int:
+        return min(-(-self.works[1][0].blocks // self.branches[1][0].at_once), self.resident * self.target.sms)
+
+    @cached_property
+    def own_seconds(self) -> float:
+        target, (prologue, (main,)), (guests, (host,)) = self.target, self.works, self.branches
+        if not self.resident or self.shared_bytes > min(target.shared_per_block, _MOST_SHARED_BYTES):
+            return math.inf
+        neighbours = -(-self.blocks // target.sms)  # blocks that repeat it on one SM
+        first = sum(w.seconds_in_one_block(g.at_once, neighbours) for w, g in zip(prologue, guests, strict=True))
+        first = max(first, self.blocks * sum(work.moved[0] for work in prologue) / target.l2_bandwidth)
+        return target.costs.launch_seconds + first + main.seconds * self._slowdown(main, host.at_once)
+
+
 def _needs_barrier(launch: Launch) -> bool:
     return launch.threads > 32 and launch.shared_bytes > 0
 
@@ -139,13 +174,17 @@ def _needs_barrier(launch: Launch) -> bool:
 def best_sharing(works: Sequence[Sequence[Work]], target: Target) -> Sharing:
     """Chains come first, so that they start first."""
     ordered = tuple(sorted(map(tuple, works), key=lambda branch: len(branch) == 1))
-    return min((Sharing(ordered, n, target) for n in _block_sizes(ordered, target)), key=lambda each: each.own_seconds)
+    sizes = islice(_block_sizes(ordered, target), None if len(ordered[0]) > 1 else 1)
+    return min((Sharing(ordered, threads, target) for threads in sizes), key=lambda each: each.own_seconds)
+
+
+def best_repeating(prologue: Sequence[Work], main: Work, target: Target) -> Repeating:
+    works = tuple(prologue), (main,)
+    return min((Repeating(works, n, target) for n in _block_sizes(works, target)), key=lambda each: each.own_seconds)
 
 
 def _block_sizes(works: Sequence[Sequence[Work]], target: Target) -> Iterator[int]:
     yield (threads := max(work.launch.threads for branch in works for work in branch))
     registers = max(work.footprint.registers for branch in works for work in branch)
-    while len(works[0]) > 1 and (threads := 2 * threads) <= min(
-        target.threads_per_block, REGISTERS_PER_SM // registers
-    ):
+    while (threads := 2 * threads) <= min(target.threads_per_block, REGISTERS_PER_SM // registers):
         yield threads

@@ -28,8 +28,10 @@ class Graph:
     def step(self, x):
         rows, columns = x.shape
         match self.random.choice(
-            ["sort", "top", "scan", "centre", "columns", "pad", "count", "unsort", "place", "dot"]
+            ["sort", "top", "scan", "centre", "columns", "pad", "count", "unsort", "place", "dot", "token"]
         ):
+            case "token":  # a prologue, whose result may be read again
+                return ops.dense(x[:1] - ops.max(x[:1], 1, keepdims=True), self.placeholder((200, columns)))
             case "sort":
                 return ops.sort(x, self.random.choice([0, 1, 1]))
             case "top":

@@ -4,8 +4,8 @@ import attrs
 import numpy as np
 import pytest
 from generators import random_sharing
-from kernel_cases import assert_exact, choices_of
-from support import compile_schedule
+from kernel_cases import assert_exact, choices_of, labels_of
+from support import assert_matches_reference, compile_schedule
 
 import lightsched as ls
 from lightsched import ops, te
@@ -100,3 +100,58 @@ def test_a_counter_is_not_advanced_beside_its_reader(device):
     values, counter = np.ones((8, 64), "int32"), np.array([4], "int32")
     _, sums = ls.build(schedule, device=device)(values, counter, out=(counter, np.empty_like(values)))
     assert not labels(schedule) and counter == 5 and (sums == 5 * np.arange(1, 65)).all()
+
+
+def token(width, hidden, norm=ops.rms_norm, also_normed=False):
+    x, gain = te.placeholder((1, width), "float16", "x"), te.placeholder((width,), "float16", "gain")
+    gate, up = (te.placeholder((hidden, width), "float16", name) for name in ("gate", "up"))
+    normed = norm(x, gain)
+    result = ops.silu(ops.dense(normed, gate)) * ops.dense(normed, up)
+    return te.function([x, gain, gate, up, result, *[normed] * also_normed])
+
+
+@pytest.mark.parametrize(("norm", "also_normed", "sms"), [(ops.rms_norm, False, 2), (ops.layer_norm, True, 132)])
+def test_the_norm_of_a_token_is_repeated_in_its_product(device, norm, also_normed, sms):
+    module, random = token(1032, 300, norm, also_normed), np.random.default_rng(0)
+    target = attrs.evolve(as_target("h100"), sms=sms)
+    inputs = {p.name: random.normal(size=shape).astype("float16") / 4 for p, shape in shapes_of(module)}
+    shared = assert_matches_reference(module, device, target, inputs=inputs)
+    assert labels(shared) == [[["rows"], ["gemv"]]] and len(shared.report()) == 1
+    plain = ls.apply_default_schedule(module, attrs.evolve(target, shares_launches=False))
+    got, want = (ls.compile_and_run(schedule, inputs, device=device) for schedule in (shared, plain))
+    for name, values in want.items():
+        np.testing.assert_array_equal(got[name], values)
+
+
+def shapes_of(module):
+    return [(p, [extent.value for extent in p.input.shape]) for p in module.function().parameters if p.input]
+
+
+def test_a_repeated_norm_at_full_size_spills_nothing_and_is_never_stored():
+    schedule = ls.apply_default_schedule(token(4096, 14336), "h100")
+    ((launch,), (compiled,)) = schedule.report(), compile_schedule(schedule).values()
+    assert launch["written_bytes"] == 2 * 14336 and not compiled.resources.spill_bytes
+    assert microseconds(schedule) < microseconds(ls.apply_default_schedule(token(4096, 14336), apart()))
+
+
+def zeros(shape, dtype):
+    return te.compute(shape, lambda *_: te.const(0, dtype))
+
+
+@pytest.mark.parametrize(("updates", "bins"), [(64, 128), (16384, 256), (10**6, 200), (3000, 4000)])
+def test_integers_are_counted_with_no_sort(updates, bins):
+    x = te.placeholder((updates,), "float32", "x")
+    places = ops.clip(x * 7 / 3 + 0.5, -1, bins).astype("int32")
+    counts = ops.index_add(zeros((bins,), "int32"), places, zeros((updates,), "int32") + 1)
+    assert "sort" not in labels_of(ls.apply_default_schedule(te.function([x, counts]), "h100"))
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_a_new_buffer_is_not_filled_where_it_is_overwritten(device, is_sorted):
+    rows, keys = te.placeholder((200, 64), "float16", "rows"), te.placeholder((200,), "int32", "keys")
+    module = te.function(
+        [rows, keys, ops.index_copy(zeros(rows.shape, "float16"), ops.argsort(keys) if is_sorted else keys, rows)]
+    )
+    inputs = {"keys": np.random.default_rng(0).integers(-5, 205, 200, "int32")}  # some rows keep their zeros
+    schedule = assert_exact(module, device, apart(), inputs=inputs)
+    assert sum(launch["written_bytes"] for launch in schedule.report()) < 1.2 * 200 * 64 * 2

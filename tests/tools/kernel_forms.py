@@ -29,6 +29,8 @@ def forms_of(launch):
     if launch.label == "shared":
         branches = launch.choices[0].branches
         forms = {form for branch in branches for guest in branch for form in forms_of(guest)}
+        if launch.choices[0].has_prologue:
+            return forms | {"shared, with a prologue"}
         return forms | {"shared, in one block" if len(branch) > 1 else "shared, side by side" for branch in branches}
     forms = {form for choice in launch.choices for form in _forms_of_choice(choice)}
     forms |= {found for pattern in _ONLY_IN_THE_CODE for found in re.findall(pattern, launch.code)}

@@ -37,6 +37,7 @@ from lightsched.ir.expr import (
     if_then_else,
     less,
     load,
+    select,
     slot,
 )
 from lightsched.ir.function import Combiner, Destination, Function, Stage
@@ -47,6 +48,7 @@ _FEW_PLACES = 32  # for so few, each place may as well reduce over all the updat
 # Integers fold in any order. Comparing each update with this many places costs less than sorting it,
 _COUNTED_PLACES = 256
 _COUNTED_PAIRS = 2**24  # and this many comparisons in all cost less than the sort's launches
+_PLAIN_PLACE = 12  # operations and constants: a load, and the wrapping of a negative index
 _WIDE_ROW = 32  # elements that share a place, beside which finding each row's update costs little
 
 
@@ -63,7 +65,7 @@ def with_patches(function: Function, work: Group) -> Group:
     for patch in [stage for stage in patched if stage.destination]:
         patched = _after_old_readers(patched, patch, outputs)
     inlinable = {stage.outputs[0] for stage in patched if stage.reduction is None}
-    stored = list(outputs)
+    stored = [*outputs, *(buffer for buffer in patcher.stored if buffer in inlinable)]
     for stage in patched:
         if place := stage.destination:
             stored += (*stage.outputs, *(each for each in place.waits_for if each in inlinable or each == place.before))
@@ -94,6 +96,7 @@ class _Patcher:
         self._patches: dict[Buffer, Stage] = {}  # by the version that they make
         self._repeats = Repeats(self._add_new, self._fresh)
         self._stages: list[Stage] = []
+        self.stored: list[Buffer] = []  # that must not be inlined
         self._reduced: set[Buffer] = set()  # that a reduction's launch might store
 
     def add(self, stage: Stage) -> None:
@@ -163,7 +166,10 @@ class _Patcher:
         if updates.op == "const" and updates.value <= FEW_UPDATES:
             if not any(bases):
                 return False
-        elif (bounds(places)[1] <= _FEW_PLACES and reduction.combiner.associative) or _is_counting(stage):
+        elif _is_counting(stage):
+            self._add_count(stage, scatter)
+            return True
+        elif bounds(places)[1] <= _FEW_PLACES and reduction.combiner.associative:
             return False
         covers_all = not any(bases) and self._repeats.covers_all(stage, scatter)
         if not any(bases) and not covers_all and self._add_gather(stage, scatter):
@@ -180,6 +186,21 @@ class _Patcher:
                 base = simplify(load(start, stage.axes))
             self._patch(stage, output, base, attrs.evolve(writes, values=(value,)), covers_all)
         return True
+
+    def _add_count(self, stage: Stage, scatter: Scatter) -> None:
+        """Every element looks at every update, so a place that takes work to find, as a histogram's bin, is stored."""
+        reduction, conditions = stage.reduction, [scatter.where]
+        assert reduction is not None
+        for own, place in scatter.places.items():
+            if len(postorder([place], lambda part: part.op != "load")) > _PLAIN_PLACE and place.has_load:
+                axes = tuple(each for each in (*stage.axes, *reduction.axes) if mentions([place], [each]))
+                found = Buffer(self._fresh(f"{stage.name}_places"), tuple(each.extent for each in axes), "int32")
+                value = cast(select(inside([place], [own.extent]), place, const(-1)), "int32")
+                self._add_new(Stage(found.name, (found,), axes, (value,), None, stage.location))
+                self.stored.append(found)
+                place = cast(load(found, axes), INDEX)
+            conditions.append(binary("eq", own, place))
+        self._add_new(attrs.evolve(stage, reduction=attrs.evolve(reduction, where=all_of(conditions))))
 
     def _add_gather(self, stage: Stage, scatter: Scatter) -> bool:
         """Where most rows of a new buffer are overwritten, find each row's update, and write every row just once."""

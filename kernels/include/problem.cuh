@@ -11,11 +11,12 @@ struct Defaults {
   static constexpr int CLUSTER_M = 1, CLUSTER_N = 1, A_BOX = 0, B_BOX = 0, LAST_K_BLOCKS = 4, SLICED_K_GROUPS = 1;
   static constexpr int ROW_GROUPS = 0, RESIDUAL_STEP = 0, STORE_WIDTH = 1, STORE_UNROLL = 1, PROMOTIONS = 1;
   static constexpr int K_BLOCK_SCALES = 0, PRODUCER_WARPS = 4;
+  static constexpr int CORRECTION_WARPS = 0, CORRECTION_REGISTERS = 0;
   // attention/
   static constexpr bool IS_BOUNDED = false, HAS_EDGES = false, STORES_PARTIALS = false, STORES_RESULTS = true;
   static constexpr bool ZERO_IF_EMPTY = false, MENDS = false, IS_PERSISTENT = false, IS_CRAMPED = false;
   static constexpr bool HOLDS_QUERIES = false, HAS_WIDE_WEIGHTS = false, USES_STATISTICS = false, HAS_GATE = false;
-  static constexpr bool HAS_GAPS = false, VALUES_ARE_KEYS = false;
+  static constexpr bool HAS_GAPS = false, VALUES_ARE_KEYS = false, USES_FLOAT2 = false;
   static constexpr int HEAD_SLICES = 1;
   // reduce/
   static constexpr bool ACROSS = false, SPLIT = false, HAS_SPARE_ROWS = false, WHOLE_ROUNDS = false;

@@ -3,6 +3,7 @@
 //
 // The Kernel is made of the Problem and its shared memory, where its data ends at BARRIERS and BARRIER_COUNT barriers
 // follow. It has CLUSTER, init_barriers(), produce(warp) and consume(warp); each role counts its warps from 0.
+// Any CORRECTION_WARPS come last, and run correct(warp).
 
 #include "arch/pipeline.cuh"
 #include "gemm/shared_tile.cuh"
@@ -12,9 +13,11 @@ namespace ls {
 template <template <class> class KernelOf, class Problem>
 LS_DEVICE void warp_specialised(const Problem& problem) {
   using Kernel = KernelOf<Problem>;
-  constexpr u32 CONSUMER_WARPS = Problem::CONSUMER_WARPS, WARPS = CONSUMER_WARPS + Problem::PRODUCER_WARPS;
-  static_assert(Problem::PRODUCER_WARPS * Problem::PRODUCER_REGISTERS + CONSUMER_WARPS * Problem::CONSUMER_REGISTERS <=
-                WARPS * (65536 / 32 / WARPS / 8 * 8), "the block starts with fewer registers: setmaxnreg would hang");
+  constexpr u32 CONSUMER_WARPS = Problem::CONSUMER_WARPS, CORRECTORS = CONSUMER_WARPS + Problem::PRODUCER_WARPS;
+  constexpr u32 WARPS = CORRECTORS + Problem::CORRECTION_WARPS;
+  static_assert(Problem::PRODUCER_WARPS * Problem::PRODUCER_REGISTERS + CONSUMER_WARPS * Problem::CONSUMER_REGISTERS +
+                Problem::CORRECTION_WARPS * Problem::CORRECTION_REGISTERS <= WARPS * (65536 / 32 / WARPS / 8 * 8),
+                "the block starts with fewer registers: setmaxnreg would hang");
   static_assert(1024 + Kernel::BARRIERS + 8 * Kernel::BARRIER_COUNT <= Problem::SHARED_BYTES);
   const Kernel kernel{problem, aligned_for_swizzle(shared_memory)};
   const u32 warp = uniform_warp_index();
@@ -24,6 +27,12 @@ LS_DEVICE void warp_specialised(const Problem& problem) {
   if constexpr (Kernel::CLUSTER > 1) sync_cluster();
   else __syncthreads();
 
+  if constexpr (Problem::CORRECTION_WARPS > 0) {
+    if (warp >= CORRECTORS) {
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Problem::CORRECTION_REGISTERS));
+      return kernel.correct(warp - CORRECTORS);
+    }
+  }
   if (warp >= CONSUMER_WARPS) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Problem::PRODUCER_REGISTERS));
     kernel.produce(warp - CONSUMER_WARPS);

@@ -23,13 +23,14 @@ from lightsched.rules.attention.mma_sync import MmaSync
 from lightsched.rules.attention.operands import plan_operands
 from lightsched.rules.attention.problem import FEWEST_KEYS_TO_SPLIT, prepare_problem
 from lightsched.rules.attention.summaries import plan_summary, shared_by_scores
+from lightsched.rules.attention.tcgen05 import Tcgen05
 from lightsched.rules.attention.wgmma import Wgmma
 from lightsched.rules.common.ranking import Candidate, MainLoop, choose
 from lightsched.rules.common.splits import choose_splits
 from lightsched.rules.pointwise.regions import plan_regions, plan_repacks
 from lightsched.target import Target
 
-MAIN_LOOPS: tuple[MainLoop, ...] = (Wgmma(), MmaSync())  # the newest first
+MAIN_LOOPS: tuple[MainLoop, ...] = (Tcgen05(), Wgmma(), MmaSync())  # the newest first
 
 _ROW_BANDS = ((16, (16,)), (None, (2048, 512, 8192)))
 _KEY_BANDS, _BATCH_BANDS = [(None, (8192,))], [(None, (64, 8, 1024))]  # where they are free

@@ -14,6 +14,7 @@
 //              USES_STATISTICS  whether the epilogue takes the row's greatest score and its total of exp(score - greatest),
 //                          from which follow sinks, a logsumexp and any other way to normalise
 //              HAS_GATE    whether weights are masked or scaled after they are added to the total
+//              USES_FLOAT2 whether the target has add_pairs() and fma_both()
 //   types      Index (of a row)
 //   sizes      batches(), rows(), columns(), keys(), row_tiles(), splits()
 
@@ -46,6 +47,20 @@ LS_DEVICE u32 block_afresh() {
 // Two floats as a tensor core's operand register.
 template <class T>
 LS_DEVICE u32 half2_bits(float low, float high) { return bit_cast<u32>(Vec<T, 2>{to<T>(low), to<T>(high)}); }
+
+// Blackwell works on two floats in one instruction.
+LS_DEVICE Vec<float, 2> add_pairs(Vec<float, 2> a, Vec<float, 2> b) {
+  u64 sums;
+  asm("add.rn.f32x2 %0, %1, %2;" : "=l"(sums) : "l"(bit_cast<u64>(a)), "l"(bit_cast<u64>(b)));
+  return bit_cast<Vec<float, 2>>(sums);
+}
+
+LS_DEVICE Vec<float, 2> fma_both(Vec<float, 2> pair, float factor, float term) {
+  u64 results;
+  asm("{ .reg .b64 factors, terms; mov.b64 factors, {%2, %2}; mov.b64 terms, {%3, %3};\n"
+      "  fma.rn.f32x2 %0, %1, factors, terms; }" : "=l"(results) : "l"(bit_cast<u64>(pair)), "f"(factor), "f"(term));
+  return bit_cast<Vec<float, 2>>(results);
+}
 
 struct KeyRange {
   int first, end;
@@ -158,14 +173,14 @@ struct AttentionWorkTile {
                      min_of(seen_by_all.end, other(seen_by_all.end))};
       if constexpr (Problem::HAS_GAPS) seen_spans |= u64(u32(other(seen_spans >> 32))) << 32 | u32(other(seen_spans));
     }
-    if constexpr (Problem::HAS_GAPS) {
+    if constexpr (Problem::HAS_GAPS || Problem::CORRECTION_WARPS > 0) {
       // This tells ptxas that all lanes agree, so that uniform registers hold them.
       const auto uniform = [](u32 value) { return __shfl_sync(~0u, value, 0); };
-      seen_spans = u64(uniform(seen_spans >> 32)) << 32 | uniform(seen_spans);
+      if constexpr (Problem::HAS_GAPS) seen_spans = u64(uniform(seen_spans >> 32)) << 32 | uniform(seen_spans);
       seen_by_some = {int(uniform(seen_by_some.first)), int(uniform(seen_by_some.end))};
       seen_by_all = {int(uniform(seen_by_all.first)), int(uniform(seen_by_all.end))};
-      kv_tiles_per_span = problem.span_keys() / BLOCK_N;
     }
+    if constexpr (Problem::HAS_GAPS) kv_tiles_per_span = problem.span_keys() / BLOCK_N;
   }
 };
 
@@ -238,32 +253,73 @@ struct OnlineSoftmax {
   // Turns a KV tile's dot products into weights, relative to the greatest score so far.
   LS_DEVICE void weigh(const Problem& problem, const AttentionWorkTile<Problem>& work, int first_row, int kv_tile,
                        float (&scores)[SCORES]) {
+    modify(problem, work, first_row, kv_tile, scores);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) raise_maximum(half, scores), exponentiate(half, scores);
+    gate(problem, work, first_row, kv_tile, scores);
+  }
+
+  // Its steps follow, for a kernel that interleaves them with other work. The last two take scores from FIRST to END.
+  LS_DEVICE static void modify(const Problem& problem, const AttentionWorkTile<Problem>& work, int first_row, int kv_tile,
+                               float (&scores)[SCORES]) {
     if (work.is_edge(kv_tile)) score<true>(problem, work, first_row, kv_tile, scores);
     else score<false>(problem, work, first_row, kv_tile, scores);
+  }
+
+  // With SLACK, row_max stays behind until a weight would pass 2^SLACK, so that the decay is nearly always 1.
+  template <int SLACK = 0>
+  LS_DEVICE void raise_maximum(int half, const float (&scores)[SCORES]) {
+    float most = row_max[half];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float most = row_max[half];
+    for (int i = 2 * half; i < SCORES; i += 4) most = greater<Problem>(most, greater<Problem>(scores[i], scores[i + 1]));
+    most = greater<Problem>(most, __shfl_xor_sync(~0u, most, 1));
+    most = greater<Problem>(most, __shfl_xor_sync(~0u, most, 2));
+    if (SLACK > 0 && most - row_max[half] <= SLACK / RATE) most = row_max[half];
+    decay[half] = fast_exp2((row_max[half] - (most == -infinity() ? 0 : most)) * RATE);
+    row_max[half] = most;
+    total[half] *= decay[half];
+  }
+
+  template <int FIRST = 0, int END = SCORES>
+  LS_DEVICE void exponentiate(int half, float (&scores)[SCORES]) {
+    // From 2^28 up, rounding shift * RATE could take a weight past 2^8. A power of two does not round, and scores
+    // so large differ by so much that any rate gives the same weights.
+    const float shift = row_max[half] == -infinity() ? 0 : row_max[half];
+    const float rate = fabsf(shift) < 0x1p28f / RATE ? RATE : Problem::ROUND_SCALE, offset = -shift * rate;
+    if constexpr (Problem::USES_FLOAT2) {
+      Vec<float, 2> sums;
 #pragma unroll
-      for (int i = 2 * half; i < SCORES; i += 4) {
-        most = greater<Problem>(most, greater<Problem>(scores[i], scores[i + 1]));
+      for (int i = FIRST + 2 * half; i < END; i += 4) {
+        Vec<float, 2> pair = {scores[i], scores[i + 1]};
+        pair = Problem::ROUND_SCALE > 0 ? fma_both(pair, rate, offset)
+                                        : fma_both(add_pairs(pair, {-shift, -shift}), RATE, 0);
+        pair = {scores[i] = fast_exp2(pair[0]), scores[i + 1] = fast_exp2(pair[1])};
+        sums = i < FIRST + 4 ? pair : add_pairs(sums, pair);
       }
-      most = greater<Problem>(most, __shfl_xor_sync(~0u, most, 1));
-      most = greater<Problem>(most, __shfl_xor_sync(~0u, most, 2));
-      const float shift = most == -infinity() ? 0 : most;
-      decay[half] = fast_exp2((row_max[half] - shift) * RATE);
-      row_max[half] = most;
-      // From 2^28 up, rounding shift * RATE could take a weight out of float16's range. A power of two does not
-      // round, and scores so large differ by so much that any rate gives the same weights.
-      const float rate = fabsf(shift) < 0x1p28f / RATE ? RATE : Problem::ROUND_SCALE, offset = -shift * rate;
-      total[half] *= decay[half];
+      total[half] += sums[0] + sums[1];
+    } else {
 #pragma unroll
-      for (int i = 0; i < SCORES / 2; ++i) {
+      for (int i = FIRST / 2; i < END / 2; ++i) {
         float& score = scores[i / 2 * 4 + 2 * half + i % 2];
         score = fast_exp2(Problem::ROUND_SCALE > 0 ? fmaf(score, rate, offset) : (score - shift) * RATE);
         total[half] += score;
       }
     }
-    if constexpr (Problem::HAS_GATE) gate(problem, work, first_row, kv_tile, scores);
+  }
+
+  template <int FIRST = 0, int END = SCORES>
+  LS_DEVICE static void gate(const Problem& problem, const AttentionWorkTile<Problem>& work, int first_row, int kv_tile,
+                             float (&weights)[SCORES]) {
+    if constexpr (Problem::HAS_GATE) {
+      const u32 lane = thread_afresh() % 32;
+#pragma unroll
+      for (int i = FIRST; i < END; i += 2) {
+        const Vec<float, 2> gated = problem.gate(work.batch, work.row(problem, first_row + i / 2 % 2 * 8 + lane / 4),
+                                                 kv_tile * (Problem::BLOCK_N / 2) + lane % 4 + i / 4 * 4,
+                                                 {weights[i], weights[i + 1]});
+        weights[i] = gated[0], weights[i + 1] = gated[1];
+      }
+    }
   }
 
   template <int COUNT>
@@ -331,18 +387,6 @@ struct OnlineSoftmax {
           pair[i] = !IS_EDGE || (range.first <= 8 * j + i && 8 * j + i < range.end) ? scored[i] : -infinity();
         }
       }
-    }
-  }
-
-  LS_DEVICE static void gate(const Problem& problem, const AttentionWorkTile<Problem>& work, int first_row, int kv_tile,
-                             float (&weights)[SCORES]) {
-    const u32 lane = thread_afresh() % 32;
-#pragma unroll
-    for (int i = 0; i < SCORES; i += 2) {
-      const Vec<float, 2> gated = problem.gate(work.batch, work.row(problem, first_row + i / 2 % 2 * 8 + lane / 4),
-                                               kv_tile * (Problem::BLOCK_N / 2) + lane % 4 + i / 4 * 4,
-                                               {weights[i], weights[i + 1]});
-      weights[i] = gated[0], weights[i + 1] = gated[1];
     }
   }
 

@@ -18,16 +18,14 @@ struct WideWgmmaAttention : WgmmaAttention<Problem> {
   using typename Base::WorkTile;
   using Base::keys, Base::values, Base::memory, Base::problem;
   // The hand-over has four vectors of weights and a pair of decays for each thread. The results leave through the tiles.
-  static constexpr u32 HAND_OVER = Base::SUBTILES, DECAYS = HAND_OVER + 128 * 64, OWN_COLUMNS = Base::COLUMNS / 2;
+  static constexpr u32 HAND_OVER = Base::OWN_MEMORY, DECAYS = HAND_OVER + 128 * 64, OWN_COLUMNS = Base::COLUMNS / 2;
   static_assert(Base::BLOCK_N == 64 && Problem::BLOCK_M == 64 && 8 * Softmax::Subtile::BYTES <= HAND_OVER);
   static_assert(DECAYS + 128 * 8 == Base::BARRIERS);
 
   // It has the barriers on which narrow consumers take turns.
-  LS_DEVICE Pipeline<1> hand_over() const { return {values().end()}; }
+  LS_DEVICE Pipeline<1> hand_over() const { return {this->own_barriers()}; }
 
-  LS_DEVICE void init_barriers() const {
-    keys().init(1, 4), values().init(1, Problem::CONSUMER_WARPS), hand_over().init(4, 4), this->last_values().init(1);
-  }
+  LS_DEVICE void init_barriers() const { this->init_pipelines(4, Problem::CONSUMER_WARPS), hand_over().init(4, 4); }
 
   LS_DEVICE void produce(u32 warp) const {
     if (warp != 0) return;

@@ -1,11 +1,14 @@
 """Attentions with PyTorch's conventions, and what plain NumPy gives for them in float64."""
 
+import functools
+
 import attrs
 import numpy as np
 from kernel_cases import choices_of, rules_of
+from support import compile_schedule, skip_unless_the_gpu_can_run
 
 import lightsched as ls
-from lightsched import ops, te
+from lightsched import ops, simulator, te
 from lightsched.ir import dtypes
 from lightsched.rules.attention.choices import AttentionChoices
 from lightsched.target.gpus import as_target
@@ -54,6 +57,23 @@ def assert_attends(schedule, inputs, want, device, dims=None):
     tolerance = 2 * EPSILON[got.dtype.name] * max(np.nanmax(abs(want), initial=0), 1)
     np.testing.assert_allclose(got.astype(float), want, rtol=0, atol=tolerance, err_msg=schedule.explain(dims))
     return attention_of(schedule, dims)
+
+
+def assert_loop_attends(
+    device, monkeypatch, loop, arch, module, inputs, want, sms=1, orders=(0,), dims=None, tile=None
+):
+    """The same with one main loop, at sizes too small to choose it, and in each of these `orders` of the warpgroups."""
+    monkeypatch.setattr("lightsched.rules.attention.rule.MAIN_LOOPS", [loop])
+    schedule = ls.apply_default_schedule(module, with_sms(arch, sms), rules=[ls.rules.Attention(_tile=tile), *UNFUSED])
+    if device == "gpu":
+        skip_unless_the_gpu_can_run(schedule)
+    for order in orders if device == "sim" else orders[:1]:
+        with monkeypatch.context() as patch:
+            patch.setattr(simulator, "launch", functools.partial(simulator.launch, order=order))
+            choices = assert_attends(schedule, inputs, want, device, dims)
+    assert choices.loop == loop.name
+    assert not any("(C75" in compiled.log for compiled in compile_schedule(schedule).values())
+    return choices
 
 
 def attention_of(schedule, dims=None):

@@ -14,6 +14,8 @@ from lightsched import ops, te
 from lightsched.api import apply_default_schedule
 from lightsched.ir.function import Module
 from lightsched.kernels.attention.mma_sync import AttentionTile
+from lightsched.kernels.attention.producer import TmaAttentionTile
+from lightsched.kernels.attention.tcgen05 import Tcgen05AttentionTile
 from lightsched.kernels.attention.wgmma import WgmmaAttentionTile
 from lightsched.kernels.gemm.mma_sync import MmaTile
 from lightsched.kernels.gemm.packed import PackedMmaTile, PackedTile, PackedWgmmaTile
@@ -25,7 +27,8 @@ from lightsched.schedule.result import Schedule
 from lightsched.target import Target
 from lightsched.target.arch import Feature
 
-_AttentionTile = AttentionTile | WgmmaAttentionTile
+_AttentionTile = AttentionTile | TmaAttentionTile
+_LONG_KV, _SHORT_KV = Tcgen05AttentionTile(128, 2), Tcgen05AttentionTile(64, 3)
 
 _N = te.var("n")
 _LAST = {"layout": "NHWC", "kernel_layout": "OHWI"}
@@ -44,7 +47,7 @@ _SCALED_TILES: tuple[tuple[str, int, MmaTile | Tcgen05Tile, Feature], ...] = (
 )
 _NEEDS: tuple[tuple[Any, Feature], ...] = (
     (WgmmaTile | PackedWgmmaTile | WgmmaAttentionTile, "wgmma"),
-    (Tcgen05Tile, "tcgen05"),
+    (Tcgen05Tile | Tcgen05AttentionTile, "tcgen05"),
     (PackedTile, "cp.async"),
 )
 
@@ -474,4 +477,10 @@ SPECIMENS = (
     Specimen("attention, wgmma, causal", _attention(200, 200, 128, is_causal=True), WgmmaAttentionTile(128, 2)),
     Specimen("attention, wgmma, batched", _of(ops.attention, *[(3, 72, 64)] * 3), WgmmaAttentionTile(128, 2), sms=2),
     Specimen("attention, wgmma, split", _attention(100, 2100, 64, dtype="bfloat16"), WgmmaAttentionTile(64, 3)),
+    Specimen("attention, tcgen05", _attention(200, 400, 64, heads=3), Tcgen05AttentionTile(128, 3), sms=2),
+    Specimen("attention, tcgen05, causal", _attention(300, 300, 128, is_causal=True), _LONG_KV),
+    Specimen("attention, tcgen05, rescaled", _attention(150, 400, 128, scale=4.0), _LONG_KV),
+    Specimen("attention, tcgen05, sinks", _attention_with_sinks(150, 150), _SHORT_KV),
+    Specimen("attention, tcgen05, a mask's summary", _attention_with_gaps(140, 512), _SHORT_KV),
+    Specimen("attention, tcgen05, split", _attention(140, 2100, 64, dtype="bfloat16"), _LONG_KV),
 )

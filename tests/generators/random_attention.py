@@ -8,6 +8,7 @@ import operator
 
 import attrs
 import numpy as np
+from attention_cases import UNFUSED, with_sms
 from kernel_cases import campaign, rules_of
 
 import lightsched as ls
@@ -23,8 +24,9 @@ EPSILON = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 2.0**-20}
 class Case:
     """One function, built twice from the same draws: as stages, and as NumPy arrays of shape (b, h, i, j)."""
 
-    def __init__(self, seed):
-        self.random = np.random.default_rng(seed)
+    def __init__(self, seed, tile=None):
+        """With a `tile` of tcgen05's, only what that loop takes is drawn."""
+        self.random, self.tile = np.random.default_rng(seed), tile
         pick = self.pick
         self.dtype = pick("float16", "float16", "bfloat16", "float32")
         self.target = attrs.evolve(as_target(pick(*TARGETS)), sms=pick(1, 1, 8, 64))
@@ -37,6 +39,11 @@ class Case:
         self.sizes |= {"d": depth, "e": pick(depth, depth, depth, 3, 48, 64)}
         if seed % 8 == 7 and (self.dtype == "float16" or self.target.shared_per_block > 2**17):
             self.sizes |= {"d": pick(24, 264, 320, 512, 576), "e": pick(260, 384, 512)}
+        if tile:
+            self.dtype, self.target = pick("float16", "bfloat16"), with_sms(pick("sm_100a", "sm_103a"), pick(1, 1, 16))
+            self.sizes |= {"i": pick(7, 70, 130, 270), "j": pick(13, 65, 256, 300, 520, 1100)}
+            self.sizes |= {"d": pick(64, 64, 128, 56), "e": pick(64, 64, 128, 120)}
+            self.sizes |= {"b": 1, "h": groups} if self.sizes["i"] * self.sizes["j"] > 50_000 else {}
         self.shape = {k: te.var(k) if k in "bij" and self.random.random() < 0.2 else n for k, n in self.sizes.items()}
         self.tensors, self.inputs = [], {}
         self.grid = np.ix_(*(range(self.sizes[letter]) for letter in "bhij"))
@@ -61,14 +68,16 @@ class Case:
             stored[sequence, :, max(length, 0) :] = np.nan
         if name != "q" and self.random.random() < 0.2:
             return self.paged(name, stored), values.astype(float)
-        order = ["bhsd".index(letter) for letter in self.pick(*LAYOUTS)]
+        order = [
+            "bhsd".index(letter) for letter in self.pick(*(each for each in LAYOUTS if each[3] == "d" or not self.tile))
+        ]
         tensor = self.given(name, (self.shape[letters[d]] for d in order), stored.transpose(order))
-        if self.random.random() < 0.15:
+        if self.random.random() < 0.15 and (name == "q" or not self.tile):
             return lambda *i: -tensor[[i[d] for d in order]], -values.astype(float)
         return lambda *i: tensor[[i[d] for d in order]], values.astype(float)
 
     def paged(self, name, stored):
-        (batch, heads, length, size), page = stored.shape, self.pick(4, 16, 128)
+        (batch, heads, length, size), page = stored.shape, 128 if self.tile else self.pick(4, 16, 128)
         table = self.random.permutation(batch * -(-length // page)).reshape(batch, -1).astype("int32")
         pool = np.full((table.size, page, heads, size), np.nan, stored.dtype)
         pool[table[:, np.arange(length) // page], np.arange(length) % page] = stored.transpose(0, 2, 1, 3)
@@ -120,6 +129,8 @@ class Case:
         """A function of (score, b, h, i, j), and the same on the array of scores. A fill may follow it."""
         _, h, i, j = self.grid
         kind = self.pick("none", "none", "alibi", "cap", "bias", "flag", *["padded rows"] * 4 * is_filled)
+        if self.tile and kind == "none" and self.pick(True, False):  # so that the results must be rescaled
+            return lambda s, b, h, i, j: s + (j * (i % 3)).astype("float32") / 32, lambda s: s + j * (i % 3) / 32
         if kind == "flag":
             self.tensors.append(flag := te.scalar("flag", "bool"))
             self.inputs["flag"] = is_set = self.pick(True, False)
@@ -181,7 +192,7 @@ class Case:
         d, j, weight_type = (
             te.reduce_axis(shape["d"]),
             te.reduce_axis(shape["j"]),
-            self.pick(self.dtype, self.dtype, "float32"),
+            self.pick(self.dtype, self.dtype, self.dtype if self.tile else "float32"),
         )
         square = tuple(shape[letter] for letter in "bhij")
         dots = te.compute(
@@ -227,10 +238,10 @@ class Case:
         return (ops.transpose(y, (0, 1, 3, 2)), want.swapaxes(2, 3)) if kind == "transpose" else (y, want)
 
 
-def check(seed, device):
-    case = Case(seed)
+def check(seed, device, tile=None):
+    case = Case(seed, tile)
     module, want, tolerance = case.build()
-    schedule = ls.apply_default_schedule(module, case.target)
+    schedule = ls.apply_default_schedule(module, case.target, rules=[ls.rules.Attention(_tile=tile), *UNFUSED])
     dims = {letter: size for letter, size in case.sizes.items() if not isinstance(case.shape[letter], int)}
     story = f"seed {seed}\n{schedule.explain(dims)}"
     # A mask that provably hides every key leaves no first product to fuse.

@@ -101,9 +101,9 @@ STATISTICS = {
 
 
 class FormCase(Case):
-    def __init__(self, seed):
-        super().__init__(seed)
-        self.suits_wgmma = seed % 3 == 2
+    def __init__(self, seed, tile=None):
+        super().__init__(seed, tile)
+        self.suits_wgmma = seed % 3 == 2 and not tile
         if self.suits_wgmma:
             self.dtype, self.target = self.pick("float16", "bfloat16"), with_sms("sm_90a", self.pick(1, 1, 16))
             sizes = {"b": 1, "i": self.pick(70, 100), "j": self.pick(65, 150, 520), "d": 64, "e": self.pick(48, 64)}
@@ -133,7 +133,7 @@ class FormCase(Case):
     def scores(self, may_be_infinite):
         """The scores and where they are seen, each as a tensor and as an array."""
         (dots, exact), scale = self.product("", "d"), self.sizes["d"] ** -0.5
-        if self.sizes["d"] <= 128 and self.random.random() < 0.25:
+        if self.sizes["d"] <= 128 and not self.tile and self.random.random() < 0.25:
             self.shape["r"] = self.sizes["r"] = self.pick(3, 8, 64)
             more, exact = (second := self.product("_rotary", "r"))[0], exact + second[1]
             dots = (dots + more) * scale if self.pick(True, False) else dots * scale + more * scale
@@ -216,11 +216,11 @@ class FormCase(Case):
         return te.function([*self.tensors, y, *statistics]), [(want, tolerance), *((each, 1e-4) for each in expected)]
 
 
-def check(seed, device):
-    case = FormCase(seed)
+def check(seed, device, tile=None):
+    case = FormCase(seed, tile)
     module, expected = case.build()
     is_forced = case.suits_wgmma and "r" not in case.sizes  # keys in two parts are joined only for many rows
-    rules = [ls.rules.Attention(_tile=WgmmaAttentionTile(64, 2) if is_forced else None), *UNFUSED]
+    rules = [ls.rules.Attention(_tile=WgmmaAttentionTile(64, 2) if is_forced else tile), *UNFUSED]
     schedule = ls.apply_default_schedule(module, case.target, rules=rules)
     dims = {letter: size for letter, size in case.sizes.items() if not isinstance(case.shape[letter], int)}
     story = f"seed {seed}: {case.softmax}, {case.normalisation}, {case.change}, {case.wanted}\n{schedule.explain(dims)}"

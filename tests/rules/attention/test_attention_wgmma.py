@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 from attention_cases import (
-    assert_attends,
+    assert_loop_attends,
     attention,
     attention_of,
     exact,
@@ -13,13 +13,11 @@ from attention_cases import (
     paged,
     paged_inputs,
     shapes,
-    with_sms,
 )
 from kernel_cases import choices_of
-from support import compile_schedule, skip_unless_the_gpu_can_run
 
 import lightsched as ls
-from lightsched import simulator, te
+from lightsched import te
 from lightsched.ir.expr import ONE
 from lightsched.rules.attention.wgmma import Wgmma
 from lightsched.rules.common.ranking import PassedOver
@@ -31,20 +29,7 @@ def slow(*values):
 
 @pytest.fixture
 def check(device, monkeypatch):
-    def run(module, inputs, want, sms=1, orders=(0,), dims=None):
-        monkeypatch.setattr("lightsched.rules.attention.rule.MAIN_LOOPS", [Wgmma()])  # at sizes too small to choose it
-        schedule = ls.apply_default_schedule(module, with_sms("sm_90a", sms))
-        if device == "gpu":
-            skip_unless_the_gpu_can_run(schedule)
-        for order in orders if device == "sim" else orders[:1]:
-            with monkeypatch.context() as patch:
-                patch.setattr(simulator, "launch", functools.partial(simulator.launch, order=order))
-                choices = assert_attends(schedule, inputs, want, device, dims)
-        assert choices.loop == "wgmma"
-        assert not any("(C75" in compiled.log for compiled in compile_schedule(schedule).values())
-        return choices
-
-    return run
+    return functools.partial(assert_loop_attends, device, monkeypatch, Wgmma(), "sm_90a")
 
 
 @pytest.mark.parametrize(

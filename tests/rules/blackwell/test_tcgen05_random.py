@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
-from generators import random_block_scales, random_combined
+from generators import random_attention, random_attention_forms, random_block_scales, random_combined
 from generators.random_convolutions import Layer, check_layer
 from generators.random_graphs import check_graph
 from kernel_cases import free_launches
 
 from lightsched.kernels.gemm.tcgen05 import Tcgen05Tile
 from lightsched.rules import Matmul
+from lightsched.rules.attention.tcgen05 import TILES
 from lightsched.rules.matmul.tcgen05 import TCGEN05_TILES
 
 
@@ -38,6 +39,16 @@ def test_block_scales(seed, device):
 @seeds([], 40)
 def test_combined_products(seed, device):
     random_combined.check(seed, device, ["sm_100a", "sm_103a"])
+
+
+@seeds([0, 1], 60)
+def test_attentions(seed, device):
+    random_attention.check(seed, device, TILES[1 + seed % 2])
+
+
+@seeds([0], 40)
+def test_forms_of_attention(seed, device):
+    random_attention_forms.check(seed, device, TILES[1 + seed % 2])
 
 
 @seeds([], 40)

@@ -41,6 +41,8 @@ class CostParameters:
     tcgen05_start: float = 600  # the same as wgmma's, and tensor memory
     tcgen05_share: float = 0.88  # of the peak, which a B200 lacks the power to sustain; fitted to cuBLAS's times
     tcgen05_feed: float = 1.5  # a B200's loads by TMA, over the rates above and L2's; fitted likewise
+    tcgen05_hand_over: float = 150  # the exposed part of the scores' trip to the softmax and back; a guess
+    exponentials_per_cycle: float = 16
 
     packed_wgmma_share: float = 0.85  # of its rate, with no producer warps and a wait for every k-block; a guess
     unpack_float16: float = 2.25  # instructions for a pair of integer codes

@@ -38,7 +38,9 @@ class Tcgen05(TmaLoop):
         head, target, costs = problem.head, problem.target, problem.target.costs
         size = 2 * tile.block_n * (head.head_dim + head.columns)  # bytes, which are read for each tile of queries
         products = tile.block_m * size * target.sms * target.clock_hz / atom.flops(target) / costs.tcgen05_share
-        math = max(products, tile.block_m * tile.block_n / 16)
+        math = max(products, tile.block_m * tile.block_n / costs.exponentials_per_cycle)
         read = (2 + costs.fill_share) * size + 2 * tile.block_m * head.head_dim
         arriving = size / costs.tma_l2_reuse / costs.tcgen05_feed
-        return KTileCost(math, read / costs.shared_bytes_per_cycle, 0, arriving, 8, tile.stages)
+        return KTileCost(
+            math, read / costs.shared_bytes_per_cycle, 0, arriving, 8, tile.stages, costs.tcgen05_hand_over
+        )

@@ -54,7 +54,7 @@ class TmaLoop(AttentionLoop):
             return "its operands must be contiguous along the head, and a tensor map must describe the keys and values"
         for tile in offered:
             is_roomy = self.has_spare_registers(problem, tile)
-            fits = tile.shared_bytes(head) <= target.shared_per_block and (is_roomy or tile.block_n == BOX)
+            fits = tile.shared_bytes(head) <= target.shared_per_block and (is_roomy or tiles or tile.block_n == BOX)
             if fits and all(each.lines.allows(tile.block_n) for each in boxes):
                 cost = self.kv_tile_cost(problem, tile, atom)
                 found.append(self.rated(problem, shape, tile, cost, stages=tile.stages, has_spare_registers=is_roomy))

@@ -13,15 +13,16 @@ import attrs
 from lightsched.analysis.fusion.partition import is_too_large_to_inline, is_view
 from lightsched.analysis.group import Definition, Group, define, inline
 from lightsched.analysis.index.addresses import at, flatten, long_axes, volume
-from lightsched.analysis.index.simplify import simplify
+from lightsched.analysis.index.facts import NO_FACTS
+from lightsched.analysis.index.simplify import conjuncts, simplify
 from lightsched.analysis.match.contraction import Contraction, match_contraction
 from lightsched.analysis.normalise import normalise_stage
 from lightsched.analysis.quant.microscaled import Microscaled, find_microscaled
 from lightsched.ir import dtypes
-from lightsched.ir.expr import TRUE, ZERO, Buffer, Expr, axis, binary, cast, ceil_div, const, load, unary
+from lightsched.ir.expr import TRUE, ZERO, Buffer, Expr, axis, binary, cast, ceil_div, const, less, load, unary
 from lightsched.ir.function import Destination, Stage
 from lightsched.ir.minifloats import MX_BLOCK, TILE_BLOCKS, TILE_BYTES, TILE_ROWS, nibble, tiled_offset
-from lightsched.ir.traverse import loads_in
+from lightsched.ir.traverse import loads_in, rewrite
 from lightsched.target import Target
 from lightsched.target.atoms import atoms_of
 
@@ -67,6 +68,16 @@ def _sort_stages(work: Group) -> tuple[set[Buffer], dict[Buffer, Definition]]:
     return quantised, decoders
 
 
+def _without_true_tests(value: Expr, known: Expr) -> Expr:
+    """Tiles that the function made itself, and that are now read back, leave tests of their bounds."""
+
+    def choose(part: Expr) -> Expr:
+        is_true = part.op == "if" and all(test is known or NO_FACTS.proves(test) for test in conjuncts(part.args[0]))
+        return part.args[1] if is_true else part
+
+    return rewrite(value, choose)
+
+
 def _is_byte(buffer: Buffer) -> bool:
     return dtypes.size_of(buffer.dtype) == 1 and buffer.dtype != dtypes.BOOL
 
@@ -89,7 +100,7 @@ class _Writer:
         operands = []
         for side, operand, rows in (left, product.a, product.rows), (right, product.b, product.columns):
             is_made_here = any(read.value in self.quantised for read in loads_in([side.scale]))
-            if is_made_here and k.extent.value % (TILE_BLOCKS * side.block) == 0:
+            if is_made_here and side.where is TRUE and k.extent.value % (TILE_BLOCKS * side.block) == 0:
                 if (side, rows) not in self._stored:  # products that share an operand go on sharing it
                     self._stored[side, rows] = self._store(side.unsigned(), rows, k, stage)
                 stored = self._stored[side, rows]
@@ -109,7 +120,8 @@ class _Writer:
         size = simplify(ceil_div(volume(rows), TILE_ROWS) * tiles * TILE_BYTES)
         tiled = Buffer(f"tiled scales of {name}", (size,), side.scale.dtype)
         place = Destination(None, tiled, (simplify(tiled_offset(row, block, tiles)),), TRUE)
-        scale = at(side.scale, {k: block * side.block})
+        has_strip = simplify(less(row // TILE_ROWS, ceil_div(volume(rows), TILE_ROWS)))  # beyond what Facts can prove
+        scale = _without_true_tests(at(side.scale, {k: block * side.block}), has_strip)
         self.patches.append(self._add(f"scales of {name}", (*rows, block), scale, reader, place))
         spare = axis("spare row", simplify(size // (tiles * TILE_BLOCKS) - volume(rows)))
         if spare.extent is not ZERO:

@@ -32,8 +32,10 @@ def launches_of(compiled, *inputs):
 
 def to_blocked(scales):
     rows, count = scales.shape
-    padded = functional.pad(scales, (0, -count % 4, 0, -rows % 128))
-    tiles = padded.view(-1, 128, padded.shape[1] // 4, 4).permute(0, 2, 1, 3)
+    down, across = (rows + 127) // 128, (count + 3) // 4
+    padded = scales.new_zeros(down * 128, across * 4)
+    padded[:rows, :count] = scales
+    tiles = padded.view(down, 128, across, 4).permute(0, 2, 1, 3)
     return tiles.reshape(-1, 4, 32, 4).transpose(1, 2).reshape(-1, 32, 16).flatten()
 
 
@@ -119,6 +121,21 @@ def test_one_launch_quantises_and_writes_the_tiles(harness, form, rows):
     assert len(launches) == 2 and f"on {form} tensor cores" in notes, notes
 
 
+@pytest.mark.slow
+def test_that_launch_takes_symbolic_rows(harness):
+    b, q, w = side("nvfp4", (64, 256))
+
+    def layer(x, b, q):
+        codes, scales = quantise(x, "nvfp4")
+        return torch._scaled_mm(codes, b.T, to_blocked(scales), q, out_dtype=torch.float32)
+
+    compiled = harness.compile(layer, dynamic=None, target="sm_120a")
+    for x in (torch.randn(rows, 256) for rows in (140, 200, 256)):
+        torch.testing.assert_close(compiled(x, b, q), (dequantise(*quantise(x, "nvfp4")) @ w.T).float())
+    launches, notes = launches_of(compiled, torch.empty(300, 256, device="meta"), b.to("meta"), q.to("meta"))
+    assert "At other sizes" in notes and len(launches) == 2, notes
+
+
 def gpt_oss_weights(blocks, scales):
     table = torch.tensor(VALUES, dtype=torch.bfloat16, device=blocks.device)
     values = blocks.new_empty((*blocks.shape[:-1], 32), dtype=torch.bfloat16)
@@ -141,6 +158,16 @@ def test_fp4_weights_stay_packed_under_16_bits(harness, is_grouped):
     torch.testing.assert_close(compiled(*inputs), want.bfloat16())
     notes = launches_of(compiled, *inputs)[1]
     assert "4-bit e2m1 weights in groups of 32" in notes and "repacks" not in notes, notes
+
+
+@pytest.mark.slow
+def test_chosen_experts_of_one_token_are_unpacked_in_pairs(harness):
+    blocks, scales, w = side("mxfp4", (3, 40, 448), "rows")
+    x, chosen = torch.randint(-4, 5, (2, 1, 448)).bfloat16(), torch.tensor([2, 0])
+    inputs = x, blocks.view(torch.uint8).unflatten(-1, (-1, 16)), scales.view(torch.uint8), chosen
+    compiled = harness.compile(lambda x, blocks, scales, chosen: x @ gpt_oss_weights(blocks, scales)[chosen].mT)
+    torch.testing.assert_close(compiled(*inputs), (x.double() @ w[chosen].mT).bfloat16())
+    assert ", true>(" in lightsched.pytorch.schedules(compiled, *inputs)[0].source()
 
 
 def test_e8m0_casts_round_as_eager_does(harness):

@@ -31,7 +31,7 @@ from lightsched.ir.minifloats import (
     e8m0_value,
     nibble,
 )
-from lightsched.ir.traverse import loads_in, postorder, replace
+from lightsched.ir.traverse import postorder, replace
 
 _MOST_FACTORS = 6
 _MOST_CODES_TRIED = 12
@@ -40,12 +40,13 @@ _E2M1 = np.array(E2M1_VALUES)
 
 @attrs.frozen
 class Microscaled:
-    """An operand as `codes` times `scale` times the `factors`, which do not change along K."""
+    """An operand as `codes` times `scale` times the `factors`, which do not change along K. It is zero but `where`."""
 
     codes: Expr  # fp8, or e2m1 codes as uint8
     scale: Expr  # an e8m0 code as uint8, or e4m3
     block: int
     factors: tuple[Expr, ...]
+    where: Expr = TRUE
 
     @property
     def is_fp4(self) -> bool:
@@ -56,8 +57,9 @@ class Microscaled:
         """Those of 16 bits that hold a code times its scale, but at the very ends of float32's range."""
         return ("bfloat16",) if self.block == MX_BLOCK else ("float16", "bfloat16")
 
-    def dequantised(self, dtype: str, where: Expr = TRUE) -> Expr:
-        """Without the factors, and zero but `where`."""
+    def dequantised(self, dtype: str) -> Expr:
+        """Without the factors."""
+        where = self.where
         codes = e2m1_value(self.codes) if self.is_fp4 else self.codes
         scale = e8m0_value(self.scale) if self.block == MX_BLOCK else self.scale
         if self.is_fp4:  # it has no NaN, so the test can be made once for a block
@@ -92,10 +94,14 @@ def find_microscaled(operand: Expr, k: Expr) -> Microscaled | None:
     parts = _factors(operand, k)
     if not (varying := [part for part in parts if varies(part, k)]):
         return None
-    value, roundings = _product(varying), {"float32"}
-    while value.op == "cast" and value.dtype not in FP8 and value.args[0].dtype in FLOATS:
-        roundings.add(value.dtype)
-        value = value.args[0]
+    value, roundings, where = _product(varying), {"float32"}, TRUE
+    while True:
+        if value.op == "cast" and value.dtype not in FP8 and value.args[0].dtype in FLOATS:
+            value, roundings = value.args[0], roundings | {value.dtype}
+        elif value.op == "if" and value.args[2] is const(0, value.dtype):
+            value, where = value.args[1], binary("and", where, value.args[0])
+        else:
+            break
     inner = _factors(value, k)
     for block in (MX_BLOCK, NVFP4_BLOCK) if len(inner) > 1 else ():
         scales = [part for part in inner if is_fixed_within(part, k, block)]
@@ -105,7 +111,7 @@ def find_microscaled(operand: Expr, k: Expr) -> Microscaled | None:
         values = _product([part for part in inner if part not in scales])
         fp8 = (narrow(values, dtype) for dtype in FP8 if block == MX_BLOCK)
         if scale and (codes := e2m1_code(values, k) or next(filter(None, fp8), None)):
-            found = Microscaled(codes, scale, block, tuple(part for part in parts if part not in varying))
+            found = Microscaled(codes, scale, block, tuple(part for part in parts if part not in varying), where)
             return found if roundings <= {"float32", *found.exact_types} else None
     return None
 
@@ -125,6 +131,12 @@ def with_halves(term: Expr, k: Expr) -> Expr:
 def is_fixed_within(value: Expr, position: Expr, size: int) -> bool:
     block, within = axis("block", simplify(ceil_div(position.extent, size))), axis("within", size)
     return not varies(at(value, {position: block * size + within}), within)
+
+
+def outermost_reads(value: Expr) -> list[Expr]:
+    """Without those that only give another its place."""
+    parts = postorder([value], lambda part: part.has_load and part.op not in ("load", "fetch"))
+    return [part for part in parts if part.op in ("load", "fetch")]
 
 
 def _factors(value: Expr, k: Expr) -> list[Expr]:
@@ -191,7 +203,7 @@ def _tabulated(value: Expr, code: Expr, numbers: Array) -> Array | None:
 
 def _field_of_word(value: Expr, along: Expr, with_minus_zero: bool) -> Expr | None:
     """Where each neighbour is worked out from the word's bits, and no code is ever put together."""
-    reads = loads_in([value])
+    reads = outermost_reads(value)
     if not reads or reads[-1].dtype not in INTEGERS:
         return None
     count = 2 * dtypes.size_of(reads[-1].dtype)
@@ -200,11 +212,7 @@ def _field_of_word(value: Expr, along: Expr, with_minus_zero: bool) -> Expr | No
     run, words, places = axis("packed run", simplify(along.extent // count)), set(), []
     for neighbour in range(count):
         own = at(value, {along: run * count + neighbour})
-        words |= {
-            part
-            for part in postorder([own], lambda part: part.op not in ("load", "fetch"))
-            if part.op in ("load", "fetch")
-        }
+        words.update(outermost_reads(own))
         if len(words) != 1 or (place := _place_of_code(own, next(iter(words)), with_minus_zero)) is None:
             return None
         places.append(place)

@@ -8,7 +8,7 @@ import attrs
 
 from lightsched.analysis.index.vectors import varies
 from lightsched.analysis.quant.codes import Code, choosing_first, find_centred, find_code
-from lightsched.analysis.quant.microscaled import e2m1_code
+from lightsched.analysis.quant.microscaled import e2m1_code, outermost_reads
 from lightsched.ir.dtypes import FP8, HALVES, INTEGERS
 from lightsched.ir.expr import Expr, cast, is_rounded
 from lightsched.ir.traverse import loads_in, postorder, rewrite
@@ -65,7 +65,7 @@ def _centred(expr: Expr, lane: Expr, dtype: str, scale: Expr | None) -> Unpackin
     code = find_centred(expr, lambda value: find_code(value, lane))
     if code and code.word and code.word.dtype not in FP8 and (zeros := code.zeros_in(dtype)):
         return Unpacking(code.word, code, dtype, *zeros, scale)
-    reads = loads_in([expr])
+    reads = outermost_reads(expr)
     if len(reads) == 1 and reads[0].dtype in INTEGERS and (nibble := e2m1_code(expr, lane, with_minus_zero=True)):
         code = find_code(nibble, lane)
         if code and code.word and (code.bits, code.zero.value) == (4, 0):

@@ -11,7 +11,7 @@ from lightsched.analysis.index.facts import NO_FACTS
 from lightsched.analysis.index.simplify import simplify
 from lightsched.analysis.index.vectors import varies_with_any
 from lightsched.analysis.match.contraction import Contraction, narrow
-from lightsched.analysis.match.operands import Matrix, masked, peel_zero_fill
+from lightsched.analysis.match.operands import Matrix, masked
 from lightsched.analysis.quant.microscaled import Microscaled, find_microscaled
 from lightsched.ir.dtypes import HALVES
 from lightsched.ir.expr import TRUE, ZERO, Buffer, Expr, JoinedBuffer, all_of, axis, cast, const, less
@@ -50,33 +50,31 @@ def split_microscales(
     """The product to make, the factors of its sum, and any scales that its instruction applies."""
     k = axis("k", volume(product.k))
     operands = [at(operand, unflatten(k, product.k)) for operand in (product.a, product.b)]
-    conditions, values = zip(*map(peel_zero_fill, operands), strict=True)
-    left, right = sides = [find_microscaled(value, k) for value in values]
+    left, right = sides = [find_microscaled(operand, k) for operand in operands]
     factors = [factor for side in sides if side for factor in side.factors]
     # A group's rows may start anywhere within a tile of scales.
     may_scale = k.extent.op == "const" and not has_row_groups and target.threads_per_block >= block_threads(8)
-    may_scale &= conditions == (TRUE, TRUE)
     if left and right and may_scale and (found := _as_bytes(product, k, left.unsigned(), right.unsigned(), target)):
         return found[0], factors, found[1]
     if any(sides):
         for dtype in HALVES:
-            a, b = (_in_halves(*each, dtype) for each in zip(operands, sides, conditions, strict=True))
+            a, b = (_in_halves(operand, side, dtype) for operand, side in zip(operands, sides, strict=True))
             if a and b and narrow_atom(a, b, "float32", target):
                 return attrs.evolve(product, a=cast(a, "float32"), b=cast(b, "float32"), k=(k,)), factors, None
     return product, [], None
 
 
-def _in_halves(operand: Expr, side: Microscaled | None, where: Expr, dtype: str) -> Expr | None:
+def _in_halves(operand: Expr, side: Microscaled | None, dtype: str) -> Expr | None:
     if side is None:
         return narrow(operand, dtype)
-    return side.dequantised(dtype, where) if dtype in side.exact_types and (where is TRUE or not side.factors) else None
+    return side.dequantised(dtype) if dtype in side.exact_types else None
 
 
 def _as_bytes(
     product: Contraction, k: Expr, left: Microscaled, right: Microscaled, target: Target
 ) -> tuple[Contraction, Microscales] | None:
     terms, per_byte = k.extent.value, 1 + left.is_fp4
-    if left.block != right.block or terms % per_byte:
+    if left.block != right.block or terms % per_byte or (left.where, right.where) != (TRUE, TRUE):
         return None
     byte, block = axis("k", terms // per_byte), axis("block", ceil_div(terms, left.block))
     raw = attrs.evolve(product, a=left.as_bytes(k, byte), b=right.as_bytes(k, byte), k=(byte,))

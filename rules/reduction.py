@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 import attrs
@@ -13,6 +13,7 @@ from lightsched.analysis.fusion.graph import GroupGraph
 from lightsched.analysis.fusion.partition import is_too_large_to_inline
 from lightsched.analysis.fusion.recurrent import find_state_updates
 from lightsched.analysis.fusion.rows import Rows, find_rows
+from lightsched.analysis.fusion.unrolling import unrolled_sums
 from lightsched.analysis.group import Group
 from lightsched.analysis.index.addresses import volume
 from lightsched.analysis.index.estimates import estimate
@@ -34,6 +35,7 @@ from lightsched.target import Target
 
 _LONGEST_SERIAL_ROW = 32
 _LOOSE_BOUND = 2**15  # an extent this long, and longer than any buffer that it indexes, only bounds a `where`
+_MOST_HELD_BYTES = 2**16  # of a row's operands; more would be read again for each pass
 _MOST_TURNED = 8  # rows, and columns, that a thread transposes in its registers
 _LARGE_OUTPUT = 2**17  # elements; below this a launch costs more than scattered stores
 
@@ -45,12 +47,16 @@ class Reduction:
     def propose_fusions(self, graph: GroupGraph) -> Iterator[Fusion]:
         """A stored value and the norm over its rows, as a residual sum and the RMS norm after it.
 
+        The value may hold a sum of a few terms, as that over a token's experts.
         Also a recurrent state's update and its products with vectors.
         """
         yield from (Fusion(step, rows=ONE) for step in find_state_updates(graph.whole))
         for before, norm in pairwise(graph.groups()):
-            if not before.reductions and norm.reductions and (joined := _with_prologue(graph, before, norm)):
-                yield Fusion(joined, (before, norm))
+            if not norm.reductions or before not in graph.position:
+                continue
+            unrolled = unrolled_sums(before)
+            if unrolled is not None and (joined := _with_prologue(graph, before, norm, unrolled)):
+                yield Fusion(joined, (before, norm), rows=volume(norm.reductions[0].axes) if unrolled else None)
 
     def __call__(self, group: Group, target: Target) -> Plan | Decline:
         if not group.reductions:
@@ -78,18 +84,27 @@ class Reduction:
         return Plan(launch for launches in variants for launch in launches)
 
 
-def _with_prologue(graph: GroupGraph, before: Group, norm: Group) -> Group | None:
+def _with_prologue(graph: GroupGraph, before: Group, norm: Group, unrolled: Mapping[Stage, Stage]) -> Group | None:
+    def flat(group: Group) -> Group:
+        return (
+            attrs.evolve(group, stages=tuple(unrolled.get(each, each) for each in group.stages)) if unrolled else group
+        )
+
     if before.patches or any(patch.destination.waits_for for patch in norm.patches if patch.destination):
         return None
     term = norm.inline((anchor := norm.reductions[0]).values[0])
     is_read = {load.value for load in loads_in([term])}.issuperset(before.outputs)
     if not (is_read and anchor.reduction and anchor.reduction.combiner.associative) or is_contraction(anchor, term):
         return None
-    is_large = any(is_too_large_to_inline(before.definitions[each][1]) for each in before.outputs)
+    definitions = flat(before).definitions
+    is_large = any(is_too_large_to_inline(definitions[each][1]) for each in before.outputs)
     if is_large or not isinstance(alone := find_rows(norm), Rows) or not alone.column_stores:
         return None
-    rows = find_rows(joined := graph.merged([before, norm]))
-    return joined if isinstance(rows, Rows) and not rows.borders else None
+    rows = find_rows(joined := flat(graph.merged([before, norm])))
+    if not isinstance(rows, Rows) or rows.borders:
+        return None
+    step_bytes = sum(dtypes.size_of(each.dtype) for each in loads_in(rows.terms) if varies_with_any(each, rows.columns))
+    return None if unrolled and step_bytes * bounds(volume(rows.columns))[1] > _MOST_HELD_BYTES else joined
 
 
 def _decline_serial(group: Group, stage: Stage) -> Decline | None:

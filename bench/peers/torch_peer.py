@@ -264,5 +264,6 @@ _STREAMING: dict[str, Callable[..., Tensor]] = {
     "transpose": lambda x: x.T.contiguous(),
     "cumsum": lambda x: x.cumsum(-1),
     "sort": lambda x: x.sort().values,
+    "norm_product": lambda x, token: functional.linear(functional.rms_norm(token, token.shape[-1:], eps=1e-5), x),
     "route": lambda x: torch.softmax(x, -1).topk(8).indices.flatten().sort().values.to(x.dtype),
 }

@@ -434,7 +434,18 @@ class Conv(Workload):
 class Streaming(Workload):
     """One pass over a large array."""
 
-    kind: Literal["add_silu", "softmax", "layer_norm", "sum_all", "sum_columns", "transpose", "cumsum", "sort", "route"]
+    kind: Literal[
+        "add_silu",
+        "softmax",
+        "layer_norm",
+        "sum_all",
+        "sum_columns",
+        "transpose",
+        "cumsum",
+        "sort",
+        "route",
+        "norm_product",
+    ]
     shape: Shape
     dtype: str = "float16"
 
@@ -455,6 +466,9 @@ class Streaming(Workload):
                 return [x], ops.cumsum(x)
             case "sort":
                 return [x], ops.sort(x)
+            case "norm_product":  # one token, and the matrix is the large array
+                token = te.placeholder((1, self.shape[-1]), self.dtype, "token")
+                return [x, token], ops.dense(ops.rms_norm(token, eps=1e-5), x)
             case "route":  # the 8 experts of each token, all in order
                 return [x], ops.sort(ops.reshape(ops.topk(ops.softmax(x), 8)[1], (-1,))).astype(self.dtype)
             case "sum_all" | "sum_columns":
@@ -546,6 +560,7 @@ WORKLOADS: tuple[Workload, ...] = (
     Streaming("softmax_1_row", "softmax", (1, 128256), "float32"),
     Streaming("cumsum", "cumsum", (16, 128256), "float32"),
     Streaming("sort", "sort", (16, 128256), "float32"),
+    Streaming("token_norm_product", "norm_product", (14336, 4096)),
     Streaming("route_8_tokens", "route", (8, 128), "float32"),
     *_llama(),
     *_resnet50(),

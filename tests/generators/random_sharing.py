@@ -9,6 +9,8 @@ from kernel_cases import assert_exact, campaign
 
 from lightsched import ops, te
 
+STEPS = ("sort", "top", "scan", "centre", "columns", "pad", "count", "unsort", "place", "dot", "token", "experts")
+
 
 class Graph:
     """Every tensor is a matrix of small integers."""
@@ -27,11 +29,12 @@ class Graph:
 
     def step(self, x):
         rows, columns = x.shape
-        match self.random.choice(
-            ["sort", "top", "scan", "centre", "columns", "pad", "count", "unsort", "place", "dot", "token"]
-        ):
+        match self.random.choice(STEPS):
             case "token":  # a prologue, whose result may be read again
                 return ops.dense(x[:1] - ops.max(x[:1], 1, keepdims=True), self.placeholder((200, columns)))
+            case "experts":  # a short sum, and a norm
+                stream = x + ops.sum(self.placeholder((rows, self.random.choice([2, 5]), columns)), 1)
+                return stream - ops.max(stream, 1, keepdims=True)
             case "sort":
                 return ops.sort(x, self.random.choice([0, 1, 1]))
             case "top":

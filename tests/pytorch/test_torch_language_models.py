@@ -77,13 +77,13 @@ def step_of(harness, model, batch, length, used, target):
 
 
 @pytest.mark.parametrize(("target", "batch"), [("a100", 1), slow("h100", 1), slow("h100", 16)])
-def test_a_layer_is_eight_launches_that_move_little_but_its_weights_and_cache(harness, target, batch):
+def test_a_layer_is_a_few_launches_that_move_little_but_its_weights_and_cache(harness, target, batch):
     with torch.device("meta"):
         model = small("llama", torch.float16, hidden=4096, head=128, heads=(32, 8))
     schedule = step_of(harness, model, batch, 8192, 16, target)
     first, second = (n for n, each in enumerate(schedule.report()) if each["name"].split("_")[-2] == "attention")
     launches = schedule.report()[first:second]
-    assert len(launches) == 8 and schedule.report()[second]["name"] == launches[0]["name"]
+    assert len(launches) == (6 if batch == 1 else 8) and schedule.report()[second]["name"] == launches[0]["name"]
 
     # Attention reads just the used part of the cache, as tests/rules/attention/test_attention_machine_code.py counts.
     assert all(each.skips_keys for each in choices_of(schedule, AttentionChoices))

@@ -9,6 +9,7 @@ from support import assert_matches_reference, compile_schedule
 
 import lightsched as ls
 from lightsched import ops, te
+from lightsched.ir.dtypes import to_numpy
 from lightsched.schedule.sharing import Shared
 from lightsched.target.gpus import as_target
 
@@ -45,8 +46,9 @@ def test_random_small_steps_are_exact(seed, device):
 
 
 def test_the_random_steps_reach_chains_and_neighbours():
-    modules = (random_sharing.Graph(seed).build() for seed in range(8))
-    found = [shared for module in modules for shared in labels(ls.apply_default_schedule(module, "h100"))]
+    schedules = [ls.apply_default_schedule(random_sharing.Graph(seed).build(), "h100") for seed in range(16)]
+    found = [shared for schedule in schedules for shared in labels(schedule)]
+    assert any(each.has_prologue for schedule in schedules for each in choices_of(schedule, Shared))
     assert any(len(shared) > 1 for shared in found)
     chained = {label for shared in found for branch in shared if len(branch) > 1 for label in branch}
     assert chained >= {"sort", "scan", "rows", "elementwise"}
@@ -155,3 +157,16 @@ def test_a_new_buffer_is_not_filled_where_it_is_overwritten(device, is_sorted):
     inputs = {"keys": np.random.default_rng(0).integers(-5, 205, 200, "int32")}  # some rows keep their zeros
     schedule = assert_exact(module, device, apart(), inputs=inputs)
     assert sum(launch["written_bytes"] for launch in schedule.report()) < 1.2 * 200 * 64 * 2
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_sum_over_a_few_experts_joins_the_norm_after_it(device, dtype):
+    outputs, weights = te.placeholder((5, 4, 136), dtype, "outputs"), te.placeholder((5, 4, 1), dtype, "weights")
+    residual = te.placeholder((5, 136), dtype, "residual")
+    stream = residual + ops.sum(outputs * weights, 1)
+    module = te.function([outputs, weights, residual, stream, ops.rms_norm(stream)])
+    schedule = assert_matches_reference(module, device, apart())
+    assert labels_of(schedule) == ["rows"]
+    inputs = {p.name: np.full(shape, 1, to_numpy(dtype)) for p, shape in shapes_of(module)}
+    inputs["outputs"][:, 0], inputs["outputs"][:, 3], inputs["residual"][:] = 256, -256, 0  # 257 is no bfloat16
+    assert (next(iter(ls.compile_and_run(schedule, inputs, device=device).values())) == 2).all()

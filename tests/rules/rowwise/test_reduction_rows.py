@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 import pytest
 from generators import random_reductions
-from kernel_cases import assert_exact, choices_of, free_launches, rows_of, rules_of
+from kernel_cases import assert_exact, choices_of, free_launches, planned, rows_of, rules_of
 from support import assert_matches_reference, machine_code
 
 import lightsched as ls
@@ -88,9 +88,9 @@ def test_a_consumer_that_mixes_rows_is_cut_off(device):
     x = te.placeholder((40, 40), "float32", "x")
     normed = ops.softmax(x)
     mixed = te.compute((40, 40), lambda i, j: normed[i, j] + normed[j, i], "mixed")
-    first, second = assert_matches_reference(te.function([x, mixed]), device).report()
-    assert (first["rule"], second["rule"], second["stages"][-1]) == ("Reduction", "Fallback", "mixed")
-    assert any("'mixed'" in declined["reason"] for declined in first["declined"])
+    first, second = planned(assert_matches_reference(te.function([x, mixed]), device))
+    assert (first.rule, second.rule, second.stages[-1]) == ("Reduction", "Fallback", "mixed")
+    assert any("'mixed'" in reason for _, reason in first.declined)
 
 
 def test_a_large_transposed_result_is_cut_off_but_one_with_whole_rows_is_not():

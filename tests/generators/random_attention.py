@@ -41,12 +41,16 @@ class Case:
             self.sizes |= {"d": pick(24, 264, 320, 512, 576), "e": pick(260, 384, 512)}
         if tile:
             self.dtype, self.target = pick("float16", "bfloat16"), with_sms(pick("sm_100a", "sm_103a"), pick(1, 1, 16))
-            self.sizes |= {"i": pick(7, 70, 130, 270), "j": pick(13, 65, 256, 300, 520, 1100)}
+            self.sizes |= {"i": pick(7, 70, 130, 270), "j": pick(13, 65, 256, 384, 300, 520, 1100)}
             self.sizes |= {"d": pick(64, 64, 128, 56), "e": pick(64, 64, 128, 120)}
             self.sizes |= {"b": 1, "h": groups} if self.sizes["i"] * self.sizes["j"] > 50_000 else {}
         self.shape = {k: te.var(k) if k in "bij" and self.random.random() < 0.2 else n for k, n in self.sizes.items()}
         self.tensors, self.inputs = [], {}
         self.grid = np.ix_(*(range(self.sizes[letter]) for letter in "bhij"))
+
+    @property
+    def has_whole_pages(self):
+        return isinstance(self.shape["j"], int) and isinstance(self.shape["b"], int) and self.shape["j"] % 128 == 0
 
     def pick(self, *options):
         return options[self.random.integers(len(options))]
@@ -66,7 +70,7 @@ class Case:
         stored = values.copy()
         for sequence, length in enumerate(() if lengths is None else lengths):
             stored[sequence, :, max(length, 0) :] = np.nan
-        if name != "q" and self.random.random() < 0.2:
+        if name != "q" and self.random.random() < 0.2 and (not self.tile or self.has_whole_pages):
             return self.paged(name, stored), values.astype(float)
         order = [
             "bhsd".index(letter) for letter in self.pick(*(each for each in LAYOUTS if each[3] == "d" or not self.tile))
@@ -130,7 +134,8 @@ class Case:
         _, h, i, j = self.grid
         kind = self.pick("none", "none", "alibi", "cap", "bias", "flag", *["padded rows"] * 4 * is_filled)
         if self.tile and kind == "none" and self.pick(True, False):  # so that the results must be rescaled
-            return lambda s, b, h, i, j: s + (j * (i % 3)).astype("float32") / 32, lambda s: s + j * (i % 3) / 32
+            climb, climbs = self.data("climb", "i", lambda size: self.random.integers(0, 3, size) / 32, "float32")
+            return lambda s, b, h, i, j: s + climb[i] * j, lambda s: s + climbs[i] * j
         if kind == "flag":
             self.tensors.append(flag := te.scalar("flag", "bool"))
             self.inputs["flag"] = is_set = self.pick(True, False)

@@ -39,6 +39,7 @@ from lightsched.ir.traverse import loads_in, postorder, replace, rewrite, substi
 
 _LONGEST_LOOP = 2**48
 _MOST_DIMS_IN_A_SUM = 8
+_inside = functools.lru_cache(maxsize=1024)(inside)  # most loads have the indices and the shape of an earlier one
 
 
 def live_stages(function: Function) -> list[Stage]:
@@ -195,7 +196,7 @@ def _zero_outside(root: Expr, computed: Collection[Buffer], facts: Facts) -> Exp
 
 
 def _bounds_check(load: Expr) -> Expr:
-    return inside(load.args, load.value.shape)
+    return _inside(load.args, load.value.shape)
 
 
 def _unproven(root: Expr, loads: set[Expr], facts: Facts) -> set[Expr]:

@@ -6,7 +6,8 @@ buffers, and no buffer is defined twice: an update in place reads one buffer and
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import attrs
@@ -175,6 +176,17 @@ class Function:
     def roots(self) -> tuple[Buffer, ...]:
         """What a call must compute."""
         return (*self.outputs, *(check.holds for check in self.checks))
+
+    def stages_named(self, names: Iterable[str]) -> list[Stage]:
+        """In their order. A name that no stage has is passed over."""
+        return [self.stages[place] for place in sorted(place for name in names for place in self._places.get(name, ()))]
+
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        places: dict[str, list[int]] = {}
+        for place, stage in enumerate(self.stages):
+            places.setdefault(stage.name, []).append(place)
+        return places
 
     @property
     def dims(self) -> tuple[str, ...]:

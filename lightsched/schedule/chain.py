@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import attrs
@@ -15,6 +17,7 @@ from lightsched.ir.function import Stage
 from lightsched.plan import Fusion, Plan, Rule
 from lightsched.schedule.checks import check_answer
 from lightsched.schedule.combining import only_at, sizes_to_combine
+from lightsched.schedule.renaming import Opaque, Outline, Template
 from lightsched.target import Target
 
 Declines = tuple[tuple[str, str], ...]
@@ -48,6 +51,43 @@ class Chain:
     def run(self, whole: Group, declined: Declines = ()) -> Iterator[Planned]:
         """Plans for all of `whole`, in order."""
         return self._plans(self._groups(whole, self._refused, {}), declined)
+
+    def run_repeats_once(self, whole: Group) -> Iterator[Planned]:
+        """The same, for rules to which names mean nothing: groups that differ only in those are planned together."""
+        groups = self._groups(whole, self._refused, {})
+        outlines = self._outlines(groups)
+        counts = Counter(outline.key for outline in outlines.values())
+        planned: dict[Hashable, tuple[Template, list[Planned]]] = {}
+        for group in groups:
+            plans = None
+            if (outline := outlines.get(group)) and counts[outline.key] > 1:
+                with suppress(Opaque, Error):  # the group itself then gives the error, with its own names
+                    if outline.key not in planned:
+                        planned[outline.key] = self._plan_template(outline)
+                    template, marked = planned[outline.key]
+                    plans = template.filled(marked, outline)
+                if plans is None:
+                    counts[outline.key] = 0
+            yield from self._plans([group]) if plans is None else plans
+
+    def _outlines(self, groups: Sequence[Group]) -> dict[Group, Outline]:
+        """Of each group that has the shapes of another, with the fusions that it is made of."""
+        shapes = {group: tuple(stage.outputs[0].shape for stage in group.stages) for group in groups}
+        counts, outlines = Counter(shapes.values()), {}
+        for group in (each for each in groups if counts[shapes[each]] > 1):
+            parts = [group]
+            for part in parts:
+                parts += self._fusions[part][1].replaces if part in self._fusions else ()
+            with suppress(Opaque):
+                fusions = {part: self._fusions[part] for part in parts if part in self._fusions}
+                outlines[group] = Outline((group, fusions), self.constants)
+        return outlines
+
+    def _plan_template(self, outline: Outline) -> tuple[Template, list[Planned]]:
+        template = Template(outline, self.constants)
+        chain, (group, fusions) = attrs.evolve(self, constants=template.constants), template.work
+        chain._fusions = dict(fusions)
+        return template, list(chain._plans([group]))
 
     def _groups(self, whole: Group, done: tuple[int, ...], claims: dict[Stage, tuple[int, Fusion]]) -> list[Group]:
         """The partition, fused by each rule in turn. A claim to stages changes the partition, so all start again."""

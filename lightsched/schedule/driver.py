@@ -54,12 +54,17 @@ def schedule_module(
     # A name may be that of a TensorIR function's neighbour, so that one dict serves a whole module.
     names = checked_names(module.functions if functions[0] in module.functions else functions, constants)
     kernels = SHARED_KERNELS.get() or KernelTable()
-    scheduled = (_schedule(each, {*names, *each.bound}, target, chain, defaults[-1], kernels) for each in functions)
+    scheduled = (_schedule(each, {*names, *each.bound}, target, chain, defaults, kernels) for each in functions)
     return Schedule(target, tuple(scheduled), refused)
 
 
 def _schedule(
-    function: Function, names: Collection[str], target: Target, chain: Sequence[Rule], plain: Rule, kernels: KernelTable
+    function: Function,
+    names: Collection[str],
+    target: Target,
+    chain: Sequence[Rule],
+    defaults: Sequence[Rule],
+    kernels: KernelTable,
 ) -> ScheduledFunction:
     check_arguments(function)
     function = restated(function)
@@ -71,10 +76,14 @@ def _schedule(
     ahead, call = split_stages(whole.stages, whole.outputs, given)
     constants = frozenset({*given, *ahead.outputs})
     groups: list[Group] = []
+    plain, own_kinds = defaults[-1], {*map(type, defaults)}
 
     def launches_for(work: Group, rules: Sequence[Rule] = (plain,)) -> list[ScheduledLaunch]:
-        launches = []
-        for each in Chain(rules, target, constants).run(work):
+        launches, planner = [], Chain(rules, target, constants)
+        are_ours = own_kinds.issuperset(
+            map(type, rules)
+        )  # a user's rule may go by names, and is asked about each group
+        for each in planner.run_repeats_once(work) if are_ours else planner.run(work):
             groups.append(each.group)
             for launch in each.plan.launches:
                 stages = tuple(stage.name for stage in each.group.stages) if launch.stages is None else launch.stages

@@ -80,7 +80,7 @@ def _value_names(launch: Launch, function: Function, stages: set[str]) -> dict[s
     """A value is named after the one stage that has a part of its form, or else after its operation."""
     inlined: dict[Buffer, str] = {}
     owners: dict[str, set[str]] = defaultdict(set)
-    for stage in (each for each in function.stages if each.name in stages):
+    for stage in function.stages_named(stages):
         for part in postorder(stage.values, lambda part: part.op != "load"):
             if part.op not in ("load", "cast"):
                 owners[form_of(part, inlined)].add(stage.name)

@@ -5,8 +5,9 @@ Elsewhere the old version is copied first, so the result never rests on how the 
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import attrs
 
@@ -20,36 +21,63 @@ from lightsched.plan import Argument, SymbolicTensorMap
 from lightsched.schedule.scheduled import ScheduledLaunch
 
 Planner = Callable[[Group], list[ScheduledLaunch]]
+Place = tuple[float, ...]
+_END: Place = (math.inf,)
+
+
+class _Launches:
+    """Launches in order, and those that use each buffer. A place is a key that leaves room before it for more."""
+
+    def __init__(self, launches: Iterable[ScheduledLaunch]) -> None:
+        self.at: dict[Place, ScheduledLaunch] = {}
+        self._uses: dict[Buffer, list[Place]] = defaultdict(list)
+        self.insert(_END, launches)
+
+    def insert(self, before: Place, launches: Iterable[ScheduledLaunch]) -> None:
+        for each in launches:
+            self.at[place := (*before[:-1], len(self.at), math.inf)] = each
+            for buffer in {*each.launch.buffers, *each.launch.writes}:
+                self._uses[buffer].append(place)
+
+    def using(self, *buffers: Buffer) -> list[Place]:
+        return sorted({place for buffer in buffers for place in self._uses[buffer]})
+
+    def in_order(self) -> list[ScheduledLaunch]:
+        return [self.at[place] for place in sorted(self.at)]
 
 
 def share_versions(
     function: Function, groups: Sequence[Group], planned: Sequence[ScheduledLaunch], plan: Planner, rule: str
 ) -> tuple[list[ScheduledLaunch], tuple[str, ...]]:
     """The launches, and the parameters for which they are right even if input and output are one memory."""
-    launches = list(planned)
-    successors: dict[Buffer, Buffer] = {}  # of versions whose memory the next one takes over
+    successors: dict[Buffer, Buffer] = {}  # of versions whose memory a later one takes over
     homes = {patch: group for group in groups for patch in group.patches}  # other sizes may have it in another group
-    patches = [(patch, patch.destination, group) for patch, group in homes.items() if patch.destination]
-    for patch, _, group in patches:
-        _store_if_left(patch, group, launches, plan)
-    branches = Counter(destination.before for _, destination, _ in patches)
+    patches = [(patch, patch.destination) for patch in homes if patch.destination]
+    versions, outputs = _Launches(_with_patches_stored(planned, homes, plan)), set(function.outputs)
+    branches = Counter(destination.before for _, destination in patches)
     # Last first, so that even a patch that has no launch comes before whatever needs its version.
-    for patch, destination, _ in reversed(patches):
+    for patch, destination in reversed(patches):
         if (before := destination.before) is None:
             continue
         after = destination.after
-        first = next((i for i, each in enumerate(launches) if after in each.launch.buffers), len(launches))
-        is_temporary = before not in function.outputs and any(before in e.launch.writes for e in launches[:first])
-        is_read_later = any(before in each.launch.buffers for each in launches[first:])
-        is_patched = first < len(launches) and after in launches[first].launch.writes
+        first = next((p for p in versions.using(after) if after in versions.at[p].launch.buffers), _END)
+        uses = [(place, versions.at[place].launch) for place in versions.using(before)]
+        is_temporary = before not in outputs and any(place < first and before in e.writes for place, e in uses)
+        is_read_later = any(place >= first and before in each.buffers for place, each in uses)
+        is_patched = first != _END and after in versions.at[first].launch.writes
         if is_temporary and is_patched and not is_read_later and branches[before] == 1:
-            successors[before] = after
+            successors[before] = successors.get(after, after)
         else:
-            launches[first:first] = [attrs.evolve(each, copies=before) for each in plan(_copy(patch, before, after))]
-    launches = [_in_last_version(each, successors) for each in launches] if successors else launches
+            versions.insert(first, [attrs.evolve(each, copies=before) for each in plan(_copy(patch, before, after))])
+    launches = [_in_last_version(each, successors) for each in versions.in_order()]
 
-    updated = ((p, p.input, p.output) for p in function.parameters)
-    in_place = [p for p, old, new in updated if old and new and _allows_one_memory(old, new, launches, groups, rule)]
+    final, writers = _Launches(launches), {output: group for group in reversed(groups) for output in group.outputs}
+    in_place = [
+        p
+        for p in function.parameters
+        if (old := p.input) and (new := p.output)
+        if _allows_one_memory(old, new, [final.at[place] for place in final.using(old, new)], writers.get(new), rule)
+    ]
     skipped = {(p.input, p.output): p.name for p in in_place}
     for position, each in enumerate(launches):
         if each.copies and (name := skipped.get((each.copies, each.launch.writes[0]))):
@@ -65,7 +93,7 @@ def without_repeats(launches: Sequence[ScheduledLaunch]) -> list[ScheduledLaunch
     for each in launches:
         launch = each.launch
         if launch.derives is None or first.setdefault(key := (launch.derives, launch.code, launch.when), each) is each:
-            kept.append(_in_last_version(each, earlier) if earlier else each)
+            kept.append(_in_last_version(each, earlier))
         else:
             pairs = zip(launch.writes, first[key].launch.writes, strict=True)
             earlier |= {own: other for own, other in pairs if own != other}
@@ -78,17 +106,25 @@ def _copy(patch: Stage, source: Buffer, target: Buffer) -> Group:
     return Group((stage,), (target,))
 
 
-def _store_if_left(patch: Stage, group: Group, launches: list[ScheduledLaunch], plan: Planner) -> None:
+def _with_patches_stored(
+    launches: Sequence[ScheduledLaunch], homes: Mapping[Stage, Group], plan: Planner
+) -> list[ScheduledLaunch]:
     """A rule that knows nothing of patches stores one as it would any stage. One more launch puts it in its place."""
-    (values,) = patch.outputs
-    if writers := [i for i, each in enumerate(launches) if values in each.launch.writes]:
-        moved = attrs.evolve(values, name=f"{values.name} (in place)")
-        moving = attrs.evolve(patch, outputs=(moved,), values=(simplify(load(values, patch.axes)),))
-        others = [stage for stage in group.stages if stage is not patch]
-        launches[writers[-1] + 1 : writers[-1] + 1] = plan(Group.computing([moved], [*others, moving]))
+    last_writers = {buffer: position for position, each in enumerate(launches) for buffer in each.launch.writes}
+    runs = [[each] for each in launches]
+    for patch, group in homes.items():
+        if (values := patch.outputs[0]) in last_writers:
+            moved = attrs.evolve(values, name=f"{values.name} (in place)")
+            moving = attrs.evolve(patch, outputs=(moved,), values=(simplify(load(values, patch.axes)),))
+            others = [stage for stage in group.stages if stage is not patch]
+            runs[last_writers[values]][1:1] = plan(Group.computing([moved], [*others, moving]))
+    return [each for run in runs for each in run]
 
 
 def _in_last_version(scheduled: ScheduledLaunch, successors: Mapping[Buffer, Buffer]) -> ScheduledLaunch:
+    if not successors:
+        return scheduled
+
     def last(buffer: Buffer) -> Buffer:
         while buffer in successors:
             buffer = successors[buffer]
@@ -110,7 +146,7 @@ def _in_last_version(scheduled: ScheduledLaunch, successors: Mapping[Buffer, Buf
 
 
 def _allows_one_memory(
-    source: Buffer, target: Buffer, launches: Sequence[ScheduledLaunch], groups: Sequence[Group], rule: str
+    source: Buffer, target: Buffer, launches: Sequence[ScheduledLaunch], group: Group | None, rule: str
 ) -> bool:
     """Whether `source` is read only before `target` changes, or by the very thread that overwrites the element."""
     others = [each for each in launches if each.copies != source or target not in each.launch.writes]
@@ -120,7 +156,6 @@ def _allows_one_memory(
         return not late
     if (source, target) in late[0].launch.overwrites:
         return True
-    group = next((group for group in groups if target in group.outputs), None)
     if group is None or group.reductions or late[0].rule != rule:  # only of `plan`'s rule are the threads known
         return False
     own = simplify(load(source, group.definitions[target][0]))

@@ -18,6 +18,7 @@ class GroupGraph:
     def __init__(self, whole: Group, kept_together: Collection[Sequence[Stage]]) -> None:
         self.whole, self._kept_together = whole, kept_together
         self._order = {stage: number for number, stage in enumerate(whole.stages)}
+        self.outputs = frozenset(whole.outputs)
         self.position: dict[Group, int] = {}
         self.inputs: dict[Group, set[Buffer]] = {}  # what must be in memory
         self.writer: dict[Buffer, Group] = {}
@@ -38,7 +39,7 @@ class GroupGraph:
         """The work of `parts` and the `repeated` stages of other groups, storing only what is read elsewhere."""
         stages = dict.fromkeys([*repeated, *(stage for part in parts for stage in part.stages)])
         outputs = (output for part in parts for output in part.outputs)
-        wanted = (each for each in outputs if each in self.whole.outputs or self.readers.get(each, set()) - {*parts})
+        wanted = (each for each in outputs if each in self.outputs or self.readers.get(each, set()) - {*parts})
         return Group(tuple(sorted(stages, key=self._order.__getitem__)), tuple(wanted))
 
     def replace(self, parts: Sequence[Group], fused: Group) -> bool:

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from operator import attrgetter
 
 import attrs
 
@@ -22,7 +23,7 @@ from lightsched.analysis.index.linear import bounds
 from lightsched.analysis.index.simplify import conjuncts, linear, margin, simplify
 from lightsched.analysis.inplace.repeats import FEW_UPDATES, Repeats, Writes, overwrites
 from lightsched.analysis.normalise import normalise_stage
-from lightsched.analysis.ordering import ancestors, descendants, gives, moved_before, needs
+from lightsched.analysis.ordering import Order, ancestors, gives, needs
 from lightsched.ir.dtypes import FLOATS, INDEX
 from lightsched.ir.expr import (
     TRUE,
@@ -49,27 +50,33 @@ _FEW_PLACES = 32  # for so few, each place may as well reduce over all the updat
 _COUNTED_PLACES = 256
 _COUNTED_PAIRS = 2**24  # and this many comparisons in all cost less than the sort's launches
 _PLAIN_PLACE = 12  # operations and constants: a load, and the wrapping of a negative index
+_FARTHEST_PRODUCER = 256  # stages before a patch that may join its launch; it keeps the pass linear
 _WIDE_ROW = 32  # elements that share a place, beside which finding each row's update costs little
 
 
 def with_patches(function: Function, work: Group) -> Group:
     """Some of a function's normalised stages, in an order in which old versions are read as early as they can be."""
-    stages, outputs = work.stages, work.outputs
-    updated = [(p.input, p.output) for p in function.parameters if p.input and p.output and p.output in outputs]
+    stages, outputs, wanted = work.stages, work.outputs, set(work.outputs)
+    updated = [(p.input, p.output) for p in function.parameters if p.input and p.output and p.output in wanted]
     if not updated and not any(map(as_scatter, stages)):
         return work
     patcher = _Patcher(function, work, updated)
     for stage in stages:
         patcher.add(stage)
-    patched = ancestors(patcher.finished(), outputs)
-    for patch in [stage for stage in patched if stage.destination]:
-        patched = _after_old_readers(patched, patch, outputs)
+    order = Order(ancestors(patcher.finished(), outputs))
+    readers: dict[Buffer, list[Stage]] = defaultdict(list)
+    for stage in order.stages:
+        for buffer in stage.reads:
+            readers[buffer].append(stage)
+    for patch in [stage for stage in order.stages if stage.destination]:
+        _put_after_old_readers(order, patch, readers, wanted)
+    patched = order.stages
     inlinable = {stage.outputs[0] for stage in patched if stage.reduction is None}
     stored = [*outputs, *(buffer for buffer in patcher.stored if buffer in inlinable)]
     for stage in patched:
         if place := stage.destination:
             stored += (*stage.outputs, *(each for each in place.waits_for if each in inlinable or each == place.before))
-    return Group(tuple(_counters_last(patched, [output for _, output in updated])), tuple(dict.fromkeys(stored)))
+    return Group(tuple(_counters_last(patched, {output for _, output in updated})), tuple(dict.fromkeys(stored)))
 
 
 def _carrying(stages: Sequence[Stage], outputs: Sequence[Buffer]) -> set[Buffer]:
@@ -350,23 +357,21 @@ def _renamed(stage: Stage, names: Mapping[Buffer, Buffer]) -> Stage:
     return stage if names.keys().isdisjoint(stage.reads) else attrs.evolve(stage, values=(change(stage.values[0]),))
 
 
-def _after_old_readers(stages: list[Stage], patch: Stage, outputs: Sequence[Buffer]) -> list[Stage]:
+def _put_after_old_readers(
+    order: Order, patch: Stage, readers: Mapping[Buffer, Sequence[Stage]], outputs: Collection[Buffer]
+) -> None:
     """Have a patch wait for whatever reads the version before it, and bring forward what else it waits for."""
     destination = patch.destination
     assert destination is not None
-    readers: dict[Buffer, list[Stage]] = defaultdict(list)
-    for stage in stages:
-        for buffer in stage.reads:
-            readers[buffer].append(stage)
     settled: dict[Buffer, None] = {}
-    if (old := destination.before) is not None and readers[old]:
-        following = descendants(stages, patch)
+    if (old := destination.before) is not None:
+        follows = order.descendants(patch)
         pending, seen = [old], {old}
         for buffer in pending:
-            for reader in readers[buffer]:
+            for reader in sorted(readers[buffer], key=order.place):
                 result = reader.outputs[0]
                 is_cheaper_unstored = reader.values[0].op == "load" or 2 * estimate(result.size) > estimate(old.size)
-                if reader in following:
+                if follows(reader):
                     settled[buffer] = None
                 elif reader.reduction or reader.destination or result in outputs or not is_cheaper_unstored:
                     settled[gives(reader)[-1]] = None
@@ -374,24 +379,25 @@ def _after_old_readers(stages: list[Stage], patch: Stage, outputs: Sequence[Buff
                     seen.add(result)
                     pending.append(result)
     waits_for = tuple(dict.fromkeys([*destination.waits_for, *settled]))
-    stages = moved_before(stages, waits_for, patch)
-    waiting = attrs.evolve(patch, destination=attrs.evolve(destination, waits_for=waits_for))
-    stages[stages.index(patch)] = waiting
+    order.move_before(waits_for, patch)
+    order.replace(attrs.evolve(patch, destination=attrs.evolve(destination, waits_for=waits_for)))
     # The patch can join the launch that makes its values only if all else comes before that one.
-    producers = ancestors(stages[: stages.index(waiting)], [read.value for read in loads_in(waiting.values)])
-    anchor = next((stage for stage in reversed(producers) if stage.reduction), None)
-    places = [read.value for read in loads_in([*destination.indices, destination.where])]
-    return moved_before(stages, [*waits_for, *places], anchor) if anchor else stages
+    near = order.stages[max(order.place(patch) - _FARTHEST_PRODUCER, 0) : order.place(patch)]
+    if any(map(attrgetter("reduction"), near)):
+        producers = ancestors(near, [read.value for read in loads_in(patch.values)])
+        if anchor := next((stage for stage in reversed(producers) if stage.reduction), None):
+            places = [read.value for read in loads_in([*destination.indices, destination.where])]
+            order.move_before([*waits_for, *places], anchor)
 
 
-def _counters_last(stages: list[Stage], updated: Sequence[Buffer]) -> list[Stage]:
+def _counters_last(stages: list[Stage], updated: Collection[Buffer]) -> list[Stage]:
     """Parameters that are rewritten with no reduction, as a counter is, go last: together, and after their readers."""
     needed = {buffer for stage in stages for buffer in needs(stage)}
     costly: set[Buffer] = set()
-    last = []
+    last = set()
     for stage in stages:
         if stage.reduction or stage.destination or not costly.isdisjoint(stage.reads):
             costly.update(gives(stage))
         elif stage.outputs[0] in updated and stage.outputs[0] not in needed:
-            last.append(stage)
-    return [*(stage for stage in stages if stage not in last), *last]
+            last.add(stage)
+    return sorted(stages, key=last.__contains__)

@@ -10,6 +10,7 @@ from lightsched.rules.attention.problem import AttentionProblem
 from lightsched.rules.attention.scores import is_heavy
 from lightsched.rules.attention.tma_loop import TmaLoop
 from lightsched.rules.common.cost import GemmShape, KTileCost
+from lightsched.target.arch import Feature
 from lightsched.target.atoms import MmaAtom
 
 TILES = (Tcgen05AttentionTile(128, 3), Tcgen05AttentionTile(128, 2), Tcgen05AttentionTile(64, 3))
@@ -17,7 +18,8 @@ _HEADS = {64, 128}
 
 
 class Tcgen05(TmaLoop):
-    name = feature = "tcgen05"
+    name = "tcgen05"
+    feature: Feature = "tcgen05"
     tile_type: type = Tcgen05AttentionTile
 
     def tiles_for(

@@ -11,6 +11,7 @@ from lightsched.rules.attention.problem import AttentionProblem
 from lightsched.rules.attention.scores import is_heavy
 from lightsched.rules.attention.tma_loop import TmaLoop
 from lightsched.rules.common.cost import GemmShape, KTileCost
+from lightsched.target.arch import Feature
 from lightsched.target.atoms import MmaAtom
 
 TILES = (WgmmaAttentionTile(128, 2), WgmmaAttentionTile(64, 3), WgmmaAttentionTile(64, 2))
@@ -20,7 +21,8 @@ _SPARE_REGISTERS = 40
 
 
 class Wgmma(TmaLoop):
-    name = feature = "wgmma"
+    name = "wgmma"
+    feature: Feature = "wgmma"
     tile_type: type = WgmmaAttentionTile
 
     def tiles_for(

@@ -18,6 +18,7 @@ from lightsched.ir.traverse import loads_in, postorder
 from lightsched.kernels.codegen.body import Body
 from lightsched.kernels.codegen.problem import Problem, parameter
 from lightsched.kernels.codegen.syntax import STORED_TYPES, value_type
+from lightsched.kernels.gemm.taps import with_tap_mask
 
 _LARGEST_TABLE = 256  # entries; so few stay in L1
 
@@ -39,7 +40,8 @@ def add_loader(problem: Problem, name: str, loader: Loader, block_k: int, is_rag
     if loader.is_async:
         start = contiguous_start(piece.value.value, piece.value.args[0], piece.value.args[1], piece.lane)
         assert start is not None, "the rule proved this copy contiguous"
-        roots = [_regroup(start, moving), _regroup(piece.value.args[1], moving)]
+        guard = with_tap_mask(piece) if loader.k_major else piece.value.args[1]
+        roots = [_regroup(start, moving), _regroup(guard, moving)]
         reads = []
     else:
         roots = [_regroup(piece.value, moving)]

@@ -18,6 +18,7 @@ from lightsched.target.atoms import MmaAtom
 from lightsched.target.roofline import launch_seconds, memory_seconds, sm_bytes_per_cycle
 
 MOST_REGISTERS = 255  # of a thread
+_FREE_SWELLING = 1.5  # three channels padded to four stay below this
 _SCHEDULERS = 4  # warp schedulers, each with its share of the tensor cores
 
 # A main loop's cycles for so many whole tiles, then so many slices of so many k-tiles each.
@@ -148,6 +149,9 @@ def repack_seconds(layout: Layout, sizes: Mapping[str, int], target: Target) -> 
             repacked = operand.repack.stores[0].buffer
             count = estimate(repacked.size, sizes)
             moved = bytes_read([operand.source], sizes, count) + count * dtypes.size_of(repacked.dtype)
+            if operand.source.op == "fetch":  # a copy that swells its source holds workspace, and crowds L2
+                swelling = count - _FREE_SWELLING * estimate(operand.source.value.size, sizes)
+                moved += int(2 * max(swelling, 0)) * dtypes.size_of(repacked.dtype)
             seconds += launch_seconds(target, moved)
     return seconds
 

@@ -36,6 +36,7 @@ TENSOR_CORE_TILES = (
     MmaTile(64, 64, 128, 32, 32),
     MmaTile(32, 128, 128, 32, 32),
     MmaTile(128, 32, 64, 32, 32),
+    MmaTile(32, 128, 64, 32, 32),
     MmaTile(256, 16, 64, 64, 16),
     MmaTile(128, 16, 64, 32, 16),
     MmaTile(16, 128, 128, 16, 32),

@@ -55,7 +55,8 @@ def check_step(seed, device):
     schedule = ls.apply_default_schedule(module, free_launches() if seed % 3 == 0 else "sm_80")
     inputs = small_integers(module, seed=seed)
     wanted = step(np, style, **inputs)
-    for got, want in zip(ls.compile_and_run(schedule, inputs, device=device).values(), wanted, strict=True):
+    results = ls.build(schedule, device=device).run(inputs, out={"state": inputs["state"]})
+    for got, want in zip(results.values(), wanted, strict=True):
         np.testing.assert_array_equal(got, want, f"seed {seed}: {style}\n{schedule.explain()}")
     return schedule
 

@@ -18,6 +18,7 @@ from lightsched.analysis.fusion.rows import shares_rows
 from lightsched.analysis.group import Definition, Group, cheapest_to_store, define, inline
 from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.index.simplify import conjuncts, margin
+from lightsched.analysis.index.vectors import varies_with_any
 from lightsched.analysis.match.contraction import is_contraction
 from lightsched.analysis.ordering import gives, needs
 from lightsched.errors import Error
@@ -153,7 +154,7 @@ class _Partitioner:
             if home.is_claimed:
                 kept.update(self._operands(home))
             elif home.reductions and is_contraction(home.reductions[0], home.terms[0]):
-                operands += read
+                operands += self._operands(home)
         # A plain operand is worth more than the bytes that computing it again would save. But one that would take a
         # launch of its own is left to its only reader, which may still repack it.
         kept.update(e for e in operands if wanted[self.home_of[e]].count(e) > 1 or not self._outgrows_home(e))
@@ -196,14 +197,16 @@ class _Partitioner:
         return found
 
     def _outgrows_home(self, buffer: Buffer) -> bool:
-        """Whether many of its elements read each result of a product, as in a picture times its channels' gates."""
+        """Whether many of its elements read each result of a product or a scan, as a picture does its channels' gates."""
         home = self.home_of[buffer]
         if not home.reductions or estimate(buffer.size) <= 2 * estimate(home.reductions[-1].outputs[0].size):
             return False
-        return is_contraction(home.reductions[0], home.terms[0])
+        first = home.reductions[0]
+        is_scan = first.reduction is not None and varies_with_any(first.reduction.where, first.axes)
+        return is_scan or is_contraction(first, home.terms[0])
 
     def _operands(self, home: _Home) -> list[Buffer]:
-        """What a claim's reductions read from other groups. A mask between them may be far larger than its inputs."""
+        """What a group's reductions read from other groups. A mask between them may be far larger than its inputs."""
         outside = [read for stage in home.reductions for read in stage.reads if self.home_of.get(read) is not home]
         return self._members(home, outside, stored=None)[1]
 

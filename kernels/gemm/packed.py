@@ -5,6 +5,7 @@ from __future__ import annotations
 import attrs
 
 from lightsched.analysis.index.vectors import lane_axis
+from lightsched.analysis.quant.blocks import BLOCK_CODES, Blocks
 from lightsched.analysis.quant.quantised import Packing, Quantised
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr
@@ -44,16 +45,15 @@ class PackedTile:
     def threads(self) -> int:
         return 32 * self.warps
 
-    def weight_bytes(self, bits: int) -> int:
+    def weight_bytes(self, loads: PackedLoads) -> int:
         """Of one k-tile."""
-        return self.block_n * PACKED_K_TILE * bits // 8
+        return self.block_n * loads.column_bytes
 
-    def shared_bytes(self, stages: int, weights: Quantised) -> int:
+    def shared_bytes(self, stages: int, loads: PackedLoads) -> int:
         """The pipelines and tables, or the accumulators that reuse their memory if those are larger."""
-        pipelines = self.sliced_k_groups * stages * (self.block_m * PACKED_K_TILE * 2 + self.weight_bytes(weights.bits))
-        tables = (
-            self.sliced_k_groups * self.block_n * TABLE_GROUPS * sum(dtypes.size_of(v.dtype) for v, _ in weights.shared)
-        )
+        pipelines = self.sliced_k_groups * stages * (self.block_m * PACKED_K_TILE * 2 + self.weight_bytes(loads))
+        value_bytes = sum(dtypes.size_of(loader.matrix.value.dtype) for loader in loads.shared)
+        tables = self.sliced_k_groups * self.block_n * TABLE_GROUPS * value_bytes
         acc = ((self.sliced_k_groups - 1) * self.block_m + _SUBTILE_ROWS) * self.block_n * 4
         return max(pipelines + tables, acc) + _SWIZZLE_ALIGNMENT * self.uses_wgmma
 
@@ -75,7 +75,15 @@ class PackedLoads:
     weights: Quantised
     packing: Packing
     elements: Loader
-    shared: tuple[Loader, ...]  # for each of the weights' shared values
+    shared: tuple[Loader, ...]  # for each of the weights' shared values, unless those come in its blocks
+    blocks: Blocks | None = None
+
+    @property
+    def column_bytes(self) -> int:
+        """Of one k-tile."""
+        return (
+            PACKED_K_TILE // BLOCK_CODES * self.blocks.pitch if self.blocks else PACKED_K_TILE * self.weights.bits // 8
+        )
 
 
 @attrs.frozen
@@ -108,13 +116,14 @@ def emit_packed(plan: PackedMatmul) -> Launch:
     order = sum(neighbour << 4 * field for field, neighbour in enumerate(packing.code.order))
     flip = sum(packing.code.flip << shift for shift in range(0, 32, weights.bits))
     problem.members(f"static constexpr u32 FIELD_ORDER = {order:#x}, FLIP = {flip:#x};")
+    blocks = plan.loads.blocks
     per_element = packing.code.per_word if packing.along_k else 1
     add_loader(problem, "A", plan.padded_a, PACKED_K_TILE, work_tiles.is_ragged[0])
-    add_loader(problem, "B", plan.loads.elements, PACKED_K_TILE // per_element, work_tiles.is_ragged[1])
-    names = [f"Value{number}" for number in range(len(plan.loads.shared))]
-    for name, loader in zip(names, plan.loads.shared, strict=True):
-        add_loader(problem, name, loader, TABLE_GROUPS, work_tiles.is_ragged[1])
-    problem.members(f"using Tables = GroupTables<{', '.join(['WARP_N', *names])}>;")
+    block_k = plan.loads.column_bytes if blocks else PACKED_K_TILE // per_element
+    add_loader(problem, "B", plan.loads.elements, block_k, work_tiles.is_ragged[1])
+    if blocks:
+        problem.constants(BLOCK_BYTES=blocks.pitch, FIRST_CODE=blocks.first_code, IN_HALVES=blocks.in_halves)
+    _add_values(problem, plan.loads, work_tiles.is_ragged[1])
     _add_weights(problem, weights)
     if work_tiles.has_whole_tiles:
         add_epilogue(problem, plan.epilogue, plan.a, plan.b)
@@ -122,17 +131,31 @@ def emit_packed(plan: PackedMatmul) -> Launch:
     mma, header = (
         ("PackedWgmma", "gemm/packed_wgmma.cuh") if tile.uses_wgmma else ("PackedMmaSync", "gemm/packed_mma_sync.cuh")
     )
-    statements, blocks = one_block_each(
+    if blocks:
+        mma, header = "BlocksMmaSync", "gemm/packed_blocks.cuh"
+    statements, grid = one_block_each(
         problem, work_tiles, plan.epilogue, tile.threads, f"packed_matmul<{mma}>(problem);"
     )
     return problem.launch(
         statements,
         threads=tile.threads,
         resident=plan.resident,
-        blocks=blocks,
-        shared_bytes=tile.shared_bytes(plan.stages, weights),
+        blocks=grid,
+        shared_bytes=tile.shared_bytes(plan.stages, plan.loads),
         headers=("gemm/packed.cuh", header),
     )
+
+
+def _add_values(problem: Problem, loads: PackedLoads, is_ragged: bool) -> None:
+    names = [f"Value{number}" for number in range(len(loads.weights.shared))]
+    inside = loads.blocks and loads.blocks.values
+    for name, loader in zip(names, loads.shared, strict=False):
+        add_loader(problem, name, loader, TABLE_GROUPS, is_ragged)
+    for name, value in zip(names, inside or (), strict=False):
+        problem.members(f"struct {name} {{ using Element = {STORED_TYPES[value.dtype]}; }};")
+        with problem.method(f"{name}::Element value({name}, BlockBytes<B::Element, BLOCK_BYTES> block)", {}) as body:
+            body.line(f"return {body.stored(value)};")
+    problem.members(f"using Tables = {'BlockValues' if inside else 'GroupTables'}<{', '.join(['WARP_N', *names])}>;")
 
 
 def _add_weights(problem: Problem, weights: Quantised) -> None:

@@ -29,7 +29,7 @@ from lightsched.plan import Launch
 from lightsched.rules.common.cost import Config, GemmShape, Timer, block_timer, ceil_div
 from lightsched.rules.common.ranking import Candidate
 from lightsched.rules.matmul.choices import Transfer, Transfers
-from lightsched.rules.matmul.packed_loads import packed_loads, pads_safely, with_zero_rows
+from lightsched.rules.matmul.packed_loads import block_loads, packed_loads, pads_safely, with_zero_rows
 from lightsched.rules.matmul.problem import GemmProblem
 from lightsched.target import Target
 from lightsched.target.costs import CostParameters
@@ -54,6 +54,7 @@ _SCHEDULERS = 4
 _E2M1_INSTRUCTIONS = 5  # of widen_e2m1
 _K_BLOCKS = 4  # of a k-tile
 _MOST_MMA_ROWS = 768  # beyond this the model rates the plain loop no slower, and that has fewer instructions
+_MOST_BLOCK_ROWS = 64  # up to here the weights' bytes set the pace
 _LEAST_WGMMA_ROWS = 32  # a narrower wgmma takes as long
 _LINE_BYTES = 64  # a shorter piece of a line wastes what memory delivers
 
@@ -68,6 +69,7 @@ class PackedConfig(Config):
         shared = f" in groups of {weights.group}" * (weights.group <= 1024)
         return [
             f"{weights.bits}-bit{kind} weights{shared}, packed along {'K' if self.loads.packing.along_k else 'N'}",
+            *([f"read in their blocks of {self.loads.blocks.pitch} bytes"] if self.loads.blocks else []),
             f"unpacked into {'wgmma' if tile.uses_wgmma else 'mma.sync'}'s registers",
             f"tile {' x '.join(map(str, self.block))}",
             *[f"{tile.sliced_k_groups} sliced-K warp groups"] * (tile.sliced_k_groups > 1),
@@ -102,6 +104,13 @@ class Packed:
                 continue
             name = problem.product.stage.outputs[0].name
             loads, reshuffle = packed_loads(weights, f"words {'ab'[side]} of {name}")
+            if reshuffle and (as_they_lie := block_loads(weights)):
+                rows = problem.extents()[1 - side]
+                if self.tile_type is PackedMmaTile:
+                    loads, reshuffle = as_they_lie, None
+                elif rows <= _MOST_BLOCK_ROWS:
+                    reason = "it would read a second copy of the codes, and the blocks for their scales"
+                    continue
             is_constant = problem.group.is_constant(weights.codes.value)
             b = attrs.evolve(operand, repack=reshuffle, source=weights.codes.value, is_constant=is_constant)
             turned = problem if side else attrs.evolve(problem, product=problem.product.transposed())
@@ -137,22 +146,22 @@ def _suited(tiles: Sequence[PackedTile], shape: GemmShape) -> list[PackedTile]:
 
 
 def _configs(shape: GemmShape, loads: PackedLoads, tiles: Sequence[PackedTile], target: Target) -> Iterator[Config]:
-    weights, k_tiles = loads.weights, ceil_div(shape.k, PACKED_K_TILE)
+    k_tiles = ceil_div(shape.k, PACKED_K_TILE)
     for tile in tiles:
-        fitting = [n for n in _STAGES if tile.shared_bytes(n, weights) <= target.shared_per_block]
+        fitting = [n for n in _STAGES if tile.shared_bytes(n, loads) <= target.shared_per_block]
         if not fitting or tile.threads > target.threads_per_block or _registers(shape, loads, tile) > 255:
             continue
         # An SM's share of twice what the memory delivers while a load waits.
         wanted = 2 * target.costs.memory_latency * target.memory_bandwidth / target.clock_hz / target.sms
         ahead = max(
-            ceil_div(int(1.25 * wanted), tile.sliced_k_groups * tile.weight_bytes(weights.bits)),
+            ceil_div(int(1.25 * wanted), tile.sliced_k_groups * tile.weight_bytes(loads)),
             2 + (tile.block_m < 64),
         )
         stages = min(ahead + 1 + tile.uses_wgmma, fitting[-1])
         if shape.k_is_known:
             stages = max(min(stages, ceil_div(k_tiles, tile.sliced_k_groups) + 2), fitting[0])
         registers = min(_registers(shape, loads, tile) + 24, 255)
-        resident = target.resident_blocks(tile.threads, registers, tile.shared_bytes(stages, weights))[0]
+        resident = target.resident_blocks(tile.threads, registers, tile.shared_bytes(stages, loads))[0]
         # With so many k-tiles in each slice, 32 rows' partial sums are a quarter of the weights' size.
         slice_k_tiles = max(4 if shape.m <= 16 else 8, 2 * tile.sliced_k_groups)
         yield PackedConfig(
@@ -168,7 +177,7 @@ def _configs(shape: GemmShape, loads: PackedLoads, tiles: Sequence[PackedTile], 
 def _copies(shape: GemmShape, loads: PackedLoads, tile: PackedTile) -> float:
     """Per thread and k-tile."""
     copy_bytes = loads.elements.width * dtypes.size_of(loads.elements.matrix.value.dtype)
-    pieces = tile.block_m * PACKED_K_TILE / shape.a.loader.width + tile.weight_bytes(loads.weights.bits) / copy_bytes
+    pieces = tile.block_m * PACKED_K_TILE / shape.a.loader.width + tile.weight_bytes(loads) / copy_bytes
     return pieces * tile.sliced_k_groups / tile.threads
 
 
@@ -194,6 +203,14 @@ def _half2_instructions(weights: Quantised, uses_wgmma: bool, costs: CostParamet
     return unpacking + costs.unpack_for_wgmma * uses_wgmma + count(weights.formula)
 
 
+def _block_reads(loads: PackedLoads) -> int:
+    """A lane's loads from shared memory for one column of a k-tile. Codes that start inside a word take two."""
+    assert loads.blocks is not None
+    starts = (loads.blocks.first_code + each * loads.blocks.pitch for each in range(_K_BLOCKS))
+    words = sum(1 + (start % 4 > 0) for start in starts) * loads.weights.bits // 4
+    return words + _K_BLOCKS * len(loads.blocks.values or ())
+
+
 def _cycles(
     shape: GemmShape, config: PackedConfig, target: Target, blocks: int, k_tiles: int, output_bytes: int
 ) -> float:
@@ -217,9 +234,14 @@ def _cycles(
         multiplied, flops = tile.block_m, shape.atom.flops(target)
         activation_reads = tile.block_n // tile.warp_n
     math = tile.sliced_k_groups * 2 * multiplied * tile.block_n * PACKED_K_TILE * target.sms * target.clock_hz / flops
-    shared_bytes = tile.block_m * PACKED_K_TILE * 2 * (activation_reads + 1) + 2 * tile.weight_bytes(bits)
-    line_bytes = 16 * bits if loads.elements.k_major else tile.block_n * (32 if loads.packing.along_k else bits) // 8
-    global_bytes = rows * PACKED_K_TILE * 2 + columns * 16 * bits * max(_LINE_BYTES / line_bytes, 1)
+    shared_bytes: float = tile.block_m * PACKED_K_TILE * 2 * (activation_reads + 1) + 2 * tile.weight_bytes(loads)
+    if loads.blocks:
+        reads = _block_reads(loads) * tile.warp_n / 8
+        issued += 1.25 * reads  # with the permutes that join two words
+        shared_bytes += reads * tile.block_n // tile.warp_n * costs.shared_bytes_per_cycle - tile.weight_bytes(loads)
+    across = tile.block_n * (32 if loads.packing.along_k else bits) // 8
+    line_bytes = loads.column_bytes if loads.elements.k_major else across
+    global_bytes = rows * PACKED_K_TILE * 2 + columns * loads.column_bytes * max(_LINE_BYTES / line_bytes, 1)
     # A scheduler with one warp has nothing to run while that warp waits.
     warps = tile.warps * together / _SCHEDULERS
     stalls = 1 + 0.3 / warps**2
@@ -234,7 +256,9 @@ def _cycles(
     restart = 2 * costs.barrier + (0 if tile.uses_wgmma else unpacking / _K_BLOCKS * max(tile.warps / _SCHEDULERS, 1))
     k_tile_cycles = max(busy + restart / (together * tile.sliced_k_groups), costs.memory_latency / (ahead * together))
 
-    if loads.weights.group * TABLE_GROUPS == PACKED_K_TILE:  # its table is asked for only one k-tile ahead
+    if (
+        loads.shared and loads.weights.group * TABLE_GROUPS == PACKED_K_TILE
+    ):  # its table is asked for only one k-tile ahead
         k_tile_cycles = max(k_tile_cycles, costs.memory_latency / together)
 
     leaving = tile.sliced_k_groups * tile.block_m * tile.block_n * 8 / costs.shared_bytes_per_cycle

@@ -10,6 +10,7 @@ from lightsched.analysis.index.facts import NO_FACTS
 from lightsched.analysis.index.simplify import linear, simplify
 from lightsched.analysis.index.vectors import VECTOR_BYTES, contiguous_start, varies
 from lightsched.analysis.match.operands import Matrix, masked
+from lightsched.analysis.quant.blocks import BLOCK_CODES, find_blocks
 from lightsched.analysis.quant.codes import WORD_BITS, Code
 from lightsched.analysis.quant.quantised import Packing, Quantised
 from lightsched.ir import dtypes
@@ -37,6 +38,20 @@ def packed_loads(weights: Quantised, name: str) -> tuple[PackedLoads, Region | N
         return PackedLoads(weights, weights.packing, elements, shared), None
     packing, region = _reshuffled(weights, name)
     return PackedLoads(weights, packing, next(_element_loaders(packing)), shared), region
+
+
+@functools.lru_cache(maxsize=32)
+def block_loads(weights: Quantised) -> PackedLoads | None:
+    """The loads of blocks as they lie, for codes that are no words of their own."""
+    if linear(weights.codes.k[0].extent).alignment % PACKED_K_TILE or not (blocks := find_blocks(weights)):
+        return None
+    matrix, line_bytes = blocks.packing.elements, PACKED_K_TILE // BLOCK_CODES * blocks.pitch
+    for width in (each for each in (VECTOR_BYTES, 8, 4) if line_bytes % each == 0):
+        piece = matrix.piece(True, width, line_bytes)
+        if contiguous_start(piece.value.value, piece.value.args[0], piece.value.args[1], piece.lane) is not None:
+            shared = () if blocks.values else tuple(_table_loader(each) for _, each in weights.shared)
+            return PackedLoads(weights, blocks.packing, Loader(matrix, True, width, True), shared, blocks)
+    return None
 
 
 def _element_loaders(packing: Packing) -> Iterator[Loader]:

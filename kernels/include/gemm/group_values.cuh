@@ -58,6 +58,7 @@ struct GroupTable {
 template <int WARP_N, class... Values>
 struct GroupTables : GroupTable<Values, WARP_N>... {
   static constexpr int BYTES = (GroupTable<Values, WARP_N>::BYTES + ... + 0);
+  static constexpr bool IN_BLOCKS = false;
   template <class Value> LS_DEVICE GroupTable<Value, WARP_N>& of() { return *this; }
 
   template <class Problem, class Index>

@@ -1,7 +1,7 @@
 #pragma once
 // A product whose weights stay packed until they are the tensor cores' A operand, so the result comes out transposed.
-// `Mma` is PackedMmaSync or PackedWgmma. A block's warps form SLICED_K_GROUPS warp groups, each with a pipeline and a
-// share of K of its own, and the first adds up their accumulators in order.
+// `Mma` is PackedMmaSync, BlocksMmaSync or PackedWgmma. A block's warps form SLICED_K_GROUPS warp groups, each with a
+// pipeline and a share of K of its own, and the first adds up their accumulators in order.
 //
 // The Problem supplies
 //   constants  BLOCK_M, BLOCK_N, WARP_N, SLICED_K_GROUPS, STAGES; BITS, PACKED_ALONG_K, FIELD_ORDER and FLIP of
@@ -25,7 +25,7 @@ struct PackedMatmul {
   using Mma = MmaOf<Problem>;
   using Reader = typename Mma::Reader;
   using TileA = typename Mma::TileA;
-  using TileB = PackedTile<Problem>;
+  using TileB = typename Reader::Tile;
   using Tables = typename Problem::Tables;
   using Index = typename Problem::Index;
   static constexpr u32 SLICED_K_GROUPS = Problem::SLICED_K_GROUPS, WARP_N = Problem::WARP_N, COLUMNS = WARP_N / 8;
@@ -53,7 +53,7 @@ struct PackedMatmul {
     u8* const stages = memory + sliced_k_group * STAGES * STAGE_BYTES;
     constexpr int GRAIN = TileB::COLUMNS_PER_ELEMENT;
     OperandLoad<typename Problem::A, TileA, SLICED_K_THREADS> a;
-    OperandLoad<typename Problem::B, TileB, SLICED_K_THREADS> b;
+    typename Reader::template Load<SLICED_K_THREADS> b;
     a.start(problem, threadIdx.x % SLICED_K_THREADS, work.batch, work.row, work.row + Problem::BLOCK_M);
     b.start(problem, threadIdx.x % SLICED_K_THREADS, work.batch, work.column / GRAIN, Index(problem.columns()) / GRAIN);
     const auto request = [&](int k_tile, int offset) {
@@ -98,14 +98,17 @@ struct PackedMatmul {
       constexpr bool READS_TWICE = GROUP < PACKED_K_BLOCK && !Reader::HAS_ONE_WORD;
       const u32 group = first_group + k_block * PACKED_K_BLOCK / GROUP;
       const u32 half = GROUP < PACKED_K_BLOCK && Reader::HAS_ONE_WORD ? threadIdx.x % 4 / 2 : 0;
-      if (k_block * PACKED_K_BLOCK % GROUP == 0) tables.template read<Reader>(group + half);
+      if constexpr (Tables::IN_BLOCKS) tables.read(problem, reader, stage + TileA::BYTES, k_block);
+      else if (k_block * PACKED_K_BLOCK % GROUP == 0) tables.template read<Reader>(group + half);
       u32 words[COLUMNS][4], fragments[COLUMNS][4];
       reader.read(words, stage + TileA::BYTES, k_block);
       // Each two columns are a lane's two rows of an A operand, and there are two of those along the k-block.
 #pragma unroll
       for (int j = 0; j < 4 * COLUMNS; ++j) {
         const int i = READS_TWICE ? j % COLUMNS : j / 4, pair = READS_TWICE ? j / COLUMNS : j % 4;
-        if (READS_TWICE && j == 2 * COLUMNS) tables.template read<Reader>(group + 1);
+        if constexpr (READS_TWICE) {
+          if (j == 2 * COLUMNS) tables.template read<Reader>(group + 1);
+        }
         const u32 weights = tables.weights(problem, words[i][pair], Reader::field(i, pair), i);
         fragments[i / 2 * 2 + pair / 2][pair % 2 * 2 + i % 2] = weights;
       }

@@ -6,10 +6,10 @@
 
 namespace ls {
 
-template <class Problem>
-struct PackedMmaSync {
+template <class Problem, class WeightReader>
+struct MmaSyncOfReader {
   using T = typename Problem::A::Element;
-  using Reader = PackedReader<Problem, false>;
+  using Reader = WeightReader;
   static constexpr int ROWS = Problem::BLOCK_M, STAGES_IN_USE = 1;
   float acc[Reader::COLUMNS / 2][ROWS / 2] = {};
 
@@ -34,12 +34,20 @@ struct PackedMmaSync {
       return load_matrices<false>(
           tile + TileA::moved(TileA::offset(lane % 8, lane / 8 * 8), row, k_block * PACKED_K_BLOCK));
     } else {
-      const u32 base = TileA::offset(lane / 4, lane % 4 * FIELDS);
+      const u32 base = TileA::offset(lane / 4, lane % 4 * (Reader::IN_HALVES ? PAIRS : FIELDS));
       Vec<u32, 4> pairs;
 #pragma unroll
       for (int word = 0; word < 4 / PAIRS; ++word) {
-        const u8* const place = tile + TileA::moved(base, row, k_block * PACKED_K_BLOCK + word * 4 * FIELDS);
-        const auto own = load_vec<PAIRS>(reinterpret_cast<const u32*>(place));
+        const auto place = [&](int k) {
+          return reinterpret_cast<const u32*>(tile + TileA::moved(base, row, k_block * PACKED_K_BLOCK + k));
+        };
+        Vec<u32, PAIRS> own;
+        if constexpr (Reader::IN_HALVES) {
+          const auto first = load_vec<2>(place(0)), second = load_vec<2>(place(PACKED_K_BLOCK / 2));
+          own = {first[0], first[1], second[0], second[1]};
+        } else {
+          own = load_vec<PAIRS>(place(word * 4 * FIELDS));
+        }
 #pragma unroll
         for (int field = 0; field < PAIRS; ++field) {
           const u32 low = Reader::neighbour(field), high = Reader::neighbour(field + PAIRS);
@@ -63,5 +71,7 @@ struct PackedMmaSync {
     }
   }
 };
+
+template <class Problem> using PackedMmaSync = MmaSyncOfReader<Problem, PackedReader<Problem, false>>;
 
 }  // namespace ls

@@ -49,10 +49,12 @@ LS_DEVICE Vec<u32, 4> load_matrices(const u8* line) {
 template <class Problem, bool IN_ORDER>
 struct PackedReader {
   using Tile = PackedTile<Problem>;
+  template <int THREADS> using Load = OperandLoad<typename Problem::B, Tile, THREADS>;
   static constexpr int BITS = Problem::BITS, FIELDS = 32 / BITS, PAIRS = FIELDS / 2, COLUMNS = Problem::WARP_N / 8;
   static constexpr int WORDS = PACKED_K_BLOCK / FIELDS;  // of one column in a k-block, if packed along K
   static constexpr bool ALONG_K = Tile::ALONG_K, GATHERS = ALONG_K && IN_ORDER;
   static constexpr bool HAS_ONE_WORD = ALONG_K && !GATHERS && WORDS == 4;  // of each column in a k-block: word c
+  static constexpr bool IN_HALVES = false;  // else word c has the neighbours from 4 c on, and from 16 + 4 c on
   u32 base, selector = 0;
 
   // Which of its word's neighbours a field is.

@@ -197,7 +197,7 @@ class _Partitioner:
         return found
 
     def _outgrows_home(self, buffer: Buffer) -> bool:
-        """Whether many of its elements read each result of a product or a scan, as a picture does its channels' gates."""
+        """Whether many elements read each result of a product or a scan, as a picture does its channels' gates."""
         home = self.home_of[buffer]
         if not home.reductions or estimate(buffer.size) <= 2 * estimate(home.reductions[-1].outputs[0].size):
             return False

@@ -1,4 +1,4 @@
-"""Products whose operands are both repeated, as Mamba-2's B and C are for the heads of a group, make each result once."""
+"""A product of two repeated operands, as Mamba-2's B and C are for the heads of a group, makes each result once."""
 
 from __future__ import annotations
 

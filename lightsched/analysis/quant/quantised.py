@@ -58,7 +58,7 @@ def find_quantised(matrix: Matrix) -> Quantised | None:
         return None
     column, k = axis("column", volume(matrix.outer)), axis("k", volume(matrix.k))
     value = rewrite(at(matrix.value, unflatten(column, matrix.outer) | unflatten(k, matrix.k)), choosing_first)
-    flat, cuts = Matrix(value, matrix.batch, (column,), (k,)), list(_cuts(value, source.value))
+    flat, cuts = Matrix(value, matrix.batch, (column,), (k,)), list(_cuts(value, source.value, k))
     if source.dtype in INTEGERS and (found := _as_fp4(flat, cuts)):
         return found
     # Those that lie in whole words first, then any that are narrow enough to be put into such.
@@ -66,9 +66,14 @@ def find_quantised(matrix: Matrix) -> Quantised | None:
     return next(filter(None, (_restated(flat, cuts, *each) for each in codes)), None)
 
 
-def _cuts(root: Expr, buffer: Buffer) -> Iterator[Expr]:
-    """The nodes through which every path from `root` to the buffer goes, the outermost first."""
+def _cuts(root: Expr, buffer: Buffer, k: Expr) -> Iterator[Expr]:
+    """The nodes through which every path from `root` to the buffer's codes goes, the outermost first.
+
+    The buffer may hold scales too, which a whole group along K reads alike.
+    """
     reads = {fetch for fetch in loads_in([root]) if fetch.value == buffer}
+    group, within = axis("group", simplify(ceil_div(k.extent, _GROUPS[-1]))), axis("within", _GROUPS[-1])
+    reads = {each for each in reads if varies(at(each, {k: group * _GROUPS[-1] + within}), within)} or reads
     for node in reversed(postorder([root], lambda expr: expr.has_load and expr not in reads)):
         if node.has_load and reads.isdisjoint(loads_in([replace(root, {node: slot("cut", node.dtype)})])):
             yield node

@@ -52,7 +52,7 @@ def test_twice_the_bytes_that_the_latency_needs_are_in_flight(rows, gpu):
     target = as_target(gpu)
     schedule = ls.apply_default_schedule(Int4Gemm("up", rows, 14336, 4096).module(), target)
     config, blocks = gemm_of(schedule).config, schedule.report()[0]["grid"][0]
-    k_tile_bytes = config.tile.sliced_k_groups * config.tile.weight_bytes(4)
+    k_tile_bytes = config.tile.sliced_k_groups * config.tile.weight_bytes(config.loads)
     in_flight = min(blocks, config.resident * target.sms) * (config.stages - 1 - config.tile.uses_wgmma) * k_tile_bytes
     assert in_flight >= 2 * target.costs.memory_latency / target.clock_hz * target.memory_bandwidth
     assert schedule.workspace_bytes() <= 14336 * 4096 / 4

@@ -426,7 +426,7 @@ SPECIMENS = (
         sms=16,
         needs="scaled mma.sync",
     ),
-    Specimen("MXFP4 weights, expanded", _microscaled("MXFP4", 520, 256, "float16"), _MMA),
+    Specimen("MXFP4, expanded on older GPUs", _microscaled("MXFP4", 520, 256), sms=1),
     # Packed weights
     Specimen("packed mma.sync, MXFP4", _microscaled("MXFP4", 13, 576, "bfloat16"), PackedMmaTile(16, 128, 64, 2)),
     Specimen("packed wgmma, NVFP4", _microscaled("NVFP4", 27, 576, "bfloat16"), PackedWgmmaTile(32, 128, 32, 1)),

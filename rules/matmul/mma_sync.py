@@ -45,7 +45,7 @@ TENSOR_CORE_TILES = (
     MmaTile(32, 32, 256, 16, 16),
     MmaTile(32, 32, 64, 16, 16),
 )
-PROMOTING_TILES = (MmaTile(128, 128, 128, 32, 64), *TENSOR_CORE_TILES)  # with two sets of sums, a warp holds half
+PROMOTING_TILES = (MmaTile(128, 128, 128, 32, 64), *TENSOR_CORE_TILES)  # beside scales, a warp holds half
 FMA_TILES = (
     MmaTile(128, 128, 64, 32, 64),
     MmaTile(64, 128, 64, 32, 64),
@@ -105,7 +105,7 @@ class MmaSync:
 def _configs(shape: GemmShape, target: Target, tiles: Sequence[MmaTile]) -> Iterator[Config]:
     """Every legal choice."""
     accumulator_bytes = dtypes.size_of(shape.atom.accumulator_type)
-    own_tiles = PROMOTING_TILES if shape.scales else TENSOR_CORE_TILES
+    own_tiles = PROMOTING_TILES if shape.scales or shape.atom.scale_block else TENSOR_CORE_TILES
     for tile in tiles or (own_tiles if shape.atom.uses_tensor_cores else FMA_TILES):
         registers = _registers(shape, tile)
         if registers > MOST_REGISTERS or tile.threads > target.threads_per_block:

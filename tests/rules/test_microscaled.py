@@ -9,11 +9,11 @@ from support import compile_schedule
 import lightsched as ls
 from lightsched import ops, te
 from lightsched.kernels.gemm.packed import PackedMmaTile, PackedWgmmaTile
-from lightsched.rules.matmul.mma_sync import TENSOR_CORE_TILES
+from lightsched.rules.matmul.mma_sync import PROMOTING_TILES, TENSOR_CORE_TILES
 from lightsched.rules.matmul.tcgen05 import SCALED_TCGEN05_TILES
 
 slow = pytest.mark.slow
-TILES = [("sm_100a", tile) for tile in SCALED_TCGEN05_TILES] + [("sm_120a", tile) for tile in TENSOR_CORE_TILES]
+TILES = [("sm_100a", tile) for tile in SCALED_TCGEN05_TILES] + [("sm_120a", tile) for tile in PROMOTING_TILES]
 SCALES_IN_A_LINE = {"mxfp8": 4, "mxfp4": 8, "nvfp4": 16}  # of 128 bytes
 
 
@@ -26,6 +26,7 @@ def tile_cases():
         for form, scales in SCALES_IN_A_LINE.items():
             line = getattr(tile, "k_bytes", 128)
             is_too_large = target == "sm_120a" and (tile.block_m + tile.block_n) * line > 2**15 - (form != "mxfp8")
+            is_too_large |= tile == TENSOR_CORE_TILES[3]  # for the registers
             if scales * line >= 4 * 128 and not is_too_large:
                 is_quick = form == "nvfp4" and tile in (SCALED_TCGEN05_TILES[3], TENSOR_CORE_TILES[4])
                 yield pytest.param(target, tile, form, marks=() if is_quick else slow, id=f"{form} {tile}")

@@ -164,14 +164,7 @@ def _ldexp(call: Call, x: Array, exponent: Array) -> Tensor:
         value = as_type(x, i, dtype)
         if exponent.dtype in FLOATS:
             return convert(value * te.exp2(as_type(exponent, i, dtype)), call.dtype)
-        # Three normal powers of two span the type, so only the result can overflow or round.
-        bias, fraction, bits = (1023, 52, "int64") if dtype == "float64" else (127, 23, "int32")
-        left, powers = as_type(exponent, i, "int64" if exponent.dtype == "int64" else bits), []
-        for _ in range(3):
-            step = te.minimum(te.maximum(left, 1 - bias), bias)
-            powers.append(te.reinterpret(cast(step + bias, bits) << fraction, dtype))
-            left = left - step
-        return convert(value * powers[2] * powers[1] * powers[0], call.dtype)
+        return convert(te.ldexp(value, exponent.broadcast(i)), call.dtype)
 
     return call.compute(element)
 

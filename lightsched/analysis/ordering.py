@@ -60,6 +60,16 @@ class Order:
         """Put it in the place of the one with the same outputs."""
         self.stages[self.place(stage)] = stage
 
+    def ancestors(self, wanted: Iterable[Buffer], among: Callable[[Stage], bool]) -> list[Stage]:
+        """The stages that must run for `wanted`, in order, if only those `among` them count."""
+        found, pending = set(), list(wanted)
+        while pending:
+            place = self._places.get(pending.pop())
+            if place is not None and place not in found and among(self.stages[place]):
+                found.add(place)
+                pending += needs(self.stages[place])
+        return [self.stages[place] for place in sorted(found)]
+
     def descendants(self, source: Stage) -> Callable[[Stage], bool]:
         """Whether a stage is `source` or must follow it. It holds until the next move."""
         reached, end = set(gives(source)), self.place(source) + 1

@@ -63,9 +63,10 @@ def split_stages(
     origins = {buffer: _Origin(frozenset([buffer])) for buffer in constants}
     worth_keeping: set[Buffer] = set()
     parted: list[Stage] = []
+    wanted = set(outputs)
     for stage in stages:
         is_constant = all(buffer in origins for buffer in stage.reads) and _is_fixed(stage.axes + stage.expressions)
-        if not is_constant or any(buffer in outputs for buffer in stage.outputs):
+        if not is_constant or not wanted.isdisjoint(stage.outputs):
             tables, rest = _with_tables(stage, origins)
             worth_keeping.update(table.outputs[0] for table in tables)
             parted += [*tables, rest]

@@ -23,6 +23,7 @@ from lightsched.analysis.index.work import instructions, is_long
 from lightsched.analysis.match.contraction import is_contraction
 from lightsched.analysis.match.masks import VERY_LOW, as_index_along
 from lightsched.analysis.normalise import normalise_stage
+from lightsched.analysis.ordering import Order
 from lightsched.ir import dtypes
 from lightsched.ir.dtypes import BOOL, FLOATS, INDEX, INTEGERS
 from lightsched.ir.expr import COMPARISONS, ZERO, Buffer, Expr, Table, axis, binary, is_rounded, load
@@ -61,7 +62,7 @@ def with_tables(whole: Group, target: Target) -> Group:
 
 class _Tabulator:
     def __init__(self, whole: Group, target: Target) -> None:
-        self.target, self.stages = target, whole.stages
+        self.target, self.order, outputs = target, Order(whole.stages), set(whole.outputs)
         self.least_saved = _LAUNCHES_SAVED * target.costs.launch_seconds * target.clock_hz * target.sms * _LANES
         self.tables: dict[tuple[tuple[Expr, ...], Expr], Stage] = {}  # by their axes and their inlined value
         self.evaluations: dict[Buffer, float] = defaultdict(
@@ -76,7 +77,7 @@ class _Tabulator:
                 self.origins |= dict.fromkeys(stage.outputs, _Origin(False, math.inf))  # which its own rule shares
             elif stage.reduction:
                 epilogues[stage.outputs[0]] = stage.outputs[0]
-            elif not _is_stored_by_product(stage, epilogues) and stage.outputs[0] not in whole.outputs:
+            elif not _is_stored_by_product(stage, epilogues) and stage.outputs[0] not in outputs:
                 self.origins[stage.outputs[0]] = self._origins(stage.values[0])[stage.values[0]]
 
     def _origins(self, value: Expr) -> dict[Expr, _Origin]:
@@ -124,8 +125,7 @@ class _Tabulator:
 
     def _inlined(self, value: Expr) -> Expr:
         reads = (read.value for read in loads_in([value]))
-        pointwise = [stage for stage in self.stages if not stage.reduction and stage.outputs[0] in self.origins]
-        for stage in Group.computing(reads, pointwise).stages:
+        for stage in self.order.ancestors(reads, lambda each: not each.reduction and each.outputs[0] in self.origins):
             if stage not in self.defined and not is_too_large_to_inline((found := define(stage, self.definitions))[1]):
                 self.definitions[stage.outputs[0]] = found
             self.defined.add(stage)

@@ -302,3 +302,17 @@ def test_tvms_causal_mask_is_attention_only_if_its_three_triangles_agree(offsets
     with np.errstate(invalid="ignore"):  # a row that sees no key
         expected = np.tril(powers, offsets[1]) / np.tril(powers, offsets[2]).sum(1, keepdims=True) @ v
     np.testing.assert_allclose(ls.build(schedule, device=device)(q, k, v), expected, atol=4e-3)
+
+
+def test_too_many_stages_are_refused_before_any_is_inlined(monkeypatch):
+    call = f"x = R.call_tir(cls.add, (x, x), out_ty={VECTOR})\n"
+    with pytest.raises(ls.Error, match="more than 50000 stages"):
+        module(X, call * 52_000 + ")")  # the stray bracket shows that the text is not even parsed
+
+    head = f"    @R.function\n    def f{{}}({X}):\n        cls = Module\n"
+    levels = (head.format(n + 1) + f"        x = cls.f{n}(x)\n" * 2 + "        return x\n" for n in range(16))
+    doubling = ls.parse(f"{FUNCTIONS}{head.format(0)}        {call}        return x\n{''.join(levels)}")
+    assert len(doubling.function("f3").stages) == 8
+    monkeypatch.delattr("lightsched.frontend.inlining.Inliner.inline")
+    with pytest.raises(ls.Error, match="more than 50000 stages"):
+        doubling.function("f16")

@@ -149,7 +149,7 @@ class Graph:
         axis = self.static_axis(x)  # some of the indices are negative, and read zero
         return None if axis is None else ops.take(x, self.placeholder([self.extent()], "int32"), axis)
 
-    def build(self):
+    def outputs(self):
         shape = [self.extent() for _ in range(self.random.choice([2, 2, 3, 4]))]
         while self.count(shape) > LARGEST_TENSOR // 4:
             shape[self.random.randrange(len(shape))] = self.random.choice(SIZES[:7])
@@ -180,13 +180,20 @@ class Graph:
                 result = ops.clip(result, -LARGEST_VALUE, LARGEST_VALUE)
             twins = [other for other in made if repr(other.shape) == repr(result.shape)]
             made.append(result + self.random.choice(twins) if twins and self.random.random() < 0.2 else result)
-        outputs = [made[-1], *(tensor for tensor in made[1:-1] if self.random.random() < 0.15)]
+        return [made[-1], *(tensor for tensor in made[1:-1] if self.random.random() < 0.15)]
+
+    def build(self, times=1):
+        """The same graph on other inputs each time, as a model's layers are."""
+        state, outputs = self.random.getstate(), []
+        for _ in range(times):
+            self.random.setstate(state)
+            outputs += self.outputs()
         return te.function([*self.inputs, *outputs])
 
 
-def check_graph(seed, device, archs=("sm_80", "sm_80", "sm_75", "sm_86", "sm_90a", "sm_90a")):
+def check_graph(seed, device, archs=("sm_80", "sm_80", "sm_75", "sm_86", "sm_90a", "sm_90a"), times=1):
     graph = Graph(seed)
-    module = graph.build()
+    module = graph.build(times)
     arch = graph.random.choice(archs)
     target = free_launches(arch, graph.random.choice([2, 16])) if graph.random.random() < 0.6 else arch
     dims = [{"n": size} for size in (1, graph.nominal, 3 * graph.nominal, 0)] if graph.size is not None else [None]

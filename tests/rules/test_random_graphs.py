@@ -9,6 +9,11 @@ def test_a_random_graph_is_exact(seed, device):
     assert check_graph(seed, device).source()
 
 
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 40))])
+def test_a_random_graph_is_exact_when_it_is_repeated(seed, device):
+    assert check_graph(seed, device, times=3).source()
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_random_reductions_over_shared_rows_match_numpy(seed, device):
     assert check_reductions(seed, device).source()

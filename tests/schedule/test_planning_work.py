@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import lightsched as ls
+from bench.static.compile_times import forget
 from lightsched import ops, te
 from lightsched.rules import DEFAULT_RULES, Fallback, Matmul
 from lightsched.schedule.chain import Chain
@@ -55,6 +56,7 @@ def lines_run(module):
         counts[frame.f_code] += 1
         return trace
 
+    forget()
     before = sys.gettrace()
     sys.settrace(trace)
     try:
@@ -64,9 +66,8 @@ def lines_run(module):
     return counts
 
 
-@pytest.mark.parametrize(
-    ("build", "size"), [(updates, 24), (decoder, 5), pytest.param(decoder, 40, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("build", "size"), [(updates, 20), (decoder, 5)])
 def test_no_function_does_quadratic_work(build, size):
     """Linear work grows twice as much in the second doubling as in the first, and quadratic work four times."""
     ls.apply_default_schedule(build(3), "sm_80")

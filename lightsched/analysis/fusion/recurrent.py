@@ -14,7 +14,7 @@ from lightsched.analysis.group import Group
 from lightsched.analysis.index.addresses import volume
 from lightsched.analysis.index.simplify import simplify
 from lightsched.analysis.match.contraction import is_contraction
-from lightsched.analysis.ordering import ancestors, gives, needs
+from lightsched.analysis.ordering import Order, ancestors, gives, needs
 from lightsched.ir.expr import TRUE, Buffer, Expr, Table
 from lightsched.ir.function import Stage
 
@@ -31,12 +31,12 @@ def find_state_updates(whole: Group) -> Iterator[Group]:
         if state := next((each for each in states if each and _passes_over(stage, simplify(each.size))), None):
             passing.setdefault(state, []).append(stage)
             state_of |= {} if stage.reduction else {stage.outputs[0]: state}
-    outputs = set(whole.outputs)
+    outputs, order = set(whole.outputs), Order(whole.stages)
     for state, stages in passing.items():
         stored = [each.outputs[0] for each in stages if not each.reduction and each.outputs[0] in outputs]
         results = [each.outputs[0] for each in stages if each.reduction]
         if stored and results and len(stages) <= _MOST_STAGES:
-            group = _step(whole, ancestors(stages, [*stored, *results]), simplify(state.size), (*stored, *results))
+            group = _step(order, ancestors(stages, [*stored, *results]), simplify(state.size), (*stored, *results))
             if group and _is_one_traversal(group):
                 yield group
 
@@ -48,11 +48,12 @@ def _passes_over(stage: Stage, size: Expr) -> bool:
     return is_sum and volume(stage.axes + reduction.axes) is size
 
 
-def _step(whole: Group, passing: Sequence[Stage], size: Expr, outputs: tuple[Buffer, ...]) -> Group | None:
+def _step(order: Order, passing: Sequence[Stage], size: Expr, outputs: tuple[Buffer, ...]) -> Group | None:
     """With the other values of that size which they read, such as an outer product. None if other work lies between."""
-    maps = [each for each in whole.stages if not each.reduction and _passes_over(each, size)]
-    members = {*passing, *ancestors(maps, (buffer for each in passing for buffer in each.reads))}
-    before = ancestors(whole.stages, outputs)
+    read = (buffer for each in passing for buffer in each.reads)
+    members = {*passing, *order.ancestors(read, lambda each: not each.reduction and _passes_over(each, size))}
+    first = min(map(order.place, members))
+    before = order.ancestors(outputs, lambda each: order.place(each) >= first)
     reached = {each.outputs[0] for each in members}
     between = set()
     for stage in before:

@@ -13,7 +13,7 @@ from lightsched.errors import Error
 from lightsched.frontend.chains import shallow
 from lightsched.frontend.value import Value, as_index, binary, describe
 from lightsched.ir import limits
-from lightsched.ir.expr import Expr, at_most
+from lightsched.ir.expr import Expr, at_most, const
 
 Size = Any  # int or Value; the two mix freely in arithmetic, which a union cannot say
 Shape = tuple[Size, ...]
@@ -21,6 +21,8 @@ Shape = tuple[Size, ...]
 
 def extent_of(size: Size) -> Expr:
     """The canonical expression, so that equal sizes are one node."""
+    if type(size) is int and 0 <= size <= limits.MAX_ELEMENTS:  # nearly all are
+        return const(size)
     return simplify(shallow(as_index(size, "a size")))
 
 
@@ -33,7 +35,7 @@ def tidy(size: Size) -> Size:
 
 
 def same(a: Size, b: Size) -> bool:
-    return extent_of(a) is extent_of(b)
+    return a == b if type(a) is type(b) is int else extent_of(a) is extent_of(b)
 
 
 def surely_at_most(a: Size, b: Size) -> bool:

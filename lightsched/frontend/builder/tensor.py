@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
 from typing import Any
 
 import attrs
@@ -181,6 +182,11 @@ def compute(shape: Any, fcompute: Callable[..., Any], name: str = "compute") -> 
 
 
 def _axis_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str]:
+    if type(fcompute) is FunctionType and not fcompute.__dict__:  # binding a signature is a tenth of a stage's cost
+        code = fcompute.__code__
+        is_variadic = code.co_flags & inspect.CO_VARARGS and code.co_argcount < rank
+        if not code.co_kwonlyargcount and (code.co_argcount == rank or is_variadic):
+            return [*code.co_varnames[: code.co_argcount], *(f"i{d}" for d in range(code.co_argcount, rank))]
     try:
         bound = inspect.signature(fcompute).bind(*range(rank))
     except (TypeError, ValueError):

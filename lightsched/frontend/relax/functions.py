@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from lightsched.analysis.index.simplify import simplify
-from lightsched.analysis.verify import verify
+from lightsched.analysis.verify import check_stages, verify
 from lightsched.errors import Error, Location
 from lightsched.frontend.inlining import Inliner
 from lightsched.frontend.names import Distinct, Names
@@ -18,6 +18,7 @@ from lightsched.frontend.relax.types import SizeIsFixed, stand_ins
 from lightsched.frontend.relax.values import (
     BoundWeights,
     Definition,
+    Members,
     ScalarType,
     Shape,
     ShapeType,
@@ -67,6 +68,23 @@ class Graph:
                 fixed[found.dim] = found.size
 
 
+def _least_stages(body: Sequence[ast.stmt], members: Members, counted: dict[str, int]) -> int:
+    """The stages of the functions that are plainly called, so that too many are refused before any is inlined."""
+    total = 0
+    for statement in body:
+        if isinstance(statement, ast.With):
+            total += _least_stages(statement.body, members, counted)
+        match getattr(statement, "value", None):
+            case ast.Call(ast.Attribute(attr=call), [ast.Attribute(attr=name), *_]) if call.startswith("call_tir"):
+                total += len(callee.stages) if isinstance(callee := members.functions.get(name), Function) else 0
+            case ast.Call(ast.Attribute(ast.Name("cls"), name)):
+                if name not in counted and isinstance(callee := members.functions.get(name), Definition):
+                    counted[name] = 0  # one that calls itself is refused later
+                    counted[name] = _least_stages(callee.node.body, members, counted)
+                total += counted.get(name, 0)
+    return total
+
+
 class _Reader(Calls):
     def __init__(self, graph: Graph, sizes: set[str], fixed: Mapping[Expr, Expr]) -> None:
         super().__init__(graph.file, sizes, Inliner(), graph.weights)
@@ -79,6 +97,7 @@ class _Reader(Calls):
     def read(self) -> Function:
         definition, location = self._graph.definition, self.location(self._graph.definition.node)
         try:
+            check_stages(_least_stages(definition.node.body, definition.members, {}))
             function = self._assemble(self.call_function(definition, None))
         except RecursionError:
             raise Error("the calls are nested too deeply", location) from None

@@ -15,6 +15,7 @@ from lightsched.ir import limits
 
 _FUNCTION = re.compile(r"@[\w.]*(?:prim_func|function)\b")
 _STORE_THAT_READS = re.compile(r"\n[ \t]+\w+\[[^=\n]*\] ?(?:[-+*]=|=(?!=)[^\n\[]*\[)")
+_CALL_OF_TENSORIR = re.compile(r"\n[ \t]+\w+[^=\n#]*= \w+\.call_tir")
 _STRING_OR_COMMENT = re.compile(r"\"[^\"]*\"|'[^']*'|#.*")
 _NUMBER = re.compile(r"\b\d[\d.]*(?:e[-+]?\d+)?")
 _INNERMOST_BRACKETS = re.compile(r"[(\[][^()\[\]]*[)\]]")
@@ -32,6 +33,7 @@ def check_text(text: str, file: str) -> None:
         number = first = text.count("\n", 0, found.end()) + 1
         try:
             check_stages(len(_STORE_THAT_READS.findall(body)) - body.count(".init():"))
+            check_stages(len(_CALL_OF_TENSORIR.findall(body)))
             for number, line in enumerate(body.split("\n"), first):  # noqa: B007
                 if len(line) > limits.MAX_STAGE_NODES:
                     check_operations(_operations_in(line[:_ENOUGH_TO_TELL]))

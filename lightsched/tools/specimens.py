@@ -480,6 +480,7 @@ SPECIMENS = (
     Specimen("attention, wgmma, split", _attention(100, 2100, 64, dtype="bfloat16"), WgmmaAttentionTile(64, 3)),
     Specimen("attention, tcgen05", _attention(200, 400, 64, heads=3), Tcgen05AttentionTile(128, 3), sms=2),
     Specimen("attention, tcgen05, causal", _attention(300, 300, 128, is_causal=True), _LONG_KV),
+    Specimen("attention, tcgen05, batched", _of(ops.attention, *[(3, 136, 64)] * 3), _LONG_KV, sms=2),
     Specimen("attention, tcgen05, rescaled", _attention(150, 400, 128, scale=4.0), _LONG_KV),
     Specimen("attention, tcgen05, sinks", _attention_with_sinks(150, 150), _SHORT_KV),
     Specimen("attention, tcgen05, a mask's summary", _attention_with_gaps(140, 512), _SHORT_KV),

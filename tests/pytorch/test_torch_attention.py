@@ -157,8 +157,6 @@ def test_a_bucketed_bias_and_a_wide_head_are_fused(harness, build):
     model, inputs, attentions = build()
     compiled = harness.compile(model)
     harness.assert_same(compiled(*inputs), harness.without_default_device(model)(*inputs), 2, strides=False)
-    if isinstance(model, nn.Module):  # `schedules` replays the graph, and the CPU's group norm refuses its strides
-        compiled, inputs = harness.compile(model.to("meta")), [each.to("meta") for each in inputs]
     assert sum(len(choices_of(each, AttentionChoices)) for each in schedules(compiled, *inputs)) == attentions
 
 

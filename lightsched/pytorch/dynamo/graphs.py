@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import attrs
+import torch
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Interpreter, Node
 
@@ -17,6 +18,7 @@ from lightsched.pytorch.dynamo import freezing, training
 from lightsched.pytorch.dynamo.aliasing import AliasCheck
 from lightsched.pytorch.dynamo.compiled import CompiledRegion
 from lightsched.pytorch.dynamo.splitting import Split
+from lightsched.pytorch.fakes import fake_of, typical
 from lightsched.pytorch.inspection import VISITS, Visit, describe_lacking
 from lightsched.pytorch.names import argument_position
 from lightsched.pytorch.options import Options
@@ -94,7 +96,7 @@ class Graph:
             if self._options.strict:
                 raise Error(f"{cause}; {advice}")
             warnings.warn(f"{cause}, so it runs in PyTorch; {advice}", RuntimeWarning, stacklevel=2)
-            return self._graph.forward
+            return lambda *args: _InPyTorch(self._graph).run(*args)
         if self._remark:
             warnings.warn(self._remark, RuntimeWarning, stacklevel=2)
         return self._split.module.forward
@@ -144,8 +146,29 @@ class BackwardGraph(Graph):
         return []  # PyTorch's record is of the forward graph
 
 
-class _DimReader(Interpreter):
-    """Runs a graph in PyTorch, and notes the value of each dim."""
+class _InPyTorch(Interpreter):
+    """Runs a graph with the strides that were traced for dimensions of 1.
+
+    PyTorch's views give those other strides than its traces do, and its kernels choose a memory format by them.
+    """
+
+    def run_node(self, n: Node) -> Any:
+        value = super().run_node(n)
+        is_made = n.op == "call_function" and type(value) is torch.Tensor and value.layout == torch.strided
+        if not is_made or 1 not in value.shape or not isinstance(fake := fake_of(n), torch.Tensor):
+            return value
+        dimensions = [
+            *zip(value.shape, value.stride(), map(typical, fake.shape), map(typical, fake.stride()), strict=True)
+        ]
+        actual = {}  # for each traced stride, as the trace may have been of other sizes
+        for size, stride, traced_size, traced in (each for each in dimensions if each[0] != 1):
+            actual |= {traced: stride, traced * traced_size: stride * size}
+        strides = tuple(actual.get(traced, stride) if size == 1 else stride for size, stride, _, traced in dimensions)
+        return value if strides == value.stride() else value.as_strided(value.shape, strides)
+
+
+class _DimReader(_InPyTorch):
+    """Also notes the value of each dim."""
 
     def __init__(self, graph: GraphModule, symbols: Symbols) -> None:
         super().__init__(graph)

@@ -13,7 +13,7 @@ import attrs
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from lightsched import te
@@ -29,6 +29,7 @@ from lightsched.pytorch.lowering import attention as lower_attention
 from lightsched.pytorch.lowering.arrays import Array, copied
 from lightsched.pytorch.lowering.bit_casts import move_packed_halves_as_integers
 from lightsched.pytorch.lowering.checks import is_assert
+from lightsched.pytorch.lowering.flex import with_mods
 from lightsched.pytorch.lowering.graph import GraphLowering, decompositions
 from lightsched.pytorch.lowering.table import arguments_of, aten
 from lightsched.pytorch.passes import resizing
@@ -53,7 +54,7 @@ def _decomposed(exported: ExportedProgram) -> ExportedProgram:
     with warnings.catch_warnings(), ranges_of_symbols_only(exported):
         warnings.simplefilter("ignore", FutureWarning)  # of PyTorch's own code
         try:
-            program = _without_twins(exported).run_decompositions(table)
+            program = _with_plain_flex_attention(_without_twins(exported)).run_decompositions(table)
         except AssertionError as error:
             raise Error(
                 f"PyTorch's run_decompositions fails on this program ({error}). "
@@ -80,8 +81,7 @@ def _without_twins(exported: ExportedProgram) -> ExportedProgram:
     }
     if not twins:
         return exported
-    module, signature = copy.copy(exported.graph_module), exported.graph_signature
-    module.graph = copy.deepcopy(module.graph)
+    module, signature = _editable(exported), exported.graph_signature
     targets = (spec.target for spec in signature.input_specs)
     nodes = dict(zip(targets, module.graph.find_nodes(op="placeholder"), strict=True))
     for twin, buffer in twins.items():
@@ -89,6 +89,26 @@ def _without_twins(exported: ExportedProgram) -> ExportedProgram:
     module.recompile()
     unused = {name: torch.empty_like(exported.constants[name]) for name in twins}
     return exported._update(module, copy.deepcopy(signature), constants=exported.constants | unused)
+
+
+def _with_plain_flex_attention(exported: ExportedProgram) -> ExportedProgram:
+    """No table of decompositions reaches a higher-order operator, but decomposing traces whatever a node calls."""
+    calls = {"op": "call_function", "target": torch.ops.higher_order.flex_attention}
+    if not exported.graph.find_nodes(**calls):
+        return exported
+    exported = exported._update(_editable(exported), copy.deepcopy(exported.graph_signature))
+    for node in exported.graph.find_nodes(**calls):
+        query, key, value, score_mod, (*blocks, mask_mod), *others = node.args  # type: ignore[misc]
+        modules = (exported.graph_module.get_submodule(each.target) for each in (score_mod, mask_mod))  # type: ignore[union-attr, arg-type]
+        node.target, node.args = with_mods(*modules), (query, key, value, blocks, *others)
+    exported.graph_module.recompile()
+    return exported
+
+
+def _editable(exported: ExportedProgram) -> GraphModule:
+    module = copy.copy(exported.graph_module)
+    module.graph = copy.deepcopy(module.graph)
+    return module
 
 
 def _memory_of(tensor: torch.Tensor) -> Any:

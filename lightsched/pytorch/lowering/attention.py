@@ -130,7 +130,7 @@ def _flash_on_cpu(call: Call, *arguments: Any, attn_mask: Array | None, scale: A
 def _flash(call: Call, q: Array, k: Array, v: Array, dropout: Any, causal: bool, _: bool, *, scale: Any) -> list[Any]:
     if causal and not same(q.shape[-2], k.shape[-2]):
         raise Unsupported("causal, with unequal lengths")  # this kernel aligns its mask to the last key
-    return _fused_kernel(call, (q, k, v), None, dropout, causal, scale)
+    return _fused_kernel(call, (q, k, v), None, dropout, causal, scale, math.inf)
 
 
 @lowers(aten._scaled_dot_product_efficient_attention.default, aten._scaled_dot_product_cudnn_attention.default)

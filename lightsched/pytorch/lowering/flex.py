@@ -48,6 +48,15 @@ def flex_attention(
     return result, logsumexp[..., 0] / math.log(2), peak[..., 0] / math.log(2)
 
 
+def with_mods(score_mod: Callable[..., Tensor], mask_mod: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...]]:
+    """For an exported graph, in which only PyTorch's own operators may take functions."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Any], *others: Any) -> tuple[Tensor, ...]:
+        return flex_attention(query, key, value, score_mod, (*blocks, mask_mod), *others)
+
+    return attend
+
+
 def _in_listed_blocks(block_mask: Sequence[Any], queries: int, keys: int) -> Tensor:
     """Whether the BlockMask lists the block of each score, as partial or as full."""
     (counts, columns, full_counts, full_columns), (height, width) = block_mask[2:6], block_mask[-3:-1]

@@ -18,8 +18,17 @@ from lightsched.analysis.index.simplify import simplify
 from lightsched.analysis.index.vectors import VECTOR_BYTES, contiguous_start, varies, varies_with_any, widths_dividing
 from lightsched.analysis.match.attention import Attended
 from lightsched.analysis.match.contraction import factors_of
-from lightsched.analysis.match.masks import KeyRange, Literal, key_range, literals, needed_for_weight
-from lightsched.analysis.match.online import MEAN, unwidened
+from lightsched.analysis.match.mask_summary import any_key
+from lightsched.analysis.match.masks import (
+    KeyRange,
+    Literal,
+    is_one_where_seen,
+    is_only_masked_by,
+    key_range,
+    literals,
+    needed_for_weight,
+)
+from lightsched.analysis.match.online import KEEPS_A_KEY, MEAN, unwidened
 from lightsched.ir import dtypes
 from lightsched.ir.expr import TRUE, ZERO, Buffer, Expr, axis, cast, const, if_then_else, less, select, slot
 from lightsched.ir.traverse import replace, substitute
@@ -56,6 +65,7 @@ class AttentionProblem:
     pv_atom: MmaAtom  # of the second, whose A operand is the weights
     has_wide_weights: bool
     borders: tuple[Region, ...]
+    summaries: tuple[Group, ...]  # of its masks, to be computed first
     target: Target
     sizes: Mapping[str, int] = attrs.Factory(dict)  # the dims to plan for; the kernel is right for any
     layout: Layout = ()
@@ -115,12 +125,17 @@ def prepare_problem(
     gates = [f for f in values if varies_with_any(f, of_queries) and not varies_with_any(f, {*axes} - of_scores)]
     gates = gates if summed is TRUE and len(gates) < len(values) else []
     v = reduce(Expr.__mul__, (factor for factor in values if factor not in gates))
-    kept = [each for condition, truth in found.kept for each in literals(lower(inlined(condition)), truth)]
+    kept, masks_on_weights = (
+        [each for condition, truth in masks for each in literals(lower(inlined(condition)), truth)]
+        for masks in (found.kept, found.masks_on_weights)
+    )
     gate = _gate(kept, [lower(each) for each in (*gates, *map(inlined, found.gates))], score)
     if gate is not WEIGHT and (
         summed is not TRUE or varies_with_any(gate, [a for a in axes if a not in of_scores and varies(v, a)])
     ):
         return Decline(f"the weights of '{result.name}' are changed after a softmax in a way that no tile can follow")
+    if not all(is_one_where_seen(lower(inlined(each)), score) for each in found.factors_of_totals):
+        return Decline(f"the total of '{result.name}' has a mask that its maximum lacks")
     scores = attrs.evolve(plan_scores(score, lower(summed), found, shared), gate=gate)
 
     columns = [a for a in axes if varies(v, a) and a not in of_scores]
@@ -129,8 +144,12 @@ def prepare_problem(
     if (reason := _unsuitable(found, head_dim, batch, rows, columns, k, v)) is not None:
         return Decline(reason)
 
-    total = slot("total", "float32")
-    finished = substitute(inlined(found.finished), {MEAN: total})
+    total, name = slot("total", "float32"), result.outputs[0].name
+    finished, keeping_rows = inlined(found.finished), None
+    if found.finished_with_any_masks is not None and not is_only_masked_by(score, masks_on_weights):
+        keeps_a_key, keeping_rows = any_key(masks_on_weights, key, name)
+        finished = substitute(inlined(found.finished_with_any_masks), {KEEPS_A_KEY: keeps_a_key})
+    finished = substitute(finished, {MEAN: total})
     finished, initial = _scaled(finished, result_scales), inlined(result.reduction.initial[0])
     if initial is not const(0, initial.dtype):
         finished += cast(initial, "float32")
@@ -150,8 +169,9 @@ def prepare_problem(
     qk_atom, pv_atom = _choose_atoms(q, k, v, found.weight_type != "float32" or is_coarse, target)
     has_wide_weights = pv_atom.element_bytes == 2 and found.weight_type not in (pv_atom.b_type, "bfloat16")
     head = _head_of(form, as_element(k, qk_atom.b_type), as_element(v, pv_atom.b_type))
-    name = result.outputs[0].name
-    return AttentionProblem(name, form, q, k, v, head, qk_atom, pv_atom, has_wide_weights, epilogue.borders, target)
+    arithmetic = qk_atom, pv_atom, has_wide_weights
+    summaries = tuple(each for each in (scores.mask.summary, keeping_rows) if each is not None)
+    return AttentionProblem(name, form, q, k, v, head, *arithmetic, epilogue.borders, summaries, target)
 
 
 def _first_product(

@@ -60,7 +60,8 @@ class Attention:
         problem = prepare_problem(group, found, shared, target)
         if isinstance(problem, Decline):
             return problem
-        launches, tiles = plan_summary(problem.form.scores.mask, target), [self._tile] if self._tile else []
+        launches = [launch for summary in problem.summaries for launch in plan_summary(summary, target)]
+        tiles = [self._tile] if self._tile else []
         for served in _size_ranges(problem.form):
             layout = plan_operands(problem, estimate(volume(problem.form.rows), served.typical) >= _REREADING_ROWS)
             sized = attrs.evolve(problem, sizes=served.typical, layout=layout)

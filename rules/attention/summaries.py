@@ -9,7 +9,6 @@ import attrs
 
 from lightsched.analysis.group import Group
 from lightsched.analysis.match.attention import Attended
-from lightsched.analysis.match.masks import Mask
 from lightsched.analysis.normalise import normalise_stage
 from lightsched.ir.expr import Buffer
 from lightsched.ir.function import Stage
@@ -30,10 +29,8 @@ def shared_by_scores(attentions: Sequence[Attended], stages: Sequence[Stage]) ->
     return frozenset(buffer for buffer, count in readers.items() if count > 1)
 
 
-def plan_summary(mask: Mask, target: Target) -> list[Launch]:
-    if mask.summary is None:
-        return []
-    summary = Group(tuple(map(normalise_stage, mask.summary.stages)), mask.summary.outputs)
+def plan_summary(summary: Group, target: Target) -> list[Launch]:
+    summary = Group(tuple(map(normalise_stage, summary.stages)), summary.outputs)
     answer, rows = Reduction()(summary, target), summary.stages[0]
     launches = (answer if isinstance(answer, Plan) else Fallback()(summary, target)).launches
     sources = ", ".join(buffer.name for buffer in rows.reads) or "the mask"

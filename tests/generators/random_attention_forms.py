@@ -92,6 +92,7 @@ def softmax(xp, s, spelling):
 
 SOFTMAXES = ["quotient", "reciprocal", "base 2", "shifted twice", "logsumexp", "log_softmax"]
 NORMALISATIONS = ["softmax", "softmax", "first column", "last column", "denominator", "rescaled", "after", "never"]
+NORMALISATIONS += ["masked total"]
 CHANGES = ["none", "none", "by head", "hidden again", "other mask", "times a mask", "nan_to_num"]
 STATISTICS = {
     "logsumexp": logsumexp,
@@ -130,7 +131,7 @@ class FormCase(Case):
         dots = self.square(lambda b, h, i, j: te.sum(q(b, h, i, d).astype("float32") * k(b, h // share, j, d), d))
         return dots, qs @ ks.repeat(share, 1).swapaxes(2, 3)
 
-    def scores(self, may_be_infinite):
+    def scores(self):
         """The scores and where they are seen, each as a tensor and as an array."""
         (dots, exact), scale = self.product("", "d"), self.sizes["d"] ** -0.5
         if self.sizes["d"] <= 128 and not self.tile and self.random.random() < 0.25:
@@ -141,7 +142,7 @@ class FormCase(Case):
             dots = dots * scale
         modify, modified = self.modification(is_filled=False)
         s, exact = self.square(lambda *at: modify(dots[at], *at)), modified(exact * scale)
-        if may_be_infinite and self.random.random() < 0.25:
+        if self.random.random() < 0.25:
             chances = np.array([0.3, 0.3, self.sizes["j"] / 8, self.sizes["j"]])
             draw = lambda size: self.random.choice([np.inf, np.nan, -np.inf, 0], size, p=chances / chances.sum())  # noqa: E731
             extremes, values = self.data("extremes", "ij", draw, "float32")
@@ -151,6 +152,7 @@ class FormCase(Case):
             visible &= values
         seen = self.square(lambda *at: functools.reduce(operator.and_, (each(*at) for each, _ in conditions), True))
         self.sees_a_key, fill = visible.any(), self.pick(-np.inf, -np.inf, -(2.0**100))
+        fill = -np.inf if self.normalisation == "masked total" else fill
         if conditions:
             s, exact = Stages.where(seen, s, fill), np.where(visible, exact, fill)
         return (s, exact), (seen, visible)
@@ -163,6 +165,9 @@ class FormCase(Case):
         elif normalisation == "denominator":
             powers = xp.exp(s - (peak := xp.maximum(xp.max(s), sinks)))
             weights = powers / (xp.sum(powers) + xp.exp(sinks - peak))
+        elif normalisation == "masked total":
+            powers = xp.exp(s - xp.max(s)) * seen
+            weights = powers / (xp.sum(powers) + 0.125)
         elif normalisation in ("after", "never"):
             weights = powers = xp.exp(s - xp.max(s))
         else:
@@ -187,10 +192,9 @@ class FormCase(Case):
         """The module, and for each of its results what is expected and how far it may be from that."""
         pick, share = self.pick, self.sizes["h"] // self.sizes["g"]
         self.softmax, self.normalisation = pick(*SOFTMAXES), pick(*NORMALISATIONS)
-        self.change = pick(*CHANGES[: -1 if self.normalisation in ("after", "never") else None])
+        self.change = pick(*CHANGES[: -1 if self.normalisation in ("after", "never", "masked total") else None])
         self.wanted = list(self.random.permutation(list(STATISTICS))[: pick(0, 0, 1, 1, 3)])
-        is_masked_after = self.change in ("hidden again", "other mask")
-        (s, exact), (seen, visible) = self.scores(may_be_infinite=not is_masked_after)
+        (s, exact), (seen, visible) = self.scores()
         v, vs = self.operand("v", "bgje")
         sinks, sink_values = self.by_head("sinks", lambda size: self.random.choice([-2, 0, 3, 5, 200, -np.inf], size))
         heads, head_values = self.by_head("heads", self.random.random)
@@ -204,10 +208,6 @@ class FormCase(Case):
             given = self.sizes["j"], sink_values, head_values, visible, flag_values != 0
             want, *expected = self.attend(Arrays(), exact, vs.repeat(share, 1), *given)
             most = np.nanmax(Arrays.sum(np.exp(exact - Arrays.max(exact))), initial=1)
-        # A row that sees no key and whose weights are masked gives zeros, even if that mask keeps a NaN.
-        is_empty = np.isneginf(exact).all(3, keepdims=True) & is_masked_after
-        if self.normalisation not in ("after", "rescaled"):
-            want = np.where(is_empty, 0, want)
         y, want = self.epilogue(y.astype(self.dtype), want)
         tolerance = abs(vs).max() * 4 * EPSILON[self.dtype] * (most if self.normalisation == "never" else 1)
         tolerance *= np.nanmax(

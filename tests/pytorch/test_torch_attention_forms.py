@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from kernel_cases import choices_of, rules_of
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
+import lightsched as ls
 from lightsched.pytorch import schedules
 from lightsched.rules.attention.choices import AttentionChoices
 
@@ -70,6 +71,25 @@ def in_base_two(q, k, v, _):
     return (powers * powers.sum(-1, keepdim=True).reciprocal()).half() @ v
 
 
+def masked_powers(q, k, v, _):
+    powers = ((s := (q @ k.mT).float() / 4) - s.amax(-1, keepdim=True)).exp() * ~future(q, k)
+    return (powers / powers.sum(-1, keepdim=True)).half() @ v
+
+
+def masked_unshifted_powers(q, k, v, _):
+    powers = ((q @ k.mT).float() / 4).exp() * ~future(q, k)
+    return (powers / (powers.sum(-1, keepdim=True) + 0.5)).half() @ v
+
+
+def masked_twice(q, k, v, _):
+    powers = ((s := scores(q, k)) - s.amax(-1, keepdim=True)).exp() * ~future(q, k)
+    return (powers / (powers.sum(-1, keepdim=True) + 0.5)).half() @ v
+
+
+def by_normalize(q, k, v, _):
+    return F.normalize(3 ** ((s := scores(q, k)) - s.amax(-1, keepdim=True)), p=1, dim=-1).half() @ v
+
+
 def two_products(q, k, v, _):
     shared = v[:, :1, :, :8]
     return ((q @ k.mT + q[..., 8:] @ shared.mT) / 5).softmax(-1) @ v
@@ -83,11 +103,13 @@ def by_cpu_operator(q, k, v, _):
 FORMS = {
     **{each.__name__: each for each in (sink_as_column, sink_as_first_column, sink_in_denominator, sink_by_rescaling)},
     **{each.__name__: each for each in (with_logsumexp, minus_logsumexp, unnormalised, divided_after, in_base_two)},
+    **{each.__name__: each for each in (masked_powers, masked_unshifted_powers, masked_twice, by_normalize)},
     "two_products": two_products,
     "by_cpu_operator": by_cpu_operator,
     "log_softmax": lambda q, k, v, _: scores(q, k).log_softmax(-1).exp().half() @ v,
     "zeroed": lambda q, k, v, _: scores(q, k).softmax(-1).masked_fill(future(q, k), 0).half() @ v,
     "zeroed_by_score": lambda q, k, v, _: (s := scores(q, k)).softmax(-1).masked_fill(s == -torch.inf, 0).half() @ v,
+    "zeroed_otherwise": lambda q, k, v, _: scores(q, k).softmax(-1).tril(-1).half() @ v,
     "masked_only_after": lambda q, k, v, _: (q @ k.mT).softmax(-1).masked_fill(future(q, k), 0) @ v,
     "times_a_mask": lambda q, k, v, _: ((q @ k.mT).softmax(-1) * ~future(q, k)) @ v,
     "scaled_by_head": lambda q, k, v, heads: (scores(q, k).softmax(-1) * heads).half() @ v,
@@ -145,6 +167,25 @@ def test_two_attentions_merge_by_their_logsumexps_in_the_second(harness):
     assert len(assert_one_kernel(harness, cascade, *operands()).report()) == 2
 
 
+@pytest.mark.slow
+def test_a_mask_on_the_weights_keeps_or_drops_a_row_of_nans(harness):
+    def attend(q, k, v, hidden):
+        return scores(q, k).softmax(-1).masked_fill(hidden, 0).half() @ v
+
+    (q, k, v, _), hidden = operands(), torch.rand(QUERIES, KEYS) < 0.5
+    q[:, :, 5:7], hidden[0], hidden[5] = torch.nan, True, True
+    assert attend(q, k, v, hidden).isnan().any(-1)[0, 0].nonzero().flatten().tolist() == [1, 6]
+    assert_one_kernel(harness, attend, q, k, v, hidden)
+
+
+@pytest.mark.slow
+def test_a_group_norm_of_one_image_of_tokens_can_be_inspected(harness):
+    def normalise(tokens, image):
+        return F.group_norm(tokens.sin().mT.reshape(image.shape) + image, 2)
+
+    assert len(schedules(harness.compile(normalise), torch.randn(1, 16, 8), torch.randn(1, 8, 4, 4))) == 1
+
+
 def flex_operands(queries=150, keys=200):
     """Grouped heads, which lie within each token."""
     sizes = (queries, 4), (keys, 2), (keys, 2)
@@ -188,6 +229,29 @@ def test_flex_attention_sees_only_the_blocks_that_are_listed(harness):
     seen = torch.tensor([[0, 0, 1], [0, 0, 0], [1, 1, 0]]).bool().repeat_interleave(32, 0).repeat_interleave(32, 1)
     got = harness.compile(lambda *x: flex_attention(*x, block_mask=mask, enable_gqa=True))(q, k, v)
     harness.assert_same(got, F.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True), 2, strides=False)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_is_exported(harness):
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bias = torch.nn.Parameter(torch.randn(4, 100))
+            self.mask = create_block_mask(lambda b, h, i, j: j < i, None, None, 40, 70, harness.place, BLOCK_SIZE=32)
+
+        def forward(self, q, k, v):
+            options = {"block_mask": self.mask, "enable_gqa": True, "return_aux": AuxRequest(lse=True)}
+            result, aux = flex_attention(q, k, v, lambda s, b, h, i, j: s + self.bias[h, j - i], **options)
+            return result, aux.lse
+
+    layer, inputs = Layer(), [each.contiguous() for each in flex_operands(40, 70)]
+    exported = harness.without_default_device(torch.export.export)(layer, tuple(inputs))
+    schedule = ls.apply_default_schedule(exported, "sm_80")
+    assert len(choices_of(schedule, AttentionChoices)) == 1
+    got = ls.build(schedule, device=harness.device)(*inputs)
+    harness.assert_same(tuple(map(torch.from_dlpack, got)), layer(*inputs), 2, strides=False)
+    assert "higher_order.flex_attention" in exported.graph_module.code
 
 
 def tiny_gpt_oss(transformers):

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from functools import reduce
 
@@ -19,7 +20,7 @@ from lightsched.analysis.index.simplify import simplify
 from lightsched.analysis.index.vectors import varies
 from lightsched.analysis.match.contraction import factors_of
 from lightsched.analysis.match.masks import Literal
-from lightsched.analysis.match.online import FLOATS, Row, Unmatched, is_number, require
+from lightsched.analysis.match.online import FLOATS, Row, Unmatched, is_number, is_power, require
 from lightsched.ir.expr import TRUE, ZERO, Buffer, Expr, axis, binary, cast, const, load, node, symbols_of
 from lightsched.ir.function import Stage
 from lightsched.ir.traverse import loads_in, postorder, replace
@@ -60,10 +61,13 @@ class Attended:
     products: tuple[DotProduct, ...]
     score: Expr
     summed: Expr  # the keys that all the reductions range over
-    kept: tuple[Literal, ...]  # without which a weight is made 0 after the softmax
+    kept: tuple[Literal, ...]  # without which a weight is made 0 after the softmax, and is not 0 already
+    masks_on_weights: tuple[Literal, ...]  # those, and the ones that the score has too
     gates: tuple[Expr, ...]
+    factors_of_totals: tuple[Expr, ...]  # all the rest holds only if these are 1 wherever a key is seen
     value: Expr
     finished: Expr  # over MEAN, ROW_MAX and ROW_TOTAL
+    finished_with_any_masks: Expr | None  # over KEEPS_A_KEY too, for where those masks are not just the score's
     statistics: tuple[Statistic, ...]  # those that something else reads
     weight_type: str  # the narrowest to which the function rounds the weights
     is_zero_if_empty: bool  # MEAN is 0, not NaN, for a row whose scores are all -inf
@@ -84,7 +88,7 @@ def find_attention(stages: Sequence[Stage], outputs: Collection[Buffer]) -> Iter
 
     for stage in stages:
         output, read = stage.outputs[0], latest(sums, stage)
-        has_power = read and any(part.op in ("exp", "exp2") for part in postorder(stage.values))
+        has_power = read and any(map(is_power, postorder(stage.values)))
         raised = read if has_power else latest(powers, stage)
         if stage.reduction is None:
             sums[output], powers[output] = read, raised
@@ -189,6 +193,14 @@ class _Matcher:
         self.row = Row(self.key, inline(result.reduction.where, definitions), self.products, reductions, definitions)
 
     def match(self) -> Attended:
+        found, row = self._match_row(), self.row
+        if found.factors_of_totals:
+            self.row = Row(row.key, row.summed, row.products, row.reductions, row.definitions, hides_masked_keys=True)
+            with contextlib.suppress(Unmatched):
+                return self._match_row()
+        return found
+
+    def _match_row(self) -> Attended:
         result, row = self.result, self.row
         assert result.reduction is not None
         term = row.settled(inline(result.values[0], row.definitions))
@@ -216,9 +228,12 @@ class _Matcher:
             score=cast(self._over_one_sum(row.score, dict(zip(loads, initials, strict=True)), dot), "float32"),
             summed=row.summed,
             kept=weight.kept,
+            masks_on_weights=row.masks_on_weights,
             gates=weight.gates,
+            factors_of_totals=tuple(row.factors_of_totals),
             value=reduce(Expr.__mul__, values),
             finished=finished,
+            finished_with_any_masks=row.with_any_masks(weight, finished),
             statistics=tuple(statistics),
             weight_type=next((dtype for dtype in ("bfloat16", "float16") if dtype in weight.types), "float32"),
             is_zero_if_empty=is_zero_if_empty,

@@ -17,7 +17,18 @@ from lightsched.analysis.index.addresses import lower
 from lightsched.analysis.index.simplify import simplify
 from lightsched.analysis.index.vectors import varies
 from lightsched.analysis.index.work import is_long
-from lightsched.analysis.match.masks import VERY_LOW, KeyRange, Literal, Mask, assuming, needed, outweighs, summands
+from lightsched.analysis.match.masks import (
+    VERY_LOW,
+    KeyRange,
+    Literal,
+    Mask,
+    all_hold,
+    assuming,
+    key_range,
+    needed,
+    outweighs,
+    summands,
+)
 from lightsched.ir.dtypes import BOOL, INDEX
 from lightsched.ir.expr import (
     FALSE,
@@ -66,11 +77,10 @@ def summarised(mask: Mask, key: Expr, name: str, is_mask: Callable[[Expr], bool]
     if (terms := _find_terms(mask, key, is_mask)) is None:
         return mask
     tests = [terms.possible, terms.is_faint, terms.is_plain]
-    own = {symbol for test in tests for symbol in symbols_of(test) if symbol.op == "axis"}
-    if key not in own:
+    if not any(varies(test, key) for test in tests):
         return mask
     axes, indices = [], []
-    for each in [*sorted(own - {key}, key=lambda each: (each.value, each.digest)), key]:
+    for each in [*_row_axes(tests, key), key]:
         coarse, index = _coarsened(tests, each)
         tests = [replace(test, {index: coarse}) for test in tests]
         axes.append(coarse)
@@ -85,6 +95,24 @@ def summarised(mask: Mask, key: Expr, name: str, is_mask: Callable[[Expr], bool]
     return Mask(visible, terms.score, mask.edge_score, binary("or", terms.is_open, is_open), spans, summary)
 
 
+def any_key(conditions: Sequence[Literal], key: Expr, name: str) -> tuple[Expr, Group | None]:
+    """Whether some key meets all the conditions, and what must be computed first to tell."""
+    keys, understood = key_range(conditions, key)
+    if len(understood) == len(conditions):
+        return simplify(less(keys.first, keys.end)), None
+    test = all_hold(conditions)
+    axes = _row_axes([test], key)
+    counts = Buffer(f"rows that keep a weight of {name}", tuple(each.extent for each in axes), "int32")
+    reduction = Reduction((key,), Combiner.simple(("max",), ["int32"]), (const(0, "int32"),))
+    stage = Stage(counts.name, (counts,), axes, (cast(test, "int32"),), reduction)
+    return binary("ne", lower(load(counts, axes)), 0), Group((stage,), (counts,))
+
+
+def _row_axes(tests: Sequence[Expr], key: Expr) -> tuple[Expr, ...]:
+    own = {symbol for test in tests for symbol in symbols_of(test) if symbol.op == "axis"}
+    return tuple(sorted(own - {key}, key=lambda each: (each.value, each.digest)))
+
+
 def _find_terms(mask: Mask, key: Expr, is_mask: Callable[[Expr], bool]) -> _Terms | None:
     def conditions(score: Expr, limit: float) -> list[Literal]:
         return [each for each in dict.fromkeys(needed(score, limit)) if not _reads_dot(each[0])]
@@ -92,7 +120,7 @@ def _find_terms(mask: Mask, key: Expr, is_mask: Callable[[Expr], bool]) -> _Term
     hard, edge = conditions(mask.edge_score, -math.inf), mask.edge_score
     left = [each for each in conditions(mask.score, VERY_LOW) if varies(each[0], key)]
     if blocks := [each for each in left if each in hard and _is_of_blocks(each[0], key)]:
-        return _Terms(_all(blocks), FALSE, _all(blocks), assuming(mask.score, blocks), mask.is_open)
+        return _Terms(all_hold(blocks), FALSE, all_hold(blocks), assuming(mask.score, blocks), mask.is_open)
     added = [each for each in summands(edge, -math.inf) if _is_added_data(each, key)]
     added = added if len(added) == 1 and not _is_bias(added[0], key) and is_mask(added[0]) else []
     if not left and not added:
@@ -105,24 +133,20 @@ def _find_terms(mask: Mask, key: Expr, is_mask: Callable[[Expr], bool]) -> _Term
         either = slot("either", BOOL)
         return replace(score, {x: select(either, const(low, x.dtype), const(high, x.dtype)) for x in added})
 
-    possible = _all([*hard, *where_added("ne", -math.inf)])
+    possible = all_hold([*hard, *where_added("ne", -math.inf)])
     soft = [each for each in conditions(edge, VERY_LOW) if each not in hard]
     plain = assuming(with_added(edge, 0, 0), hard + soft)
     faint = [assuming(with_added(edge, -math.inf, 0), [(each, not truth)]) for each, truth in soft]
     faint += [with_added(edge, -math.inf, VERY_LOW)] if added else []
     if faint and outweighs(plain, faint):
         possible = all_of([possible, at_most(mask.visible.first, key), less(key, mask.visible.end)])
-        is_low = reduce(lambda a, b: binary("or", a, b[0]), where_added("le", VERY_LOW), unary("not", _all(soft)))
-        is_faint = all_of([possible, is_low, _all(where_added("le", 0))])
-        return _Terms(possible, is_faint, all_of([possible, _all(soft + where_added("eq", 0))]), plain, FALSE)
+        is_low = reduce(lambda a, b: binary("or", a, b[0]), where_added("le", VERY_LOW), unary("not", all_hold(soft)))
+        is_faint = all_of([possible, is_low, all_hold(where_added("le", 0))])
+        return _Terms(possible, is_faint, all_of([possible, all_hold(soft + where_added("eq", 0))]), plain, FALSE)
     if not added and not any(each in hard for each in left):
         return None
-    is_plain = all_of([possible, _all(where_added("eq", 0))])
+    is_plain = all_of([possible, all_hold(where_added("eq", 0))])
     return _Terms(possible, FALSE, is_plain, assuming(with_added(mask.score, 0, 0), hard), mask.is_open)
-
-
-def _all(conditions: Sequence[Literal]) -> Expr:
-    return all_of(each if truth else unary("not", each) for each, truth in conditions)
 
 
 def _reads_dot(expr: Expr) -> bool:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import attrs
 
@@ -175,6 +175,10 @@ def literals(condition: Expr, truth: bool = True) -> Iterator[Literal]:
             yield part
 
 
+def all_hold(conditions: Iterable[Literal]) -> Expr:
+    return all_of(each if truth else unary("not", each) for each, truth in conditions)
+
+
 def _tested_flag(condition: Expr) -> Literal | None:
     """What `mask == 0` and its kin ask, where the mask is a condition that was kept as two numbers."""
     if condition.op not in ("cast", "eq", "ne") or (condition.args[-1].op != "const" and condition.op != "cast"):
@@ -202,6 +206,22 @@ def _constant_truth(condition: Expr) -> bool | None:
 def needed_for_weight(score: Expr) -> Iterator[Literal]:
     """Conditions without which a score is -inf."""
     return needed(rewrite(score, _as_choice), -math.inf)
+
+
+def is_only_masked_by(score: Expr, conditions: Collection[Literal]) -> bool:
+    """Whether each condition hides keys, and only an infinite dot product gives -inf to a key that meets them all."""
+    rest = assuming(rewrite(score, _as_choice), conditions)
+    is_huge = any(
+        part.op == "const" and part.dtype in FLOATS and abs(part.value) >= -VERY_LOW for part in postorder([rest])
+    )
+    return {*conditions} <= {*needed_for_weight(score)} and not is_huge and not loads_in([rest])
+
+
+def is_one_where_seen(factor: Expr, score: Expr) -> bool:
+    """Whether it is 1 for every key whose score is not -inf, and 0 for any other key where it is not 1."""
+    choice = rewrite(factor, _as_choice)
+    outcomes = [each.value for each in choice.args[1:] if each.op == "const"] if choice.op in ("if", "select") else []
+    return sorted(outcomes) == [0, 1] and {*literals(choice.args[0], outcomes[0] == 1)} <= {*needed_for_weight(score)}
 
 
 def _is_at_most(expr: Expr, limit: float) -> bool:

@@ -20,7 +20,7 @@ from lightsched.analysis.index.addresses import at, long_axes
 from lightsched.analysis.index.facts import NO_FACTS
 from lightsched.analysis.index.simplify import conjuncts, simplify
 from lightsched.analysis.index.vectors import varies
-from lightsched.analysis.match.masks import Literal, literals, needed_for_weight
+from lightsched.analysis.match.masks import Literal, all_hold, literals, needed_for_weight
 from lightsched.ir import dtypes
 from lightsched.ir.dtypes import HALVES
 from lightsched.ir.expr import TRUE, Buffer, Expr, binary, call, cast, const, less, select, slot, unary
@@ -29,11 +29,13 @@ from lightsched.ir.traverse import loads_in, postorder, replace, rewrite, substi
 
 FLOATS = ("float32", *HALVES)
 ROW_MAX, ROW_TOTAL, MEAN = (slot(name, "float32") for name in ("row maximum", "row total", "weighted mean"))
+KEEPS_A_KEY = slot("whether the masks on a row's weights keep any", dtypes.BOOL)
 _POWERS = slot("sum of the powers", "float32")
 _SCORE = slot("score", "float32")
 _ANY_SHIFT = slot("maximum of hidden scores too", "float32")  # which no kernel knows, so it has to cancel
 _ZERO, _LOWEST = const(0, "float32"), const(-math.inf, "float32")
 _IS_EMPTY = binary("eq", ROW_MAX, _LOWEST)
+_KEEPS_NONE = unary("not", KEEPS_A_KEY)
 _MOST_SINKS = 8
 
 
@@ -58,6 +60,13 @@ def unwidened(expr: Expr) -> Expr:
 
 def is_number(expr: Expr, number: float) -> bool:
     return (expr := unrounded(expr)).op == "const" and expr.value == number
+
+
+def is_power(expr: Expr) -> bool:
+    """An exponential, in any constant base above 1."""
+    if expr.op == "pow":
+        return (base := unrounded(expr.args[0])).op == "const" and 1 < base.value < math.inf
+    return expr.op in ("exp", "exp2")
 
 
 def _wide(expr: Expr) -> Expr:
@@ -86,7 +95,10 @@ class Weight:
 
 
 class Row:
-    """The reductions over one row of scores, as an element of the second product sees them."""
+    """The reductions over one row of scores, as an element of the second product sees them.
+
+    With `hides_masked_keys`, a mask on the powers that every sum has is taken for one on the scores.
+    """
 
     def __init__(
         self,
@@ -95,7 +107,10 @@ class Row:
         products: Collection[Buffer],
         reductions: Mapping[Buffer, Stage],
         definitions: Mapping[Buffer, Definition],
+        hides_masked_keys: bool = False,
     ) -> None:
+        self.hides_masked_keys = hides_masked_keys
+        self.factors_of_totals: list[Expr] = []  # left out, so each must be 1 wherever a key is seen
         self.key, self.summed, self.products = key, summed, products
         self.reductions, self.definitions = reductions, definitions
         self.values: dict[Expr, Expr] = {}  # of the loads of `reductions`
@@ -120,7 +135,12 @@ class Row:
         if is_zeroed and {*literals(choice.args[0])} == {*weight.kept} and not self.reads(choice.args[0]):
             self._zeroed = {*weight.kept}
             self.score = select(choice.args[0], choice.args[1], const(-math.inf, choice.dtype))
+        elif self.hides_masked_keys:
+            require(weight.kept and not self.reads(*(condition for condition, _ in weight.kept)))
+            self._zeroed = {*weight.kept}
+            self.score = select(all_hold(weight.kept), self.score, const(-math.inf, self.score.dtype))
         self._hiding = {*needed_for_weight(self.score), *literals(self.summed)}
+        self.masks_on_weights = weight.kept
         kept = tuple(each for each in weight.kept if not self._is_implied(each))
         require(not self.reads(*(condition for condition, _ in kept)))
         return attrs.evolve(weight, kept=kept)
@@ -128,7 +148,7 @@ class Row:
     def result(self, weight: Weight) -> tuple[Expr, bool]:
         """The second product as a formula in MEAN, and whether that must be 0 for a row with no key, not NaN."""
         power = self._at_peak(weight.power)
-        formula = substitute(self._resolved(weight.formula), {_SCORE: self._peak(weight.power)})
+        formula = self._formula(weight)
 
         def cancel(part: Expr) -> Expr:
             is_quotient = part.op == "div" and part.args[0] in (_POWERS, _zero_if_empty(_POWERS))
@@ -144,6 +164,20 @@ class Row:
             formula, is_zero_if_empty = self._summed(substitute(formula, {_POWERS: MEAN * (ROW_TOTAL * power)})), True
         require(not varies(formula, _ANY_SHIFT))
         return formula, is_zero_if_empty
+
+    def with_any_masks(self, weight: Weight, result: Expr) -> Expr | None:
+        """`result` holds if the weights are masked as the scores were. Other masks may keep a NaN, or drop them all."""
+        conditions = [condition for condition, _ in self.masks_on_weights]
+        if not conditions or self.reads(*conditions) or self._zeroed or self.summed is not TRUE:
+            return None
+        at_peak = {_SCORE: self._peak(weight.power), _POWERS: self._at_peak(weight.power)}
+        each_weight = self._summed(substitute(self._resolved(weight.formula), at_peak))
+        is_finite = binary("lt", unary("abs", ROW_MAX), const(math.inf, "float32"))
+        return select(is_finite, result, select(binary("or", _IS_EMPTY, _KEEPS_NONE), each_weight, result))
+
+    def _formula(self, weight: Weight) -> Expr:
+        """At the row's peak, taking it that masks on the weights keep no key just where the row sees none."""
+        return substitute(self._resolved(_masked_like_scores(weight.formula)), {_SCORE: self._peak(weight.power)})
 
     def exact_value(self, load: Expr) -> Expr:
         require(not varies(value := self.value(load), _ANY_SHIFT))
@@ -206,12 +240,14 @@ class Row:
             value = substitute(value, {ROW_MAX: _ANY_SHIFT}) if self._zeroed else value
         elif op == "add":
             weight = self._weight(term)
-            require(not weight.gates and all(map(self._is_implied, weight.kept)) and self._zeroed <= {*weight.kept})
+            masks = [cast(all_hold([each]), "float32") for each in weight.kept if not self._is_implied(each)]
+            require(self._zeroed <= {*weight.kept} and not self.reads(*masks))
+            self.factors_of_totals += [*masks, *weight.gates]
             require(math.isclose(weight.power.slope * self._ratio(weight.power), 1, rel_tol=1e-6))
             power = self._at_peak(weight.power)
-            formula = substitute(self._resolved(weight.formula), {_SCORE: self._peak(weight.power)})
-            value = self._summed(substitute(formula, {_POWERS: ROW_TOTAL * power}))
-            if not others and weight.formula in (_POWERS, _zero_if_empty(_POWERS)) and self._is_level(power):
+            value = self._summed(substitute(self._formula(weight), {_POWERS: ROW_TOTAL * power}))
+            is_bare = _masked_like_scores(weight.formula) in (_POWERS, _zero_if_empty(_POWERS))
+            if not others and is_bare and self._is_level(power):
                 self._totals.add(value)
         else:
             (condition, truth), *rest = literals(term, op == "or")
@@ -258,7 +294,7 @@ class Row:
         # TVM starts a maximum from the lowest finite number, which changes nothing.
         lowest = float(ml_dtypes.finfo(dtypes.to_numpy(self._written.dtype)).min)
         terms: dict[Expr, float] = Counter()  # type: ignore[assignment]
-        pending = [(power.args[0], 1.0)]
+        pending = [(power.args[-1], 1.0)]
         while pending:
             part, factor = pending.pop()
             part, scale = _without_scale(unrounded(part))
@@ -303,10 +339,14 @@ class Row:
         if term.op == "cast":
             inner = self._weight(term.args[0])
             return attrs.evolve(inner, types=inner.types | {term.dtype})
-        if term.op in ("exp", "exp2"):
-            line = self._line(term.args[0])
-            slope = line.slope * (1 if term.op == "exp" else math.log(2))
-            return Weight(_Line(line.score, slope, call(term.op, line.formula)))
+        if is_power(term):
+            line, base = self._line(term.args[-1]), [_wide(unrounded(each)) for each in term.args[:-1]]
+            slope = line.slope * (1 if term.op == "exp" else math.log(base[0].value if base else 2))
+            return Weight(_Line(line.score, slope, call(term.op, *base, line.formula)))
+        if term.op == "abs":
+            inner = self._weight(term.args[0])
+            require(_masked_like_scores(inner.formula) in (_POWERS, _zero_if_empty(_POWERS)) and not inner.gates)
+            return inner
         if term.op in ("if", "select"):
             return self._chosen(*term.args)
         require(term.op in ("mul", "div"))
@@ -315,6 +355,9 @@ class Row:
             scored, other = other, scored
         if op == "mul" and (inverse := unrounded(other)).op == "div" and is_number(inverse.args[0], 1):
             op, other = "div", inverse.args[1]
+        flag = unrounded(other)
+        if self.hides_masked_keys and op == "mul" and flag.op == "cast" and flag.args[0].dtype == dtypes.BOOL:
+            return self._chosen(flag.args[0], scored, const(0, scored.dtype))
         weight = self._weight(scored)
         if not varies(other, self.key):
             return attrs.evolve(weight, formula=binary(op, weight.formula, _wide(other)))
@@ -339,7 +382,7 @@ class Row:
                 require(self._weight(literal[0].args[0]).power == weight.power)
                 formula = select(binary("ne", whole, whole), _ZERO, formula)
             elif varies(literal[0], self.key):
-                formula = _zero_if_empty(formula)
+                formula = select(_KEEPS_NONE, _ZERO, formula)
                 kept.append(literal)
             else:
                 formula = select(literal[0], *((formula, _ZERO) if literal[1] else (_ZERO, formula)))
@@ -369,6 +412,13 @@ class Row:
 
 def _zero_if_empty(value: Expr) -> Expr:
     return value if value.op == "select" and value.args[:2] == (_IS_EMPTY, _ZERO) else select(_IS_EMPTY, _ZERO, value)
+
+
+def _masked_like_scores(formula: Expr) -> Expr:
+    def as_empty(part: Expr) -> Expr:
+        return _zero_if_empty(part.args[2]) if part.op == "select" and part.args[0] is _KEEPS_NONE else part
+
+    return rewrite(formula, as_empty)
 
 
 def _without_scale(expr: Expr) -> tuple[Expr, float]:

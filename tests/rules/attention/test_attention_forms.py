@@ -55,6 +55,11 @@ def test_sums_over_no_keys_are_zero(keys, is_ranged, device):
         np.testing.assert_allclose(got[name], want, rtol=1e-4, atol=1e-5)
 
 
+def odd_powers(s):
+    peak = ops.max(s, 1)
+    return te.compute(s.shape, lambda i, j: te.select(j % 2 == 1, te.exp(s[i, j] - peak[i]), 0))
+
+
 @pytest.mark.parametrize(
     "weigh",
     [
@@ -62,6 +67,7 @@ def test_sums_over_no_keys_are_zero(keys, is_ranged, device):
         lambda s: ops.softmax(ops.softmax(s)),
         lambda s: ops.softmax(s) * s,
         lambda s: ops.softmax(s) + 0.5,
+        lambda s: (p := odd_powers(s)) / (ops.sum(p, 1, keepdims=True) + 0.5),
         lambda s: (p := ops.softmax(s)) / ops.sum(p * p, 1, keepdims=True),
         lambda s: ops.softmax(s) / ops.max(-s, 1, keepdims=True),
         lambda s: ops.softmax(s) * ops.flip(ops.max(s, 1, keepdims=True), 0),

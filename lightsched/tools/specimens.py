@@ -299,6 +299,11 @@ SPECIMENS = (
     Specimen("top 50 of a long row", _of(lambda x: ops.topk(x, 50)[1], (1, 9001), dtype="float32")),
     Specimen("a launch shared in turn, in one block", _of(_routing, (7, 120), dtype="int32"), sms=None),
     Specimen("a launch shared side by side", _of(_side_by_side, (9, 4104), (11, 200), dtype="int32")),
+    Specimen(
+        "a norm, repeated in each block of its product",
+        _of(lambda x, w: ops.dense(ops.rms_norm(x), w), (1, 1032), (1100, 1032)),
+        sms=None,
+    ),
     # Reductions
     Specimen("sums of rows of 8", _of(ops.sum, (1100, 8), axis=1)),
     Specimen("argmax of rows", _of(ops.argmax, (7, 2008), axis=1)),

@@ -80,6 +80,7 @@ def test_scaled_mm_reads_tiles_of_scales(harness, form, target, k):
     torch.testing.assert_close(compiled(a, b, p, q, bias), want, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.slow
 def test_nvfp4_with_a_scale_for_each_tensor(harness):
     (a, p, x), (b, q, w) = side("nvfp4", (40, 128)), side("nvfp4", (144, 128))
     recipe = [functional.ScalingType.BlockWise1x16, functional.ScalingType.TensorWise]
@@ -143,7 +144,7 @@ def gpt_oss_weights(blocks, scales):
     return torch.ldexp(values, scales.int()[..., None] - 127).bfloat16().flatten(-2)
 
 
-@pytest.mark.parametrize("is_grouped", [False, True])
+@pytest.mark.parametrize("is_grouped", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_fp4_weights_stay_packed_under_16_bits(harness, is_grouped):
     blocks, scales, w = side("mxfp4", (3, 128, 448), "rows")
     x, ends = torch.randint(-4, 5, (12, 448)).bfloat16(), torch.tensor([5, 5, 12], dtype=torch.int32)

@@ -40,7 +40,7 @@ def test_each_tile_reads_scales_where_they_lie(target, tile, form):
     assert f"on {form} tensor cores" in notes and ": 1 launch" in notes
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=slow) for seed in range(6, 90))])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=slow) for seed in range(3, 90))])
 def test_random_products(seed):
     rng = np.random.default_rng(seed)
     form, target = list(FORMATS)[seed % 3], rng.choice(["sm_100a", "sm_103a", "sm_120a", "sm_120a", "sm_90a", "sm_75"])

@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 
 from lightsched.errors import Error
@@ -105,6 +106,14 @@ def check_dense(function: Any) -> None:
             if not tvm.sym.Analyzer().can_prove_equal(_widened(stride), dense):
                 raise Error(f"its parameter {buffer.name!r} has strides, and lightsched's kernels take dense tensors")
             dense = dense * _widened(extent)
+
+
+def check_no_assertion(function: Any) -> None:
+    """The reader ignores assertions, and TVM's callers may count on them."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(function.body, (tirx.AssertStmt, found.append))
+    if found:
+        raise Error("it has an assertion, which lightsched's kernels would not check")
 
 
 def _int64(value: int) -> Any:

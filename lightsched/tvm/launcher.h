@@ -7,6 +7,7 @@
 #include <tvm/ffi/extra/c_env_api.h>
 
 #include <atomic>
+#include <initializer_list>
 
 #ifdef _WIN32
 #define NOMINMAX
@@ -200,6 +201,23 @@ struct Call {
   int64_t integer(int position) const { return arguments[position].v_int64; }
   double real(int position) const { return arguments[position].v_float64; }
 
+  Address address(int position) const { return (Address)tensor(position).data + tensor(position).byte_offset; }
+
+  int64_t bytes(int position) const {
+    const DLTensor& given = tensor(position);
+    int64_t bits = given.dtype.bits * given.dtype.lanes;
+    for (int i = 0; i < given.ndim; ++i) bits *= given.shape[i];
+    return (bits + 7) / 8;
+  }
+
+  bool overlaps(int position, std::initializer_list<int> others) const {
+    int64_t start = address(position), end = start + bytes(position);
+    for (int other : others) {
+      if (max(start, address(other)) < min(end, address(other) + bytes(other))) return true;
+    }
+    return false;
+  }
+
   int64_t dim(int position, const char* name) const {
     long long value = integer(position);
     if (value < 0 || value > kInt32Max) fail("the size %s must be from 0 to 2^31 - 1, not %lld", name, value);
@@ -227,8 +245,9 @@ struct Call {
 
 enum Use { kRead, kWritten, kUpdated, kScratch };
 
-// An argument's memory as kernels need it, aligned to 16 bytes. A view that is not has a copy for the call.
-// The copy is allocated in the stream's order, so a CUDA graph that captures the call owns it.
+// An argument's memory as kernels need it, aligned to 16 bytes. A view that is not, or that the caller
+// would `replace`, has a copy for the call. That is allocated in the stream's order, so a CUDA graph that captures
+// the call owns it.
 struct Tensor {
   const Call& call;
   Use use;
@@ -236,11 +255,8 @@ struct Tensor {
   int64_t bytes;
 
   Tensor(const Call& call, int position, Use use, bool replace = false) : call(call), use(use) {
-    const DLTensor& tensor = call.tensor(position);
-    int64_t bits = tensor.dtype.bits * tensor.dtype.lanes;
-    for (int i = 0; i < tensor.ndim; ++i) bits *= tensor.shape[i];
-    bytes = (bits + 7) / 8;
-    address = given = (Address)tensor.data + tensor.byte_offset;
+    bytes = call.bytes(position);
+    address = given = call.address(position);
     if (bytes && (given % 16 || replace)) allocate_on_stream(&address, bytes, call.stream);
     if (address != given && (use == kRead || use == kUpdated)) call.copy(address, given, bytes);
   }

@@ -7,6 +7,7 @@ workspace, that follows, and then whether it is borrowed from TVM's pool.
 from __future__ import annotations
 
 import base64
+import keyword
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import resources
@@ -54,8 +55,9 @@ def check_launchable(routine: Routine) -> None:
 
 
 def word(name: str) -> str:
-    """All that C++ sees of a user's name."""
-    return re.sub("[^A-Za-z0-9]+", "_", name)[:100].strip("_") or "x"
+    """All that C++ sees of a user's name. It is a name in TVMScript too."""
+    plain = re.sub("[^A-Za-z0-9]+", "_", name)[:100].strip("_")
+    return plain if plain.isidentifier() and not keyword.iskeyword(plain) else f"x{plain}"
 
 
 def source_of(layouts: Mapping[str, Layout], cubins: Mapping[str, bytes]) -> str:
@@ -90,8 +92,7 @@ class _Launcher:
         for position, scalar in enumerate(scalars_of(routine), len(self._tensors)):
             reader = "real" if scalar.dtype in dtypes.FLOATS else "integer"
             yield f"const auto {self._scalars[scalar.name]} = ({_C_TYPES[scalar.dtype]})call.{reader}({position});"
-        for position, tensor in enumerate(tensors_of(routine)):
-            yield f"Tensor {self._tensors[tensor.name]}(call, {position}, {_USES[tensor.role]});"
+        yield from self._take_tensors()
         if layout.workspace_bytes:
             # TVM's pool may free what it has lent, while a captured graph still writes there.
             position = first_dim + len(self._dims)
@@ -106,6 +107,18 @@ class _Launcher:
             yield ",\n                  ".join([head, *map(self._argument, launch.arguments)]) + ");"
             yield "}"
         yield from (f"{self._tensors[p.name]}.write_back();" for p in tensors_of(routine) if p.role != "input")
+
+    def _take_tensors(self) -> Iterator[str]:
+        """Kernels write while they read, so an input that is written too, as in an in-place `x * x`, is copied."""
+        tensors = tensors_of(self._routine)
+        written = [position for position, tensor in enumerate(tensors) if tensor.role != "input"]
+        for position, tensor in enumerate(tensors):
+            others = [each for each in written if tensor.role == "input" or each < position]
+            overlaps = f"call.overlaps({position}, {{{', '.join(map(str, others))}}})"
+            if others and tensor.role != "input":
+                yield f'if ({overlaps}) fail("%s", "its output {word(tensor.name)} overlaps another");'
+            replace = f", {overlaps}" if tensor.role == "input" else ""
+            yield f"Tensor {self._tensors[tensor.name]}(call, {position}, {_USES[tensor.role]}{replace});"
 
     def _argument(self, argument: Argument) -> str:
         if isinstance(argument, PointerArgument):

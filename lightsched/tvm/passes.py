@@ -27,7 +27,7 @@ from lightsched.target import Target
 from lightsched.target.gpus import as_target
 from lightsched.tools.progress import Progress
 from lightsched.tvm import launcher, linking
-from lightsched.tvm.host import HostFunction, Link, check_dense
+from lightsched.tvm.host import HostFunction, Link, check_dense, check_no_assertion
 from lightsched.tvm.layout import Layout
 from lightsched.tvm.workspaces import with_workspaces_as_outputs
 
@@ -107,6 +107,7 @@ class ApplyDefaultSchedule:
             target = self._target_of(function)
             try:
                 check_dense(function)
+                check_no_assertion(function)
                 named = function.with_attr("global_symbol", launcher.word(name))  # a private one prints as `main`
                 with kernels.shared():
                     schedule = apply_default_schedule(named, target, rules=self._rules, tf32=self._tf32)

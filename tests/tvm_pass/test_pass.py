@@ -31,6 +31,13 @@ def strided(a: T.handle, y: T.Buffer((4, 8), "float32")):
             y[row, column] = x[row, column]
 
 
+@T.prim_func(private=True, s_tir=True)
+def guarded(y: T.Buffer((8,), "int32"), n: T.int32):
+    assert n > 0, "n must be positive"
+    for i in range(8):
+        y[i] = i // n
+
+
 def test_each_function_goes_its_way_and_says_why():
     left = {
         "by_hand": plus_one().with_attr("tirx.is_scheduled", True),
@@ -38,8 +45,10 @@ def test_each_function_goes_its_way_and_says_why():
         "on_host": plus_one().with_attr("tirx.is_host_func", True),
         "unknown": plus_one(body=lambda x: tirx.call_pure_extern("float32", "mystery", x)),
         "strided": strided,
+        "guarded": guarded,
     }
-    mod, schedule = tvm.IRModule({**left, "first": plus_one(), 'twin"; /*': plus_one()}), ApplyDefaultSchedule()
+    taken = {name: plus_one() for name in ("first", "2nd", "lambda", 'twin"; /*')}
+    mod, schedule = tvm.IRModule(left | taken), ApplyDefaultSchedule()
     before = tvm.ir.save_json(mod)
     with cuda():
         after = schedule(mod)
@@ -48,8 +57,8 @@ def test_each_function_goes_its_way_and_says_why():
     assert all(after[name].same_as(mod[name]) for name in left)
     assert statuses(schedule) == {
         **dict.fromkeys(["by_hand", "for_cpu", "on_host"], "skipped"),
-        **dict.fromkeys(["unknown", "strided"], "refused"),
-        **dict.fromkeys(["first", 'twin"; /*'], "scheduled"),
+        **dict.fromkeys(["unknown", "strided", "guarded"], "refused"),
+        **dict.fromkeys(taken, "scheduled"),
     }
     assert "outside code" in schedule.outcomes["unknown"].reason and "'x' has strides" in schedule.explain()
     kernels = {row["name"] for each in schedule.outcomes.values() if each.schedule for row in each.schedule.report()}

@@ -109,6 +109,8 @@ class Llama(nn.Module):
         gate, up = nn.split(self.gate_up(self.norms[1](x)), 2, -1)
         return self.head(self.norms[2](x + self.down(nn.silu(gate) * up)))
 
+    decode = prefill  # for one token, so its sizes are fixed
+
     def create_cache(self, length: Any) -> Any:
         one, page, no = (tirx.const(value, "int64") for value in (1, 16, 0))
         heads = self.HEADS, self.KV_HEADS, self.HEAD, self.HEAD, 0, 0
@@ -120,9 +122,10 @@ class Llama(nn.Module):
 
 
 def llama(target: Any) -> Any:
-    tokens, cache = nn.spec.Tensor([1, "count"], "int32"), nn.spec.Object(object_type=PagedKVCache)
+    rest = {"cache": nn.spec.Object(object_type=PagedKVCache), "$": {"param_mode": "plain", "effect_mode": "none"}}
     spec = {
-        "prefill": {"tokens": tokens, "cache": cache, "$": {"param_mode": "plain", "effect_mode": "none"}},
+        "prefill": {"tokens": nn.spec.Tensor([1, "count"], "int32"), **rest},
+        "decode": {"tokens": nn.spec.Tensor([1, 1], "int32"), **rest},
         "create_cache": {"length": int, "$": {"param_mode": "none", "effect_mode": "none"}},
     }
     return Llama(target).export_tvm(spec)[0]

@@ -1,5 +1,7 @@
 """What a user's program does with an exported library. It runs in the process that has the stand-in driver."""
 
+import contextlib
+import ctypes
 import sys
 
 from tvm_pass.stand_in_driver import Driver
@@ -63,18 +65,61 @@ def call_prim_func(tvm, library, device, name, arguments, skip=0):
     return [tensor.numpy() for tensor in tensors if hasattr(tensor, "numpy")]
 
 
-def prefill(tvm, library, device, prompt, weights):
-    """The scores for a prompt, and the keys and values that it leaves in the cache."""
+def call_on_views(tvm, library, device, name, array, spans):
+    """Passes parts of one flat array, each a start and a length, and returns it afterwards."""
+    (tensor,) = _on(tvm, device, [array])
+    library[name](*(tensor._create_view((n,), tensor.dtype, start * array.itemsize) for start, n in spans))
+    return tensor.numpy()
+
+
+def call_from_cpp(tvm, _, device, caller, path, *arrays):
+    """`caller` loads the library at `path` itself, and is given the arrays' addresses on the GPU."""
+    tensors = _on(tvm, device, arrays)
+    ctypes.CDLL(caller).call(path.encode(), *(ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors))
+    return [tensor.numpy() for tensor in tensors]
+
+
+def generate(tvm, library, device, steps, weights):
+    """The scores for each step's tokens, and then the keys and values that they leave in the cache."""
     import numpy as np
     from tvm_ffi import Shape
 
-    machine, count = tvm.relax.VirtualMachine(library, device), prompt.shape[1]
     builtin = lambda name: tvm.get_global_func(f"vm.builtin.{name}")  # noqa: E731
-    cache = machine["create_cache"](Shape([32]))
+    with _decode_attention_on_cpu(tvm):
+        machine = tvm.relax.VirtualMachine(library, device)
+        cache = machine["create_cache"](Shape([32]))
     builtin("kv_state_add_sequence")(cache, 0)
-    builtin("kv_state_begin_forward")(cache, Shape([0]), Shape([count]))
-    scores = machine["prefill"](*_on(tvm, device, [prompt]), cache, *_on(tvm, device, weights)).numpy()
-    builtin("kv_state_end_forward")(cache)
+    weights, scores, count = _on(tvm, device, weights), [], sum(tokens.size for tokens in steps)
+    for tokens in steps:
+        builtin("kv_state_begin_forward")(cache, Shape([0]), Shape([tokens.size]))
+        name = "decode" if tokens.size == 1 else "prefill"
+        scores.append(machine[name](*_on(tvm, device, [tokens]), cache, *weights).numpy())
+        builtin("kv_state_end_forward")(cache)
     keys, values = _on(tvm, device, np.zeros((2, 1, count, 1, 64), "float32"))
     builtin("attention_kv_cache_debug_get_kv")(cache, 0, 0, count, keys, values)
-    return scores, keys.numpy(), values.numpy()
+    return *scores, keys.numpy(), values.numpy()
+
+
+@contextlib.contextmanager
+def _decode_attention_on_cpu(tvm):
+    """A cache made meanwhile takes TVM's CPU kernel for one token's attention, as its GPU kernel has a race."""
+    from tvm.relax.frontend.nn.llm._decode_kernels import _attention_decode_cpu
+
+    kernel = tvm.compile(_attention_decode_cpu(1, 2, 64, "float32", False, {}), "llvm").jit()
+    name, decode_position, outputs = "vm.builtin.paged_attention_kv_cache_create", 17, (7, 8)
+    create = tvm.get_global_func(name)
+
+    def attend(*arguments):
+        copies = [each.copyto(tvm.cpu()) if hasattr(each, "shape") else each for each in arguments]
+        kernel(*copies)
+        for position in outputs:
+            copies[position].copyto(arguments[position])
+
+    def create_with_it(*arguments):
+        return create(*arguments[:decode_position], ["tirx", attend], *arguments[decode_position + 1 :])
+
+    tvm.register_global_func(name, create_with_it, override=True)
+    try:
+        yield
+    finally:
+        tvm.register_global_func(name, create, override=True)

@@ -13,7 +13,7 @@ from tvm import relax, te, tirx
 from tvm.relax import op
 from tvm.script import tirx as T
 from tvm_pass import stand_in_driver
-from tvm_pass.deployed import call_prim_func, call_relax
+from tvm_pass.deployed import call_from_cpp, call_on_views, call_prim_func, call_relax
 from tvm_pass.modules import compiled, cuda, module, small_integers, statuses
 
 from lightsched.tools.worker import WorkerError
@@ -58,6 +58,30 @@ def test_views_scalars_and_an_update_that_reads_its_old_values(deploy, rng):
         assert ("allocate on stream" in events) == (skip == 3)
     with pytest.raises(WorkerError, match="shape"):
         run(call_prim_func, None, [x, y, 0.5, -7])
+
+
+@T.prim_func(s_tir=True)
+def reverse_and_double(a: T.handle, b: T.handle, c: T.handle):
+    x = T.match_buffer(a, (3000,), "float32", offset_factor=1)
+    y = T.match_buffer(b, (3000,), "float32", offset_factor=1)
+    z = T.match_buffer(c, (3000,), "float32", offset_factor=1)
+    for i in range(3000):
+        y[i] = x[2999 - i]
+        z[i] = x[i] * 2
+
+
+@pytest.mark.slow
+def test_arguments_that_share_memory(deploy):
+    run = deploy(*scheduled(tvm.IRModule({"main": reverse_and_double.with_attr("global_symbol", "main")})))
+    memory, n = np.arange(12_000, dtype="float32"), 3000
+    for starts in (0, n, 2 * n), (0, 0, n), (n, 4, 2 * n - 4), (n + 1, 2, 3 * n):
+        got, events = run(call_on_views, "main", memory, [(start, n) for start in starts])
+        expected, old = memory.copy(), memory[starts[0] :][:n]
+        expected[starts[1] :][:n], expected[starts[2] :][:n] = old[::-1], old * 2
+        assert_array_equal(got, expected)
+        assert ("allocate on stream" in events) == (starts != (0, n, 2 * n))
+    with pytest.raises(WorkerError, match="output z overlaps another"):
+        run(call_on_views, "main", memory, [(0, n), (n, n), (2 * n - 4, n)])
 
 
 @pytest.mark.slow
@@ -164,28 +188,37 @@ def test_a_cuda_graph_outlives_a_larger_workspace(deploy, rng, late):
 
 
 @pytest.mark.slow
-def test_a_cpp_program_launches_the_kernels_with_no_python(tmp_path):
-    """The simulator is Python, so here the driver only lists its calls."""
-    scheduled(tvm.IRModule({"reverse_and_add": reverse_and_add}))[0].export_library(str(tmp_path / "model.so"))
+def test_a_cpp_program_launches_the_kernels_with_no_python(deploy, rng, tmp_path):
+    """The simulator is Python, so the program alone only lists its calls. Loaded beside it, it gives values."""
+    executable, schedule = scheduled(tvm.IRModule({"reverse_and_add": reverse_and_add}))
+    executable.export_library(path := str(tmp_path / "model.so"))
     (tmp_path / "main.cpp").write_text("""
         #include <tvm/ffi/container/tensor.h>
         #include <tvm/ffi/extra/module.h>
-        int main() {
+        extern "C" void call(const char* path, void* a, void* b) {
           int64_t extent = 64, stride = 1;
-          DLTensor x{(void*)0x1000, {kDLCUDA, 0}, 1, {kDLFloat, 32, 1}, &extent, &stride, 0}, y = x;
-          y.data = (void*)0x2000;
-          auto library = tvm::ffi::Module::LoadFromFile("./model.so");
+          DLTensor x{a, {kDLCUDA, 0}, 1, {kDLFloat, 32, 1}, &extent, &stride, 0}, y = x;
+          y.data = b;
+          auto library = tvm::ffi::Module::LoadFromFile(path);
           library->GetFunction("reverse_and_add").value()(&x, &y, 0.5, 7);
-        }""")
+        }
+        int main() { call("./model.so", (void*)0x1000, (void*)0x2000); }""")
     stand_in_driver.build(tmp_path)
     (tmp_path / "malloc.cpp").write_text('extern "C" int cudaMalloc(void** out) { *out = (void*)0x3000; return 0; }')
     ffi, runtime = Path(tvm_ffi.__file__).parent, Path(tvm.__file__).parent / "lib"
     libraries = [ffi / "lib/libtvm_ffi.so", runtime / "libtvm_runtime.so", runtime / "libtvm_runtime_cuda.so"]
     environment = {**os.environ, "LD_LIBRARY_PATH": f"{tmp_path}:{ffi / 'lib'}:{runtime}", "TRACE_DRIVER": "1"}
-    words = ["g++", "-std=c++17", "main.cpp", "malloc.cpp", f"-I{ffi / 'include'}", "-Wl,--no-as-needed", *libraries]
-    subprocess.run(words, cwd=tmp_path, env=environment, check=True)
+    for words in (
+        ["-std=c++17", "-c", "-fPIC", "main.cpp", f"-I{ffi / 'include'}"],
+        ["main.o", "malloc.cpp", "-Wl,--no-as-needed", *libraries],
+        ["main.o", "-shared", "-o", "caller.so", libraries[0]],
+    ):
+        subprocess.run(["g++", *words], cwd=tmp_path, env=environment, check=True)
     calls = subprocess.check_output(["./a.out"], cwd=tmp_path, env=environment, text=True).split()
     assert calls.index("cudaSetDevice") < calls.index("cuModuleLoadData") < calls.index("cuLaunchKernelEx")
+    x, y = small_integers(rng, "float32", 64, 64)
+    (_, got), _ = deploy(executable, schedule)(call_from_cpp, str(tmp_path / "caller.so"), path, x, y)
+    assert_array_equal(got, y[::-1] + x * 0.5 + 7)
 
 
 @pytest.mark.slow

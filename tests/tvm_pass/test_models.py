@@ -6,7 +6,7 @@ import tvm
 from numpy.testing import assert_allclose, assert_array_equal
 from tvm import relax, tirx
 from tvm.relax import op
-from tvm_pass.deployed import call_prim_func, call_relax, prefill
+from tvm_pass.deployed import call_prim_func, call_relax, generate
 from tvm_pass.modules import compiled, cuda, module, on_cpu, small_integers, statuses
 
 from examples import inside_tvm
@@ -62,10 +62,10 @@ def test_llama_with_4_bit_weights_and_a_paged_cache(deploy):
         deploy(executable, schedule),
         tvm.compile(inside_tvm.llama(tvm.target.Target("llvm")), "llvm").jit(),
     )
-    for count in 2, 19:  # one token would take TVM's decode kernel, in which the simulator finds a race
-        prompt = rng.integers(0, 96, (1, count), "int32")
-        results, _ = run(prefill, prompt, weights)
-        for got, expected in zip(results, prefill(tvm, reference, tvm.cpu(), prompt, weights), strict=True):
+    for counts in (2,), (15, 1, 1), (19, 1):  # the second decodes its way into a new page
+        steps = [rng.integers(0, 96, (1, count), "int32") for count in counts]
+        results, _ = run(generate, steps, weights)
+        for got, expected in zip(results, generate(tvm, reference, tvm.cpu(), steps, weights), strict=True):
             assert_allclose(got, expected, rtol=0, atol=2e-5 * np.abs(expected).max())
 
 

@@ -20,6 +20,7 @@ from bench.workloads.catalogue import (
     DenseAdd,
     GatedGemm,
     Gemm,
+    GgufGemm,
     GroupedGemm,
     Int4Gemm,
     MicroscaledGemm,
@@ -63,6 +64,8 @@ def versions(workload: Workload) -> Versions:
             return Versions(chain, Version(lambda x, w, residual: x @ w.T))
         case Int4Gemm():
             return _int4_gemm()
+        case GgufGemm():
+            return Versions(Version(_gguf_gemm))
         case ScaledGemm():
             return _scaled_gemm(workload)
         case BlockScaledGemm():
@@ -114,6 +117,12 @@ def _int4_gemm() -> Versions:
     # cuBLAS has no 4-bit product, so the bare operator gets its weights as float16.
     bare = Version(lambda x, w: x @ w.T, lambda x, packed, scale: (x, dequantize(packed.view(torch.int32), scale)))
     return Versions(chain, bare)
+
+
+def _gguf_gemm(x: Tensor, blocks: Tensor) -> Tensor:
+    scale = torch.stack([blocks[..., 0], blocks[..., 1] & GgufGemm.SCALE_MASK], -1).view(torch.float16)
+    codes = torch.cat([blocks[..., 2:] & 15, blocks[..., 2:] >> 4], -1).to(torch.int8) - 8
+    return x @ (codes * scale).flatten(1).to(x.dtype).T
 
 
 def _scaled_gemm(gemm: ScaledGemm) -> Versions:
@@ -265,5 +274,6 @@ _STREAMING: dict[str, Callable[..., Tensor]] = {
     "cumsum": lambda x: x.cumsum(-1),
     "sort": lambda x: x.sort().values,
     "norm_product": lambda x, token: functional.linear(functional.rms_norm(token, token.shape[-1:], eps=1e-5), x),
+    "solve": lambda x, matrix: torch.linalg.solve_triangular(matrix * 0.0625, x, upper=False, unitriangular=True),
     "route": lambda x: torch.softmax(x, -1).topk(8).indices.flatten().sort().values.to(x.dtype),
 }

@@ -116,6 +116,32 @@ class Int4Gemm(Workload):
 
 
 @attrs.frozen
+class GgufGemm(Workload):
+    """x @ w.T, where w is Q4_0's blocks. Two bits of each scale's exponent are cleared, so that any bytes will do."""
+
+    SCALE_MASK = 0xAF
+
+    m: int
+    n: int
+    k: int
+
+    @property
+    def operations(self) -> int:
+        return _product_operations(1, self.m, self.n, self.k)
+
+    def tensors(self) -> tuple[list[te.Tensor], te.Tensor]:
+        x = te.placeholder((self.m, self.k), "float16", "x")
+        blocks = te.placeholder((self.n, self.k // 32, 18), "uint8", "blocks")
+
+        def weight(j: Any, k: Any) -> Any:
+            low, high, pair = (blocks[j, k // 32, place].astype("int32") for place in (0, 1, 2 + k % 16))
+            scale = te.reinterpret((low | (high & self.SCALE_MASK) << 8).astype("uint16"), "float16")
+            return (te.if_then_else(k % 32 < 16, pair & 15, pair >> 4) - 8).astype("float16") * scale
+
+        return [x, blocks], ops.dense(x, te.compute((self.n, self.k), weight, "w"))
+
+
+@attrs.frozen
 class ScaledGemm(Workload):
     """x @ w.T for 8-bit weights, times a scale for each row and one for each column, in bfloat16."""
 
@@ -445,6 +471,7 @@ class Streaming(Workload):
         "sort",
         "route",
         "norm_product",
+        "solve",
     ]
     shape: Shape
     dtype: str = "float16"
@@ -469,6 +496,9 @@ class Streaming(Workload):
             case "norm_product":  # one token, and the matrix is the large array
                 token = te.placeholder((1, self.shape[-1]), self.dtype, "token")
                 return [x, token], ops.dense(ops.rms_norm(token, eps=1e-5), x)
+            case "solve":  # small factors keep a random system well conditioned
+                matrix = te.placeholder((*self.shape[:-1], self.shape[-2]), self.dtype, "matrix")
+                return [x, matrix], ops.solve_triangular(matrix * 0.0625, x, upper=False, unitriangular=True)
             case "route":  # the 8 experts of each token, all in order
                 return [x], ops.sort(ops.reshape(ops.topk(ops.softmax(x), 8)[1], (-1,))).astype(self.dtype)
             case "sum_all" | "sum_columns":
@@ -561,6 +591,8 @@ WORKLOADS: tuple[Workload, ...] = (
     Streaming("cumsum", "cumsum", (16, 128256), "float32"),
     Streaming("sort", "sort", (16, 128256), "float32"),
     Streaming("token_norm_product", "norm_product", (14336, 4096)),
+    Streaming("solve_triangular", "solve", (1024, 64, 128), "float32"),
+    GgufGemm("gguf_q4_0_16", 16, 14336, 4096),
     Streaming("route_8_tokens", "route", (8, 128), "float32"),
     *_llama(),
     *_resnet50(),

@@ -15,6 +15,7 @@ from bench.workloads.catalogue import (
     DenseAdd,
     GatedGemm,
     Gemm,
+    GgufGemm,
     GroupedGemm,
     Int4Gemm,
     MicroscaledGemm,
@@ -66,6 +67,8 @@ NEWER = (
     *(AttentionVariant(f"attention_{kind}", 2, (4, 2), 19, 128, 16, kind=kind) for kind in VARIANTS),
     *(ModelAttention(f"attention_{kind}", kind, 1, 2, 24) for kind in ("wide", "absorbed", "documents", "buckets")),
     Streaming("cumsum", "cumsum", (3, 70), "float32"),
+    Streaming("solve", "solve", (2, 8, 5), "float32"),
+    GgufGemm("gguf", 3, 10, 128),
     Streaming("sort", "sort", (3, 70), "float32"),
 )
 

@@ -29,7 +29,14 @@ LEFT_OUT_IN_ONE_FORM = {
     ("max_pool2d_with_indices_backward", "dynamic"): "Dynamo cannot trace it",
 }
 NEVER_LOWERED = ("fft.", "linalg.", "sparse.", "signal.", "jiterator", "_segment")
-LOWERED_AFTER_ALL = ("linalg.vector_norm", "linalg.norm", "linalg.vecdot", "linalg.cross", "linalg.multi_dot")
+LOWERED_AFTER_ALL = (
+    "linalg.vector_norm",
+    "linalg.norm",
+    "linalg.vecdot",
+    "linalg.cross",
+    "linalg.multi_dot",
+    "linalg.solve_triangular",
+)
 
 
 def pytest_generate_tests(metafunc):

@@ -66,6 +66,16 @@ def int8(x, weight, scale):
     return (x * 30).round().clamp(-127, 127).to(torch.int8).float() @ weight.float().T * scale
 
 
+def q4_0(x, blocks):
+    codes = torch.cat([blocks[..., 2:] & 15, blocks[..., 2:] >> 4], -1).to(torch.int8) - 8
+    return x @ (codes * blocks[..., :2].view(torch.float16)).flatten(1).T
+
+
+def q4_0_blocks():
+    codes = words(N, K // 32, 4).view(torch.uint8)
+    return (torch.cat([scales(N, K // 32, 1).view(torch.uint8), codes], -1),)
+
+
 def int8s():
     return torch.randint(-128, 128, (N, K), dtype=torch.int8)
 
@@ -78,6 +88,7 @@ FORMATS = {
         torchao_int4,
         lambda: (words(N, K // 8).view(torch.uint8), scales(N, K // GROUP), scales(N, K // GROUP)),
     ),
+    "Q4_0": (q4_0, q4_0_blocks),
     "torchao int8": (by_column, lambda: (int8s(), scales(N))),
     "int8pack": (torch._weight_int8pack_mm, lambda: (int8s(), scales(N))),
     "fp8 weights": (by_column, lambda: (torch.randn(N, K).to(FP8), scales(N))),

@@ -46,8 +46,9 @@ def main_loop(code):
         (lambda: gemm(3000, 5000, 2008), 2.1),
         (lambda: conv(56, 128, 128, 3, layout="NHWC", batch=32), 2.5),
         (lambda: conv(28, 256, 256, 3, batch=32), 2.5),
+        (lambda: conv(28, 96, 192, 5, batch=32), 2.5),
     ],
-    ids=["NT", "TN", "int8", "ragged", "NHWC", "NCHW"],
+    ids=["NT", "TN", "int8", "ragged", "NHWC", "NCHW", "5 x 5"],
 )
 def test_main_loops_are_lean(module, most_per_mma):
     schedule = ls.apply_default_schedule(module(), "sm_80")
@@ -120,3 +121,9 @@ def test_a_residual_is_requested_before_the_main_loop(gpu):
     name = schedule.report()[0]["name"]
     sass = machine_code(schedule)[name]
     assert sass.index("CCTL.E.PF2") < sass.index("MMA.") and not compile_schedule(schedule)[name].resources.spill_bytes
+
+
+@pytest.mark.parametrize(("filters", "stride", "layout"), [(32, 2, "NCHW"), (64, 1, "NCHW"), (64, 2, "NHWC")])
+def test_a_3_by_3_first_layer_pads_its_picture_to_four_channels_only(filters, stride, layout):
+    schedule = ls.apply_default_schedule(conv(224, 3, filters, 3, stride, layout, batch=32), "sm_80")
+    assert schedule.workspace_bytes() < 1.4 * 32 * 224 * 224 * 3 * 2

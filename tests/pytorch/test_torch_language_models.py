@@ -66,7 +66,8 @@ def test_generate_gives_eagers_logits(harness, family, dtype, batch):
 RECURRENT = {
     "mamba": {"state_size": 8},
     "mamba2": {"num_heads": 4, "head_dim": 16, "n_groups": 2, "state_size": 16, "chunk_size": 8},
-    "qwen3_5_text": {"layer_types": ["linear_attention"], "intermediate_size": 32, "head_dim": 16}
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
+    | {"intermediate_size": 32, "head_dim": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     | {f"linear_{kind}_head_dim": 16 for kind in ("key", "value")}
     | {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
 }
@@ -76,7 +77,7 @@ RECURRENT = {
 @pytest.mark.parametrize("family", RECURRENT)
 def test_a_recurrent_model_matches_eager_on_a_prompt_and_the_tokens_after_it(harness, family):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "vocab_size": 96, "initializer_range": 0.1}
-    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes, **RECURRENT[family]))
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes | RECURRENT[family]))
     prompt, *tokens = torch.randint(3, 96, (2, 13)).split([11, 1, 1], 1)
     model, keyword = model.eval(), "cache_params" if family.startswith("mamba") else "past_key_values"
     harness.check(lambda ids: model(input_ids=ids, use_cache=False).last_hidden_state, prompt, slack=3)

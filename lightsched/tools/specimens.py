@@ -123,6 +123,28 @@ def _four_bit(rows: int, columns: int, depth: int) -> Callable[[], Module]:
     return module
 
 
+def _gguf(rows: int, columns: int, depth: int) -> Callable[[], Module]:
+    """Q4_0's blocks, with two bits of each scale's exponent cleared, so that any bytes will do."""
+
+    def module() -> Module:
+        x = te.placeholder((rows, depth), "float16", "x")
+        blocks = te.placeholder((columns, depth // 32, 18), "uint8", "blocks")
+
+        def weight(j: Any, k: Any) -> Any:
+            low, high, pair = (blocks[j, k // 32, place].astype("int32") for place in (0, 1, 2 + k % 16))
+            scale = te.reinterpret((low | (high & 0xAF) << 8).astype("uint16"), "float16")
+            return (te.if_then_else(k % 32 < 16, pair & 15, pair >> 4) - 8).astype("float16") * scale
+
+        return te.function([x, blocks, ops.dense(x, te.compute((columns, depth), weight, "w"))])
+
+    return module
+
+
+def _solve(matrix: te.Tensor, right_side: te.Tensor) -> te.Tensor:
+    """Small factors keep a random system well conditioned."""
+    return ops.solve_triangular(matrix * 0.0625, right_side, upper=False, unitriangular=True)
+
+
 def _quantised(rows: int, codes: str, along: str = "K", dtype: str = "float16") -> Callable[[], Module]:
     """With a scale for each 64 of K. Words of 4-bit codes lie as in GPTQ, or along N as in AWQ."""
 
@@ -295,6 +317,8 @@ SPECIMENS = (
     Specimen("running sums of short rows", _of(ops.cumsum, (70, 200), dtype="float32")),
     Specimen("running sums of long rows", _of(ops.cumsum, (2, 20_003), dtype="int32")),
     Specimen("sort in a block", _of(ops.argsort, (7, 200))),
+    Specimen("triangular solve", _of(_solve, (3, 24, 24), (3, 24, 40), dtype="float32")),
+    Specimen("triangular solve, in panels", _of(_solve, (70, 70), (70, 40), dtype="float32")),
     Specimen("sort of long rows", _of(ops.sort, (2, 9001), dtype="float32")),
     Specimen("top 50 of a long row", _of(lambda x: ops.topk(x, 50)[1], (1, 9001), dtype="float32")),
     Specimen("a launch shared in turn, in one block", _of(_routing, (7, 120), dtype="int32"), sms=None),
@@ -436,6 +460,8 @@ SPECIMENS = (
     Specimen("packed mma.sync, MXFP4", _microscaled("MXFP4", 13, 576, "bfloat16"), PackedMmaTile(16, 128, 64, 2)),
     Specimen("packed wgmma, NVFP4", _microscaled("NVFP4", 27, 576, "bfloat16"), PackedWgmmaTile(32, 128, 32, 1)),
     Specimen("packed mma.sync, 4 bits", _four_bit(13, 136, 1280), PackedMmaTile(16, 64, 64, 2), sms=None),
+    Specimen("packed mma.sync, GGUF blocks", _gguf(13, 136, 1280), PackedMmaTile(16, 64, 64, 2), sms=None),
+    Specimen("packed mma.sync, GGUF blocks, split", _gguf(5, 264, 4096), PackedMmaTile(8, 64, 32, 4)),
     Specimen("packed mma.sync, 4 bits, split", _four_bit(5, 264, 4096), PackedMmaTile(8, 64, 32, 4)),
     Specimen("packed mma.sync, GPTQ's layout", _quantised(50, "uint32"), PackedMmaTile(64, 128, 32, 1)),
     Specimen("packed mma.sync, AWQ's layout", _quantised(13, "uint32", along="N"), PackedMmaTile(16, 128, 64, 2)),

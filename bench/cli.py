@@ -19,9 +19,9 @@ from bench.gpu.steps import STEPS
 from bench.peers import triton_peer, tvm_library
 from bench.peers.dlight import DLight
 from bench.report.gpu_report import Report
-from bench.report.results import BARE, COMPILED, CUDNN, EAGER, FLASH, MODELS, SCALED_MM, TRITON, Model
+from bench.report.results import BARE, COMPILED, CUDNN, EAGER, FLASH, MODELS, SCALED_MM, TRITON, ZOO, Model
 from bench.report.tables import Table, places_in, progress, update_page
-from bench.static import compile_times, machine_code, scaling
+from bench.static import compile_times, machine_code, scaling, startup
 from bench.workloads import subjects
 from bench.workloads.catalogue import SWEEPS, WORKLOADS
 from bench.workloads.subjects import Subject
@@ -31,7 +31,7 @@ from lightsched.runtime.compiler import nvrtc_version
 from lightsched.target.gpus import as_target
 from lightsched.tools.worker import Worker
 
-_HOST_SECTIONS = ("code", "profile", "compile", "tvm", "scaling", "calls", "training")
+_HOST_SECTIONS = ("code", "profile", "compile", "tvm", "scaling", "calls", "training", "zoo", "startup")
 _HOST_TARGETS = ("sm_80", "sm_90a")
 _PEERS = {"bare": BARE, "eager": EAGER, "compile": COMPILED, "triton": TRITON}
 _PEERS |= {"flash": FLASH, "cudnn": CUDNN, "scaled_mm": SCALED_MM}
@@ -45,6 +45,8 @@ sections (the default is gpu if there is a GPU, and else all the others):
   scaling   time to read and schedule long chains and diamonds of stages
   calls     Python's time in a repeated call
   training  launches and saved bytes of a training step, and the machine code of a convolution's gradients
+  zoo       launches and written bytes of pieces of current models
+  startup   time from each way in to the first launch, with the cache empty and full
 
 `python -m bench hardware` runs all that a GPU is wanted for; it has a --help of its own.
 """
@@ -121,7 +123,7 @@ def _sections(arguments: Sequence[str]) -> int:
     if options.scripts_only and not options.scripts:
         parser.error("--scripts-only needs --scripts")
     if options.list:
-        print(*WORKLOADS, *MODELS, sep="\n")
+        print(*WORKLOADS, *MODELS, *ZOO, sep="\n")
         return 0
     failed, places = False, places_in(options.update) if options.update else set()
     for table in _tables(options):
@@ -136,7 +138,7 @@ def _tables(options: argparse.Namespace) -> Iterator[Table]:
     for target in options.target or ():
         as_target(target)
     scripts = subjects.in_folder(options.scripts) if options.scripts else []
-    names = [each.name for group in (WORKLOADS, MODELS, scripts) for each in group]
+    names = [each.name for group in (WORKLOADS, MODELS, ZOO, scripts) for each in group]
     if unmatched := [pattern for pattern in options.only if not fnmatch.filter(names, pattern)]:
         raise Error(f"no function is named {unmatched[0]!r}; --list shows them")
     chosen = {name for pattern in options.only for name in fnmatch.filter(names, pattern)}
@@ -157,6 +159,19 @@ def _tables(options: argparse.Namespace) -> Iterator[Table]:
         yield from _host_tables(options, sections, functions, more)
     if "training" in sections and (steps := [m for m in MODELS if m.trains and m.name in chosen]):
         yield from _training_tables(steps, (options.target or _HOST_TARGETS)[0])
+    if "zoo" in sections and (pieces := [each for each in ZOO if each.name in chosen]):
+        yield from _zoo_tables(pieces, (options.target or _HOST_TARGETS)[-1])
+    if "startup" in sections and (options.sections or options.only == ["*"]):
+        yield from startup.tables((options.target or _HOST_TARGETS)[-1])
+
+
+def _zoo_tables(pieces: Sequence[Model], target: str) -> Iterator[Table]:
+    if not importlib.util.find_spec("torch"):
+        progress("The zoo section is left out: it needs PyTorch.")
+        return
+    from bench.static import zoo
+
+    yield zoo.table(pieces, target)
 
 
 def _training_tables(steps: Sequence[Model], target: str) -> Iterator[Table]:
@@ -181,6 +196,7 @@ def _gpu_tables(options: argparse.Namespace, chosen: set[str]) -> Iterator[Table
     except OSError as error:
         raise Error(f"cannot write to {options.output}: {error.strerror}") from None
     workloads, models = [w for w in WORKLOADS if w.name in chosen], [m for m in MODELS if m.name in chosen]
+    models += [each for each in ZOO if each.name in chosen and options.only != ["*"]]  # they would outlast the budget
     jobs = gpu.plan(workloads, models, [_PEERS[peer] for peer in options.peers], options.candidates)
     with ahead.compiling(jobs, as_target(target)):
         report = Report(*gpu.run(jobs, Worker(functools.partial(gpu.open_session, target)), options.budget))

@@ -13,6 +13,7 @@ from torch import Tensor
 from bench.gpu.device import Device
 from bench.gpu.timing import Entry
 from bench.networks.loading import compiled_by_us, load
+from bench.networks.zoo import piece
 from bench.report.results import COMPILED, EAGER, OURS, Model
 
 _TOLERANCE = 2e-2  # float16 logits against float32 ones
@@ -58,9 +59,15 @@ def as_contender(network: torch.nn.Module, contender: str, device: Device, targe
 class ModelCase:
     def __init__(self, model: Model, device: Device, target: str) -> None:
         self._device, self._target = device, target
+        self._network: torch.nn.Module
+        if model.kind == "piece":
+            self._weights = "random weights"
+            self._network, x = piece(model, device.torch_device)
+            self.inputs, self._expected = [x], copy.deepcopy(self._network).float()(x.float())
+            return
         network, self._weights = load(model)
         network = copy.deepcopy(network).to(device.torch_device)
-        self._network: torch.nn.Module = Logits(network)
+        self._network = Logits(network)
         if model.kind == "decoder":
             prompts = torch.randint(network.config.vocab_size, model.input_shape, device=device.torch_device)
             self.inputs = [prompts[:, :1].clone()]

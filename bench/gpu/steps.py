@@ -16,7 +16,7 @@ from bench.gpu.journal import Journal
 from bench.gpu.processes import Command, run_all
 from bench.peers import tvm_library
 from bench.report.gpu_report import Report
-from bench.report.results import BARE, MODELS, OURS, PEERS, TRITON, Job, Result
+from bench.report.results import BARE, MODELS, OURS, PEERS, TRITON, ZOO, Job, Result
 from bench.workloads.catalogue import HEADLINES, WORKLOADS, Attention, Streaming
 from lightsched.errors import Error
 from lightsched.target.gpus import as_target
@@ -187,6 +187,7 @@ def _all_steps() -> tuple[Step, ...]:
         Step("headlines", "A dozen functions beside PyTorch's libraries and torch.compile", _timed, first, share=3),
         Step("models", "Two whole models beside eager and torch.compile", _timed, models, share=3),
         Step("candidates", "The cost model's other tiles, first for 8 to 32 rows", _timed, rivals, share=2),
+        Step("zoo", "Pieces of current models beside eager and torch.compile", _timed, gpu.plan([], ZOO, PEERS, 0)),
         Step("tvm", "ResNet-50 as a library of TVM's, from our pass and from DLight", _tvm),
         Step("benchmark", "Every function and model, beside every peer", _timed, gpu.plan(WORKLOADS, MODELS, PEERS, 0)),
         Step("tests", "The tests that use the GPU", _tests),

@@ -18,11 +18,11 @@ CANDIDATES_AT_ONCE = 8  # of the cost model's, that are timed before the next fu
 
 @attrs.frozen
 class Model:
-    """A whole model in float16, by its name on the Hugging Face hub."""
+    """A whole model in float16, by its name on the Hugging Face hub; or a piece of the zoo, and what it is like."""
 
     name: str
     hub_name: str
-    kind: Literal["resnet", "distilbert", "decoder"]
+    kind: Literal["resnet", "distilbert", "decoder", "piece"]
     input_shape: tuple[int, ...]  # for a decoder, the sequences and the tokens that each has in its cache
     trains: bool = False  # a forward and a backward pass; a decoder trains only LoRA, on whole sequences
 
@@ -42,6 +42,21 @@ MODELS = (
     Model("resnet50_step", "microsoft/resnet-50", "resnet", (32, 3, 224, 224), trains=True),
     Model("lora_step", "HuggingFaceTB/SmolLM2-135M-Instruct", "decoder", (4, 512), trains=True),
 )
+# `bench/networks/zoo.py` has a network for the first word of each name. Sequences come first, and then their tokens.
+ZOO = (
+    Model("decoder_1_token", "Llama 3 8B", "piece", (1, 1, 4096)),
+    Model("decoder_16_tokens", "Llama 3 8B", "piece", (16, 1, 4096)),
+    Model("decoder_prompt", "Llama 3 8B", "piece", (1, 2048, 4096)),
+    Model("experts_4_tokens", "OLMoE", "piece", (4, 2048)),
+    Model("delta_8_tokens", "a gated delta net", "piece", (8, 4096)),
+    Model("statespace_8_tokens", "Mamba-2", "piece", (8, 2048)),
+    Model("lora_16_tokens", "an adapted projection", "piece", (16, 4096)),
+    Model("encoder_pictures", "ViT-L", "piece", (32, 257, 1024)),
+    Model("modulated_latents", "DiT-XL", "piece", (8, 1024, 1152)),
+    Model("convnext_pictures", "ConvNeXt-B", "piece", (32, 256, 28, 28)),
+    Model("excited_pictures", "EfficientNet", "piece", (32, 48, 56, 56)),
+    Model("unet_latents", "Stable Diffusion", "piece", (2, 320, 64, 64)),
+)
 
 
 @attrs.frozen
@@ -55,7 +70,8 @@ class Job:
         return f"{self.case.name}, {self.contender}{f' #{self.choice}' if self.choice else ''}"
 
     def missing_package(self) -> str | None:
-        needed = ["triton"] * (self.contender == TRITON) + ["transformers"] * isinstance(self.case, Model)
+        is_from_hub = isinstance(self.case, Model) and self.case.kind != "piece"
+        needed = ["triton"] * (self.contender == TRITON) + ["transformers"] * is_from_hub
         return next((package for package in needed if importlib.util.find_spec(package) is None), None)
 
 

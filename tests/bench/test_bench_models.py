@@ -1,7 +1,7 @@
 import attrs
 import pytest
 
-from bench.report.results import BARE, COMPILED, EAGER, MODELS, OURS, Job, Model
+from bench.report.results import BARE, COMPILED, EAGER, MODELS, OURS, ZOO, Job, Model
 from tests.bench.stand_ins import CpuDevice
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -9,7 +9,7 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 from bench.gpu import models  # noqa: E402
 from bench.gpu.session import Session  # noqa: E402
 from bench.gpu.timing import Effort  # noqa: E402
-from bench.static import training  # noqa: E402
+from bench.static import training, zoo  # noqa: E402
 
 QUICK = Effort(most_sets=2, least_calls=1)
 
@@ -63,6 +63,27 @@ def test_a_training_step_is_timed_and_counted(kind, tmp_path):
         assert result.status == "ok", result.note
     ((_, forward, backward, *_),) = training.step_table([model], "sm_80").rows
     assert forward > 0 and backward > 0
+
+
+def tiny(piece):
+    """The last number of a sequence's shape, or the second of a picture's, is its width."""
+    rank, shape = len(piece.input_shape), [min(n, 2) for n in piece.input_shape]
+    return attrs.evolve(piece, input_shape=(2, 8, 4, 4) if rank == 4 else (*shape[:-1], 32))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("piece", ZOO, ids=lambda piece: piece.name)
+def test_a_piece_of_the_zoo_is_checked_and_timed(piece):
+    session = Session("sm_80", CpuDevice, Effort(most_sets=2, least_calls=1, least_samples=2, most_samples=2))
+    for contender in (OURS, EAGER):
+        result, _ = session(Job(tiny(piece), contender))
+        assert result.status == "ok", result.note
+
+
+def test_a_piece_of_the_zoo_is_counted_with_no_weights():
+    (piece,) = (each for each in ZOO if each.name == "lora_16_tokens")
+    ((*_, launches, products, written),) = zoo.table([piece], "sm_80").rows
+    assert launches >= products >= 1 and float(written.removesuffix(" MB")) >= 0.39  # its result
 
 
 @pytest.mark.slow

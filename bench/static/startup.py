@@ -1,0 +1,197 @@
+"""CPU time from each way in to the first launch, with the disk cache empty and then full.
+
+Each figure has a process of its own, forked from one that has done the imports and nothing else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+import lightsched as ls
+from bench.report.tables import Table, figure, progress
+from bench.workloads.tvmscript import as_tvmscript
+from lightsched import ops, te
+from lightsched.runtime.compiler import compile_kernels
+
+_ROWS, _WIDTH = 64, 256
+LAYERS = (1, 100)
+Start = Callable[[], object]  # what is timed. Whatever makes it is not
+
+
+def _network(layers: int, name: str = "main") -> Any:
+    """Residual MLPs."""
+    x = te.placeholder((_ROWS, _WIDTH), "float16", "x")
+    parameters = {"x": x}
+    for n in range(layers):
+        up, down = (te.placeholder((_WIDTH, _WIDTH), "float16", f"{role}{n}") for role in ("up", "down"))
+        parameters |= {up.name: up, down.name: down}
+        x = x + ops.dense(ops.sigmoid(ops.dense(x, up)), down)
+    return te.function(parameters | {"y": x}, name)
+
+
+def _ready(executable: ls.Executable) -> None:
+    """All that a first call does before it needs the GPU."""
+    compile_kernels(executable._program.kernels, executable._program.arch)
+
+
+def _builder(layers: int, target: str, folder: Path) -> Start:
+    return lambda: _ready(ls.build(_network(layers), target, "sim"))
+
+
+def _tvmscript(layers: int, target: str, folder: Path) -> Start:
+    text = _forked(lambda: as_tvmscript(_network(layers).function()))
+    return lambda: _ready(ls.build(ls.parse(text), target, "sim"))
+
+
+def _relax(layers: int, target: str, folder: Path) -> Start:
+    layer = _forked(lambda: as_tvmscript(_network(1, "layer").function()))
+    rows, weight = (f'R.Tensor(({n}, {_WIDTH}), "float16")' for n in (_ROWS, _WIDTH))
+    weights = "".join(f", up{n}: {weight}, down{n}: {weight}" for n in range(layers))
+    calls = (f"    x = R.call_tir(cls.layer, (x, up{n}, down{n}), out_ty={rows})" for n in range(layers))
+    lines = [*layer.splitlines(), "@R.function", f"def main(x: {rows}{weights}):", "    cls = Module", *calls]
+    text = "\n    ".join(["@I.ir_module\nclass Module:", *lines, "    return x"])
+    return lambda: _ready(ls.build(ls.parse(text), target, "sim", function="main"))
+
+
+def _saved(layers: int, target: str, folder: Path) -> Start:
+    def save() -> None:
+        names = (f"{role}{n}" for n in range(layers) for role in ("up", "down"))
+        weights = dict.fromkeys(names, np.ones((_WIDTH, _WIDTH), np.float16))
+        ls.build(_network(layers), target, "sim", constants=weights).save(folder / "model")
+
+    if not (folder / "model").exists():
+        _forked(save)
+    return lambda: _ready(ls.Executable.load(folder / "model", "sim"))
+
+
+def _module(layers: int) -> tuple[Any, Any]:
+    import torch
+
+    class Layer(torch.nn.Sequential):
+        def forward(self, x: torch.Tensor) -> Any:
+            return x + self[1](self[0](x).sigmoid())
+
+    torch.set_grad_enabled(False)
+    linear = functools.partial(torch.nn.Linear, _WIDTH, _WIDTH, bias=False, dtype=torch.float16)
+    return torch.nn.Sequential(*(Layer(linear(), linear()) for _ in range(layers))), torch.ones(_ROWS, _WIDTH).half()
+
+
+def _export(layers: int, target: str, folder: Path) -> Start:
+    import torch
+
+    network, x = _module(layers)
+    return lambda: _ready(ls.build(torch.export.export(network, (x,)), target, "sim"))
+
+
+def _compile(layers: int, target: str, folder: Path) -> Start:
+    from bench.networks.loading import compiled_by_us
+
+    network, x = _module(layers)
+    mock.patch.object(ls.Executable, "run", lambda executable, *_, **__: _ready(executable)).start()
+    return lambda: compiled_by_us(network, target, "sim")(x)
+
+
+WAYS = {"the builder": _builder, "TVMScript": _tvmscript, "Relax": _relax, "a saved model": _saved}
+_TORCH_WAYS = {"`torch.compile`": _compile, "`torch.export`": _export}
+
+
+def _forked(work: Callable[[], Any]) -> Any:
+    """The result from a child, so that this process learns and remembers nothing."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _WORK.append, (work,)) as pool:
+        return pool.submit(_do_work).result()
+
+
+_WORK: list[Callable[[], Any]] = []  # a closure reaches a child only through the fork
+
+
+def _do_work() -> Any:
+    return _WORK[-1]()
+
+
+def _seconds(prepare: Callable[[], Start], folder: Path) -> float:
+    os.environ["LIGHTSCHED_CACHE_DIR"] = str(folder / "cache")
+    start = prepare()
+    began = time.process_time()
+    start()
+    return time.process_time() - began
+
+
+def table(ways: dict[str, Callable[[int, str, Path], Start]], sizes: Sequence[int], target: str) -> Table:
+    rows: list[list[object]] = []
+    for title, way in ways.items():
+        progress(f"startup: {title}")
+        rows.append([title])
+        if title in _TORCH_WAYS:  # no sooner, or the others would pay for collections among PyTorch's objects
+            importlib.import_module("lightsched.pytorch.backend")
+        for layers in sizes:
+            with tempfile.TemporaryDirectory() as name:
+                timed = functools.partial(_seconds, functools.partial(way, layers, target, Path(name)), Path(name))
+                rows[-1] += [figure(_forked(timed), " s") for _ in ("cold", "warm")]
+    header = ["Way in", *(word for n in sizes for word in (f"{n} layer{'s' * (n > 1)}, cold", "Warm"))]
+    return Table("startup", f"CPU time to the first launch, for {target}", header, rows)
+
+
+def _decoding_step(layers: int, target: str | None) -> Start:
+    """Qwen3-8B's, with a static cache, as far as its description. With no target, as far as PyTorch's ATen graph."""
+    import torch
+    import transformers
+    from torch._dynamo.backends.common import aot_autograd
+
+    from bench.networks.loading import compiled_by_us
+    from lightsched.describe import program_of
+    from lightsched.pytorch.dynamo.compiled import CompiledRegion
+    from lightsched.pytorch.dynamo.graphs import Graph
+
+    class Reached(Exception):
+        pass
+
+    def stop(graph: Any, *_: Any) -> None:
+        regions: list[CompiledRegion] = graph._split.regions if target else []
+        raise Reached([program_of(region.schedule) for region in regions])
+
+    torch.set_grad_enabled(False)
+    config = transformers.Qwen3Config(num_hidden_layers=layers, num_key_value_heads=8, intermediate_size=12288)
+    with torch.device("meta"):
+        network, token = transformers.Qwen3Model(config).half().eval(), torch.zeros(8, 1, dtype=torch.long)
+        cache = transformers.StaticCache(config=config, max_cache_len=8192)
+        cache.early_initialization(8, 8, config.head_dim, torch.float16, token.device)
+    mock.patch.object(Graph, "__call__", stop).start()
+    tracing = aot_autograd(fw_compiler=lambda *_: stop, keep_inference_input_mutations=True)
+    run = compiled_by_us(network, target, "sim") if target else torch.compile(network, backend=tracing, dynamic=False)
+
+    def start() -> None:
+        with contextlib.suppress(Reached):
+            run(token, position_ids=token + 0, past_key_values=cache)
+
+    return start
+
+
+def decoder_table(target: str, layers: int = 36) -> Table:
+    progress("startup: a decoder")
+    with tempfile.TemporaryDirectory() as name:
+        steps = (functools.partial(_decoding_step, layers, each) for each in (None, target))
+        tracing, ours = (_forked(functools.partial(_seconds, step, Path(name))) for step in steps)
+    row = [f"a decoding step of {layers} layers", figure(tracing, " s"), figure(ours, " s"), figure(ours / tracing)]
+    header = ["First call of", "PyTorch's tracing alone", "With lowering and planning", "Ratio"]
+    return Table("startup-decoder", f"CPU time of a first call, for {target}", header, [row])
+
+
+def tables(target: str) -> Iterator[Table]:
+    has_torch = importlib.util.find_spec("torch") is not None
+    yield table(WAYS | _TORCH_WAYS if has_torch else WAYS, LAYERS, target)
+    if has_torch and importlib.util.find_spec("transformers"):
+        importlib.import_module("transformers.models.qwen3.modeling_qwen3")
+        yield decoder_table(target)

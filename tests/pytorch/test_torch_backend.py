@@ -299,7 +299,7 @@ def test_a_region_gets_the_host_s_indices_on_its_own_device(harness, monkeypatch
     monkeypatch.setattr(ls.Executable, "run", lambda self, inputs, out: passed.extend(inputs.values()))
     inputs = torch.empty(3, 5, device="meta"), torch.tensor([2, 0], device="cpu")
     split = Split(make_fx(lambda x, rows: [x[rows] + 1], tracing_mode="fake")(*inputs), [], Options("sm_80", "sim"))
-    split.module(*inputs)
+    split.module([*inputs])
     assert not split.lacking and [each.device.type for each in passed] == ["meta", "meta"]
 
 

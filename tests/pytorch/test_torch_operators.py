@@ -384,7 +384,7 @@ def test_the_attention_kernels_of_cuda_builds(harness):
     causal, biased = (
         F.scaled_dot_product_attention(q, k, v, **o) for o in ({"is_causal": True}, {"attn_mask": bias, "scale": 0.3})
     )
-    harness.assert_same([x.contiguous() for x in split.module(*inputs)], [causal, biased, causal])
+    harness.assert_same([x.contiguous() for x in split.module([*inputs])], [causal, biased, causal])
 
 
 def test_the_broadcast_that_only_decompositions_use(harness):
@@ -394,7 +394,7 @@ def test_the_broadcast_that_only_decompositions_use(harness):
     x = torch.randn(5, 7)
     split = Split(make_fx(function, tracing_mode="fake")(x), [], Options("sm_80", harness.device))
     assert not split.lacking
-    harness.assert_same(split.module(x), function(x))
+    harness.assert_same(split.module([x]), function(x))
 
 
 def test_empty_and_0d_tensors(harness):

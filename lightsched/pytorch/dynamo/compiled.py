@@ -38,7 +38,8 @@ class Result:
         stored, shape, strides = ([evaluate(n, dims) for n in part] for part in self.sizes)
         buffer = torch.empty(stored, dtype=self.dtype, device=self.device)
         is_same = stored == shape and list(buffer.stride()) == strides
-        return buffer, buffer if is_same else buffer.as_strided(shape, strides)
+        # Autograd would forbid the caller to change a view in place.
+        return buffer, buffer if is_same else buffer.as_strided(shape, strides).detach()
 
     @property
     def sizes(self) -> tuple[tuple[Size, ...], ...]:

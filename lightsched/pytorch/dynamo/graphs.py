@@ -58,7 +58,7 @@ class Graph:
             self._run = self._choose_runner()
         if self._changed and self._options.freeze:
             freezing.note_state(args[position] for position in self._changed)
-        return self._run(*args)
+        return self._run(args)
 
     def _changed_positions(self) -> list[int]:
         """The arguments that the graph writes to."""
@@ -96,7 +96,7 @@ class Graph:
             if self._options.strict:
                 raise Error(f"{cause}; {advice}")
             warnings.warn(f"{cause}, so it runs in PyTorch; {advice}", RuntimeWarning, stacklevel=2)
-            return lambda *args: _InPyTorch(self._graph).run(*args)
+            return lambda args: _InPyTorch(self._graph).boxed_run(args)
         if self._remark:
             warnings.warn(self._remark, RuntimeWarning, stacklevel=2)
         return self._split.module.forward

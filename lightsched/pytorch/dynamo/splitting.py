@@ -7,16 +7,19 @@ they do in eager.
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.graph import _BoxedCodeGen
 
 from lightsched.frontend.builder import sizes
 from lightsched.pytorch.dynamo.compiled import CompiledRegion
 from lightsched.pytorch.dynamo.region import GraphRegion
+from lightsched.pytorch.dynamo.releasing import release_points
 from lightsched.pytorch.dynamo.training import stays_in_pytorch
 from lightsched.pytorch.fakes import SYMBOLIC, Unsupported, fake_of, is_host_scalar, tensors_of
 from lightsched.pytorch.lowering.bit_casts import move_packed_halves_as_integers
@@ -35,10 +38,18 @@ _COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor", "c1
 
 
 class Split:
-    """`module` runs the graph, `regions` are its lightsched functions, and `lacking` says what we could not lower."""
+    """`regions` are the graph's lightsched functions, and `lacking` says what we could not lower.
+
+    `module` runs it. It takes a list of the arguments and empties it, so that each is freed after its last use.
+    """
 
     def __init__(
-        self, source: GraphModule, input_names: Sequence[str], options: Options, name: str, has_gradients: bool
+        self,
+        source: GraphModule,
+        input_names: Sequence[str],
+        options: Options,
+        name: str = "forward",
+        has_gradients: bool = False,
     ) -> None:
         retype_updated_inputs(source.graph)
         move_packed_halves_as_integers(source.graph)
@@ -57,7 +68,11 @@ class Split:
         self._numbers: dict[Node, Size | None] = {}  # with its formula over dims, if it has one
         self._steps: list[Node | GraphRegion] = []
         self._region = self._new_region()
+        # Under CUDA graphs each function keeps its workspace, so more of them would take more memory.
+        releases = release_points(source.graph) if name == "backward" and not options.cudagraphs else ()
         for node in nodes:
+            if node in releases:
+                self._end_region()
             self._place(node)
         self._finished = self._finish_regions(options)
         self.regions = [self._finished[step][0] for step in self._steps if step in self._finished]
@@ -65,6 +80,10 @@ class Split:
 
     def _new_region(self) -> GraphRegion:
         return GraphRegion(self.symbols, self._views, self.name_of)
+
+    def _end_region(self) -> None:
+        self._steps.append(self._region)
+        self._region = self._new_region()
 
     def name_of(self, node: Node) -> str:
         position = argument_position(node)
@@ -96,8 +115,7 @@ class Split:
                 self.lacking.setdefault(reason.about(node), []).append(node)
         ends_region = node.op == "output" or is_mutation(node)
         if ends_region or not self._region.members.keys().isdisjoint(self._needs(node.all_input_nodes)):
-            self._steps.append(self._region)
-            self._region = self._new_region()
+            self._end_region()
         self._steps.append(node)
         self._held.add(node)
         self.symbols.learn(node)
@@ -191,6 +209,7 @@ class Split:
 
     def _assemble(self, source: GraphModule) -> GraphModule:
         graph = Graph()
+        graph.set_codegen(_BoxedCodeGen())
         copies: dict[Node, Node] = {}
 
         def dims(names: Iterable[str]) -> dict[str, Node]:
@@ -211,8 +230,15 @@ class Split:
             is_away = any(fake.device != self.device and not is_host_scalar(fake) for fake in tensors_of(node))
             return graph.call_method("to", (copy(node), self.device)) if is_away else copy(node)
 
+        def result(node: Node) -> Node:
+            """Where eager's is no view, as after `linear`, autograd must see none, or it forbids changes in place."""
+            is_view = getattr(node.target, "is_view", False) and memory_of(node).op != "placeholder"
+            return graph.call_method("detach", (copy(node),)) if is_view else copy(node)
+
         for position, step in enumerate(self._steps):
-            if isinstance(step, Node):
+            if isinstance(step, Node) and step.op == "output":
+                graph.node_copy(step, functools.cache(result))
+            elif isinstance(step, Node):
                 copy(step)
             elif step in self._finished:
                 compiled, inputs, outputs = self._finished[step]

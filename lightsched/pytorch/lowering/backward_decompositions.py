@@ -49,9 +49,37 @@ def _replication_pad_backward(gradient: Tensor, x: Tensor, widths: Sequence[int]
     return gradient
 
 
+def _lstm_cell_backward(
+    of_state: Tensor | None, of_cell: Tensor | None, cell: Tensor, new_cell: Tensor, gates: Tensor, has_bias: bool
+) -> tuple[Tensor | None, ...]:
+    wide = torch.promote_types(cell.dtype, torch.float32)
+    (admit, keep, candidate, emit), shown = gates.to(wide).chunk(4, 1), new_cell.to(wide).tanh()
+    of_state, of_cell = (torch.zeros_like(shown) if each is None else each for each in (of_state, of_cell))
+    total = of_state * emit * (1 - shown * shown) + of_cell
+    parts = (
+        aten.sigmoid_backward(total * candidate, admit),
+        aten.sigmoid_backward(total * cell, keep),
+        aten.tanh_backward(total * admit, candidate),
+        aten.sigmoid_backward(of_state * shown, emit),
+    )
+    of_gates = torch.cat(parts, 1).to(cell.dtype)
+    return of_gates, (total * keep).to(cell.dtype), of_gates.sum(0) if has_bias else None
+
+
+def _gru_cell_backward(gradient: Tensor, saved: Tensor, has_bias: bool) -> tuple[Tensor | None, ...]:
+    reset, keep, candidate, state, recalled = saved.to(torch.promote_types(saved.dtype, torch.float32)).chunk(5, 1)
+    of_candidate = aten.tanh_backward(gradient * (1 - keep), candidate)
+    of_reset = aten.sigmoid_backward(of_candidate * recalled, reset)
+    of_keep = aten.sigmoid_backward(gradient * (state - candidate), keep)
+    both = [torch.cat([of_reset, of_keep, last], 1).to(saved.dtype) for last in (of_candidate, of_candidate * reset)]
+    return *both, (gradient * keep).to(saved.dtype), *(each.sum(0) if has_bias else None for each in both)
+
+
 BACKWARD_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.nll_loss_backward.default: _nll_loss_backward,
     aten.nll_loss2d_backward.default: _nll_loss_backward,
+    aten._thnn_fused_lstm_cell_backward_impl.default: _lstm_cell_backward,
+    aten._thnn_fused_gru_cell_backward.default: _gru_cell_backward,
     aten.hardshrink_backward.default: _shrink_backward,
     aten.softshrink_backward.default: _shrink_backward,
     **{getattr(aten, f"replication_pad{rank}d_backward").default: _replication_pad_backward for rank in (1, 2, 3)},

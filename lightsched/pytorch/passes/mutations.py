@@ -41,18 +41,16 @@ def move_mutations_early(graph: Graph) -> None:
     """
     for mutation in [node for node in graph.nodes if is_mutation(node) and is_for_kernels(node)]:
         target, value = mutation.all_input_nodes[0], mutation.all_input_nodes[-1]
-        last = max([value, *(reader for reader in _readers(target) if reader is not mutation)])
+        last = max([value, *(reader for reader in readers(target) if reader is not mutation)])
         if last < mutation:
             last.append(mutation)
         new, old = fake_of(value), fake_of(target)
         is_alike = (new.dtype, str(new.shape), str(new.stride())) == (old.dtype, str(old.shape), str(old.stride()))
-        if is_alike and not any(
-            reader.op == "output" or is_mutation(reader) for reader in _readers(value) - {mutation}
-        ):
+        if is_alike and not any(reader.op == "output" or is_mutation(reader) for reader in readers(value) - {mutation}):
             value.replace_all_uses_with(mutation, lambda user: user > mutation)  # noqa: B023
 
 
-def _readers(source: Node) -> set[Node]:
+def readers(source: Node) -> set[Node]:
     """The users of a node and of its views."""
     found: set[Node] = set()
     pending = [source]

@@ -32,7 +32,7 @@ class Gradients:
     def check(self, function, *inputs, compiled=None, slack=1, **options):
         """Return the compiled function. Any warning of ours is an error."""
         harness, twin = self.harness, copy.deepcopy(function)
-        compiled = compiled or harness.compile(function, **options)
+        compiled = harness.compile(function, **options) if compiled is None else compiled
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*lightsched")
             got = self.step(compiled, function, inputs)

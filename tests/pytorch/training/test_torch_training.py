@@ -6,10 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import lightsched as ls
 from lightsched.pytorch import explain, saved_bytes, schedules
+from lightsched.pytorch.dynamo import releasing
 
 slow = pytest.mark.slow
 
@@ -60,6 +62,48 @@ def test_saved_tensors_outlive_later_calls_and_retain_graph_may_come_late(harnes
     harness.assert_same(accumulate(harness.compile(model, cudagraphs=cudagraphs), model), accumulate(twin, twin))
 
 
+@pytest.mark.parametrize("has_gradients", [True, False])
+def test_the_caller_may_change_a_result_in_place(harness, gradients, has_gradients):
+    def function(picture, weight):
+        return picture * 2, F.linear(picture[0], weight), picture.mean(1, keepdim=True), picture.sum()
+
+    def changing(run):
+        def call(picture, weight, scale):
+            with torch.set_grad_enabled(has_gradients):
+                results = run(picture, weight)
+            return [y.mul_(scale) for y in results]
+
+        return call
+
+    shapes = (2, 3, 2, 2), (4, 2), ()
+    inputs = [torch.randn(shape) for shape in shapes]
+    inputs[0] = inputs[0].contiguous(memory_format=torch.channels_last)
+    inputs = [x.requires_grad_() for x in inputs]
+    got, want = (gradients.step(changing(run), function, inputs) for run in (harness.compile(function), function))
+    harness.assert_same(got, want, strides=False)
+
+
+def test_saved_tensors_are_freed_as_the_backward_pass_goes_on(harness, gradients, monkeypatch):
+    def note(x):
+        if x.shape[0] == 24:
+            saved.add(StorageWeakRef(x.untyped_storage()))
+        return x.detach()
+
+    def counting(*args, **kwargs):
+        alive.append(sum(not each.expired() for each in saved))
+        return run(*args, **kwargs)
+
+    model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(8, 8, bias=False), nn.Tanh())))
+    x, saved, alive, run = torch.randn(24, 8), set(), [], ls.Executable.run
+    monkeypatch.setattr(releasing, "_LEAST_BYTES", 1)
+    compiled = gradients.check(model, x)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        loss = compiled(x).sum()
+    monkeypatch.setattr(ls.Executable, "run", counting)
+    loss.backward()
+    assert len(alive) >= 3 and alive == sorted(set(alive), reverse=True)
+
+
 def test_the_backward_pass_sees_a_buffer_as_it_was_before_the_forward_pass_changed_it(gradients):
     class Counting(nn.Module):
         def __init__(self):
@@ -72,6 +116,15 @@ def test_the_backward_pass_sees_a_buffer_as_it_was_before_the_forward_pass_chang
             return y
 
     gradients.check(Counting(), torch.randn(6, requires_grad=True))
+
+
+@slow
+def test_batch_norm_without_a_momentum_keeps_a_cumulative_average(harness, gradients):
+    model = nn.BatchNorm1d(4, momentum=None)
+    options = {"device": harness.device, "target": "sm_80", "strict": True}
+    compiled = harness.without_default_device(torch.compile(model, backend="lightsched", options=options))
+    for _ in range(3):
+        gradients.check(model, torch.randn(5, 4, requires_grad=True), compiled=compiled)
 
 
 @slow

@@ -20,7 +20,7 @@ from lightsched.frontend.builder import sizes
 from lightsched.pytorch.dynamo.compiled import CompiledRegion
 from lightsched.pytorch.dynamo.region import GraphRegion
 from lightsched.pytorch.dynamo.releasing import release_points
-from lightsched.pytorch.dynamo.training import stays_in_pytorch
+from lightsched.pytorch.dynamo.training import is_dropout, stays_in_pytorch
 from lightsched.pytorch.fakes import SYMBOLIC, Unsupported, fake_of, is_host_scalar, tensors_of
 from lightsched.pytorch.lowering.bit_casts import move_packed_halves_as_integers
 from lightsched.pytorch.lowering.checks import check_index
@@ -122,7 +122,7 @@ class Split:
 
     def _is_pytorchs_job(self, node: Node) -> bool:
         is_collective = getattr(node.target, "namespace", None) in _COLLECTIVES
-        return is_collective or (self._has_gradients and stays_in_pytorch(node))
+        return is_collective or is_dropout(node) or (self._has_gradients and stays_in_pytorch(node))
 
     def _is_bookkeeping(self, node: Node) -> bool:
         """What no kernel should do: checks, `.item()`, copies between devices, and the host's scalars and indices."""

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from lightsched.pytorch.fakes import fake_of
 from lightsched.pytorch.lowering.checks import is_assert
-from lightsched.pytorch.lowering.table import aten
+from lightsched.pytorch.lowering.table import arguments_of, aten
 from lightsched.pytorch.passes.mutations import is_changed, is_mutation, memory_of
 
 # Checkpointing wraps a random operator in these, to draw the same numbers again.
@@ -79,6 +79,14 @@ def stays_in_pytorch(node: Node) -> bool:
     name = getattr(node.target, "__name__", "")
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     return is_random or name in _REPLAYS or name.startswith("_scaled_dot_product_")
+
+
+def is_dropout(node: Node) -> bool:
+    """It is training even with no gradients, as in the first pass of a reentrant checkpoint, or a frozen backbone."""
+    if getattr(node.target, "__name__", "").startswith("_scaled_dot_product_"):
+        names = (each.name for each in node.target._schema.arguments)  # type: ignore[union-attr]
+        return dict(zip(names, arguments_of(node)[0], strict=False)).get("dropout_p", 0) != 0
+    return getattr(node.target, "overloadpacket", None) in (aten.native_dropout, aten.bernoulli)
 
 
 def saved_bytes(saved: Sequence[Any], inputs: Sequence[Any]) -> int:

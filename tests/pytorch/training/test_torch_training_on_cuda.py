@@ -1,7 +1,7 @@
 """The operators that only a CUDA build picks, under gradients.
 
-A CPU build's autograd engine refuses even fake `cuda` tensors. So these are called by name: on the CPU for their values,
-and on the meta device, where decompositions take their CUDA branches.
+A CPU build's autograd engine refuses even fake `cuda` tensors. So these are called by name: on the CPU for their
+values, and on the meta device, where decompositions take their CUDA branches.
 """
 
 import pytest
@@ -101,3 +101,5 @@ def test_fused_attention_stays_whole(harness, gradients, name):
     compiled, inputs = harness.compile(function), (on_meta(1, 512, 32), on_meta(32, 96))
     assert "lacks" not in explain(compiled, *inputs)
     assert saved_bytes(compiled, *inputs) < 512 * 512
+    with torch.no_grad():
+        assert "lacks" not in explain(compiled, *inputs)

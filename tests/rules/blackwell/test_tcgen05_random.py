@@ -41,7 +41,7 @@ def test_combined_products(seed, device):
     random_combined.check(seed, device, ["sm_100a", "sm_103a"])
 
 
-@seeds([0, 1], 60)
+@seeds([0, 1], 40)
 def test_attentions(seed, device):
     random_attention.check(seed, device, TILES[1 + seed % 2])
 

@@ -129,8 +129,10 @@ LS_DEVICE void attention(const Problem& problem) {
 
   // The results leave through the tiles' memory, which with no KV tile a warp may still be reading.
   __syncthreads();
-  // With two ways to store, what they need would not stay in registers through the main loop.
-  if constexpr (Problem::STORES_PARTIALS && Problem::STORES_RESULTS) work.place(problem, block_afresh());
+  // With two ways to store, or statistics to use, what they need would not stay in registers through the main loop.
+  if constexpr ((Problem::STORES_PARTIALS || Problem::USES_STATISTICS) && Problem::STORES_RESULTS) {
+    work.place(problem, block_afresh());
+  }
 #pragma unroll
   for (int i = 0; has_rows && i < MMA_TILES; ++i) {
     softmax[i].finish(problem, work, first_row + 16 * i, acc[i], shared_memory + warp * Softmax::Subtile::BYTES,

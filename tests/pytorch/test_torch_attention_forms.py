@@ -208,6 +208,18 @@ def test_flex_attention_takes_a_score_mod_and_gives_its_logsumexp(harness):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_a_score_mod_may_have_numbers_and_chained_indices(harness):
+    def attend(q, k, v, mask):
+        def cap(score, batch, head, query, key):
+            return 2 * torch.tanh(score / 1.5) + mask[batch][0][query][key]
+
+        return flex_attention(q, k, v, cap, enable_gqa=True)
+
+    assert_one_kernel(harness, attend, *flex_operands(20, 70), torch.randn(2, 1, 20, 70).half())
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_takes_a_block_mask(harness):
     documents = torch.randint(0, 3, (2, 200)).sort().values
 
@@ -242,7 +254,7 @@ def test_flex_attention_is_exported(harness):
 
         def forward(self, q, k, v):
             options = {"block_mask": self.mask, "enable_gqa": True, "return_aux": AuxRequest(lse=True)}
-            result, aux = flex_attention(q, k, v, lambda s, b, h, i, j: s + self.bias[h, j - i], **options)
+            result, aux = flex_attention(q, k, v, lambda s, b, h, i, j: s / 2 + self.bias[h, j - i], **options)
             return result, aux.lse
 
     layer, inputs = Layer(), [each.contiguous() for each in flex_operands(40, 70)]

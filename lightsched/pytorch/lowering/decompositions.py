@@ -52,7 +52,13 @@ def decompositions_except(lowered: Collection[Any]) -> dict[Any, Callable[..., A
     del table[aten.bernoulli.default]  # it would draw other numbers than eager does
     for fill in aten.index_fill.int_Scalar, aten.index_fill.int_Tensor:
         table[fill] = functools.partial(_index_fill, table[fill])
-    return {operator: function for operator, function in table.items() if operator not in lowered}
+    table = {operator: function for operator, function in table.items() if operator not in lowered}
+    return table | {aten._to_copy.default: _number_as_tensor}
+
+
+def _number_as_tensor(x: Any, dtype: torch.dtype | None = None, **_: Any) -> Any:
+    """`vmap`, and so `flex_attention`, casts a Python number as if it were a tensor."""
+    return NotImplemented if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=dtype, device="cpu")
 
 
 def _index_fill(fill: Callable[..., Tensor], x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:

@@ -1,5 +1,7 @@
 """What Matmul takes as operands: layouts, producers, convolutions, quantised weights, symbolic sizes."""
 
+import random
+
 import numpy as np
 import pytest
 from kernel_cases import (
@@ -205,3 +207,16 @@ def test_every_size_symbolic(target, device):
 def test_a_batch_of_short_products_with_two_rows_keeps_its_tensor_cores(device):
     a, b = te.placeholder((8, 2, 16), "float16", "a"), te.placeholder((8, 16, 64), "float16", "b")
     assert gemm_of(assert_exact(te.function([a, b, a @ b]), device)).atom.name == "float16"
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 20))])
+def test_a_mask_of_taps_keeps_each_window_inside_its_picture(seed, device):
+    draw = random.Random(seed)
+    taps, dilation, stride = ([draw.choice(each) for _ in "HW"] for each in ((2, 3, 5, 7), (1, 1, 2, 4), (1, 1, 2)))
+    padding = [(tap - 1) * step // 2 + draw.choice([1, 2]) for tap, step in zip(taps, dilation, strict=True)]
+    channels, height = draw.choice([4, 8, 24, 32]), te.var("h") if seed % 2 else draw.choice([2, 7])
+    x = te.placeholder((2, height, draw.choice([3, 9]), channels), "float16", "x")
+    w = te.placeholder((24, *taps, channels), "float16", "w")
+    y = ops.conv2d(x, w, stride, padding, dilation, layout="NHWC", kernel_layout="OHWI", out_dtype="float32")
+    dims = [{"h": 1}, {"h": 6}] if seed % 2 else [None]
+    assert_exact(te.function([x, w, y]), device, free_launches("sm_90a" if seed % 5 == 4 else "sm_80"), dims)

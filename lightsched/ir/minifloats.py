@@ -21,11 +21,13 @@ def e2m1_value(code: Expr) -> Expr:
     return cast(reinterpret(fields, "float16") * 2**14, "float16")
 
 
-def e8m0_value(code: Expr) -> Expr:
-    """The bfloat16 that a byte stands for. The least, 2**-127, is subnormal."""
+def e8m0_value(code: Expr, has_zero: bool = False, has_nan: bool = True) -> Expr:
+    """The bfloat16 that a byte stands for. The least, 2**-127, is subnormal. With no NaN, 255 is infinite."""
     bits = cast(code, "uint16")
-    number = binary("max", binary("shl", bits, 7), 0x40)
-    return reinterpret(select(binary("eq", bits, E8M0_NAN), const(0x7FC0, "uint16"), number), "bfloat16")
+    number = binary("shl", bits, 7) if has_zero else binary("max", binary("shl", bits, 7), 0x40)
+    if has_nan:
+        number = select(binary("eq", bits, E8M0_NAN), const(0x7FC0, "uint16"), number)
+    return reinterpret(number, "bfloat16")
 
 
 def e8m0_nearest(value: Expr) -> Expr:

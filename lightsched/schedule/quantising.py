@@ -102,7 +102,7 @@ class _Writer:
             is_made_here = any(read.value in self.quantised for read in loads_in([side.scale]))
             if is_made_here and side.where is TRUE and k.extent.value % (TILE_BLOCKS * side.block) == 0:
                 if (side, rows) not in self._stored:  # products that share an operand go on sharing it
-                    self._stored[side, rows] = self._store(side.unsigned(), rows, k, stage)
+                    self._stored[side, rows] = self._store(side, rows, k, stage)
                 stored = self._stored[side, rows]
                 value = cast(stored.dequantised("float32"), operand.dtype)
                 operands.append(functools.reduce(lambda a, b: a * cast(b, a.dtype), stored.factors, value))
@@ -114,6 +114,7 @@ class _Writer:
 
     def _store(self, side: Microscaled, rows: tuple[Expr, ...], k: Expr, reader: Stage) -> Microscaled:
         """Add the stages, and return the operand as read from them."""
+        side = side.for_tensor_cores() if side.is_fp4 else side  # fp8 codes stay where they are
         name, shape = f"{reader.outputs[0].name} ({len(self.patches) + 1})", [each.extent for each in rows]
         block, row = axis("block", k.extent.value // side.block), flatten(rows, shape)
         tiles = const(block.extent.value // TILE_BLOCKS)

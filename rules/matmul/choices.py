@@ -75,7 +75,7 @@ class Gemm:
             f"A by {transfers.a}; B by {transfers.b}; stores {stores}",
             *[f"block scales: applied to the sums of every {self.scale_block} terms"] * bool(self.scale_block),
             *[f"block scales: applied by the tensor cores to every {atom.scale_block} terms"] * bool(atom.scale_block),
-            *["sums each NaN result again as written, since it multiplies by added zeros"] * self.resums,
+            *["sums each NaN result again as written, since added zeros or a scale of 255 may cause it"] * self.resums,
             *["horizontal fusion: has the columns of several products that share an operand"] * self.joins,
             *["gated epilogue: the two columns that a result reads are made neighbours"] * self.is_gated,
             *["grouped GEMM: reads only the matrices of groups that have rows"] * self.is_grouped,

@@ -97,7 +97,7 @@ def prepare_problem(
             addends += rewrite.addends
             launches += [launch for sums in rewrite.sums for launch in _plan_sums(sums, rewrite.note, target)]
 
-    product, scales, microscales = split_microscales(product, target, row_groups is not None)
+    product, scales, microscales = split_microscales(product, target, row_groups is not None, not epilogue.gate_axis)
     factors, block = list[Expr](), 0
     if microscales is None:
         product, more = _without_scales(product, target)
@@ -112,7 +112,7 @@ def prepare_problem(
         if addend is not const(0, dtype):
             result = result + cast(addend, result.dtype)
     resum = None
-    if form.may_add_nans:
+    if form.may_add_nans or (microscales and microscales.may_add_nans):
         serial = serial_reduction(group, anchor, epilogue, is_rare=True).at(product.point)
         resum = Resum(masked(at(result, product.point), is_stored), slot("sum", result.dtype), serial)
         result = resum.slot

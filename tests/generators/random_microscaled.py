@@ -38,11 +38,12 @@ E2M1_SPELLINGS = (
     lambda byte, k: by_fields(te.select(k % 2 == 0, byte % 16, byte // 16)),
     lambda byte, k: te.select(k % 2 == 1, by_fields(byte >> 4), by_fields(byte)),
 )
-E8M0_SPELLINGS = (
-    lambda value, byte: value * te.exp2(byte.astype("float32") - 127),
-    lambda value, byte: te.reinterpret(byte.astype("int32") << 23, "float32") * value,
-    lambda value, byte: value * te.const(2, "float32") ** (byte.astype("int32") - 127).astype("float32"),
-)
+E8M0_SPELLINGS = {
+    "exp2": lambda value, byte: value * te.exp2(byte.astype("float32") - 127),
+    "shift": lambda value, byte: te.reinterpret(byte.astype("int32") << 23, "float32") * value,
+    "pow": lambda value, byte: value * te.const(2, "float32") ** (byte.astype("int32") - 127).astype("float32"),
+    "ldexp": lambda value, byte: te.ldexp(value, byte.astype("int32") - 127),
+}
 
 
 @attrs.frozen
@@ -80,7 +81,7 @@ def random_side(rng, name, form, shape, spelling="tiles", dtype="float32", code_
     scales = in_tiles(scales, 255) if spelling == "tiles" else scales
 
     q, s = te.placeholder(codes.shape, codes_type, name), te.placeholder(scales.shape, scale_type, f"{name}_scales")
-    e2m1, e8m0 = (choices[rng.integers(len(choices))] for choices in (E2M1_SPELLINGS, E8M0_SPELLINGS))
+    e2m1, e8m0 = (choices[rng.integers(len(choices))] for choices in (E2M1_SPELLINGS, [*E8M0_SPELLINGS.values()]))
 
     def element(*index):
         *row, j = index

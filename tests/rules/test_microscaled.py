@@ -1,9 +1,11 @@
 """MXFP8, MXFP4 and NVFP4 products, against ml_dtypes."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
-from generators.random_microscaled import FORMATS, check_product, random_halves, random_side
+from generators.random_microscaled import E8M0_SPELLINGS, FORMATS, by_fields, check_product, random_halves, random_side
 from support import compile_schedule
 
 import lightsched as ls
@@ -66,6 +68,52 @@ def test_the_least_and_the_greatest_scale(target):
     inputs |= {"s": np.full(s.shape, 0, np.uint8), "t": np.full(s.shape, 254, np.uint8)}
     (got,) = ls.compile_and_run(ls.apply_default_schedule(function, target), inputs, device="sim").values()
     assert (got == 64 * (0.5 * 1.5 + 1.5 * 1)).all()
+
+
+def end_cases():
+    ways = {  # the target, the rows, and what explain() then says
+        "tcgen05": ("sm_100a", 40, "tcgen05 tile"),
+        "scaled mma.sync": ("sm_120a", 40, "applied by the tensor cores"),
+        "expanded": ("sm_80", 40, "bfloat16"),
+        "one row": ("sm_80", 1, "GEMV"),
+    }
+    for way, spelling, form in itertools.product(ways, ("exp2", "shift", "ldexp"), ("mxfp4", "mxfp8")):
+        is_quick = form == "mxfp4" and (way, spelling) in (("tcgen05", "shift"), ("one row", "ldexp"))
+        yield pytest.param(*ways[way], spelling, form, marks=() if is_quick else slow, id=f"{way} {spelling} {form}")
+
+
+@pytest.mark.parametrize(("target", "rows", "note", "spelling", "form"), list(end_cases()))
+def test_the_bytes_0_and_255_mean_what_the_function_says(target, rows, note, spelling, form):
+    """Every scale of A is 2**100 or its inverse, so that a term with either byte in B shows in its sum."""
+    is_fp4, k = form == "mxfp4", 128
+    a, b = np.ones((rows, k)), np.ones((24, k))
+    b[2], b[3], b[4], b[5, ::2] = 0, 0.5, -1, -1
+    p, q = np.full((rows, 4), 27, np.uint8), np.full((24, 4), 127, np.uint8)
+    p[:, 0], q[:, 0], q[1:6, 1] = 227, 0, 255
+    with np.errstate(all="ignore"):
+        powers = np.ldexp(1.0, q.astype(int) - 127)
+        if spelling != "ldexp":
+            powers[q == 255] = np.inf
+        if spelling == "shift":
+            powers[q == 0] = 0
+        weights = (b * powers.repeat(32, 1)).astype(np.float32)
+        want = ((a * np.ldexp(1.0, p.astype(int) - 127).repeat(32, 1))[:, None] * weights).sum(-1)
+
+    inputs, placeholders, sides = {}, [], []
+    for name, values, scales in ("a", a, p), ("b", b, q):
+        codes = values.astype(ml_dtypes.float4_e2m1fn if is_fp4 else ml_dtypes.float8_e4m3fn)
+        codes = codes.view(np.uint8)[:, ::2] + 16 * codes.view(np.uint8)[:, 1::2] if is_fp4 else codes
+        x, s = te.placeholder(codes.shape, FORMATS[form][0], name), te.placeholder(scales.shape, "uint8", f"{name}s")
+
+        def element(i, j, x=x, s=s):
+            code = by_fields(x[i, j // 2] >> (j % 2 * 4).astype("uint8") & 15) if is_fp4 else x[i, j].astype("float32")
+            return E8M0_SPELLINGS[spelling](code, s[i, j // 32])
+
+        inputs, placeholders = inputs | {x.name: codes, s.name: scales}, [*placeholders, x, s]
+        sides.append(te.compute(values.shape, element, f"{name}_values"))
+    schedule = ls.apply_default_schedule(te.function([*placeholders, ops.dense(*sides, name="y")]), target)
+    assert note in schedule.explain()
+    np.testing.assert_allclose(ls.compile_and_run(schedule, inputs, device="sim")["y"], want, rtol=1e-6)
 
 
 @pytest.mark.parametrize("seed", [0, 6, *(pytest.param(seed, marks=slow) for seed in (*range(1, 6), *range(7, 24)))])

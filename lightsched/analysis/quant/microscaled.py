@@ -5,6 +5,7 @@ A function of so few bits is known by its table of values, so its spelling does 
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -20,7 +21,20 @@ from lightsched.analysis.quant.bits import follow_bits
 from lightsched.ir import dtypes
 from lightsched.ir.dtypes import FLOATS, FP8, INDEX, INTEGERS
 from lightsched.ir.evaluate import Array, Evaluator
-from lightsched.ir.expr import TRUE, Expr, axis, binary, cast, ceil_div, const, if_then_else, reinterpret, slot, unary
+from lightsched.ir.expr import (
+    TRUE,
+    Expr,
+    axis,
+    binary,
+    cast,
+    ceil_div,
+    const,
+    if_then_else,
+    reinterpret,
+    select,
+    slot,
+    unary,
+)
 from lightsched.ir.minifloats import (
     E2M1_VALUES,
     E8M0_BIAS,
@@ -38,6 +52,14 @@ _MOST_CODES_TRIED = 12
 _E2M1 = np.array(E2M1_VALUES)
 
 
+class Greatest(enum.Enum):
+    """What a function makes of the scale byte 255."""
+
+    NAN = enum.auto()  # as the format and the tensor cores do
+    INFINITY = enum.auto()  # as `exp2` does
+    POWER = enum.auto()  # 2**128, as `ldexp` does
+
+
 @attrs.frozen
 class Microscaled:
     """An operand as `codes` times `scale` times the `factors`, which do not change along K. It is zero but `where`."""
@@ -47,6 +69,8 @@ class Microscaled:
     block: int
     factors: tuple[Expr, ...]
     where: Expr = TRUE
+    has_zero: bool = False  # the scale byte 0 means that, as it does when shifted into a float's exponent
+    greatest: Greatest = Greatest.NAN
 
     @property
     def is_fp4(self) -> bool:
@@ -59,16 +83,24 @@ class Microscaled:
 
     def dequantised(self, dtype: str) -> Expr:
         """Without the factors."""
-        where = self.where
+        where, scale = self.where, self.scale
         codes = e2m1_value(self.codes) if self.is_fp4 else self.codes
-        scale = e8m0_value(self.scale) if self.block == MX_BLOCK else self.scale
+        if self.block == MX_BLOCK:
+            byte = binary("min", scale, E8M0_NAN - 1) if self.greatest is Greatest.POWER else scale
+            scale = e8m0_value(byte, self.has_zero, self.greatest is Greatest.NAN)
         if self.is_fp4:  # it has no NaN, so the test can be made once for a block
             scale, where = if_then_else(where, scale, const(0, scale.dtype)), TRUE
         value = cast(cast(codes, "float32") * cast(scale, "float32"), dtype)
+        if self.greatest is Greatest.POWER:
+            rest = select(binary("eq", self.scale, E8M0_NAN), const(2, dtype), const(1, dtype))
+            value = cast(value * if_then_else(self.where, rest, const(1, dtype)), dtype)
         return simplify(if_then_else(where, value, const(0, dtype)))
 
-    def unsigned(self) -> Microscaled:
-        """Tensor cores ignore the sign of an e4m3 scale, so the codes take it."""
+    def for_tensor_cores(self) -> Microscaled:
+        """Their e8m0 scales have no zero and their e4m3 ones no sign, so the codes take those."""
+        if self.has_zero:
+            zero = const(0, "uint8") if self.is_fp4 else cast(cast(self.codes, "float32") * 0, self.codes.dtype)
+            return attrs.evolve(self, codes=select(binary("eq", self.scale, 0), zero, self.codes), has_zero=False)
         if self.block == MX_BLOCK:
             return self
         if self.scale.op == "abs":
@@ -112,8 +144,27 @@ def find_microscaled(operand: Expr, k: Expr) -> Microscaled | None:
         fp8 = (narrow(values, dtype) for dtype in FP8 if block == MX_BLOCK)
         if scale and (codes := e2m1_code(values, k) or next(filter(None, fp8), None)):
             found = Microscaled(codes, scale, block, tuple(part for part in parts if part not in varying), where)
-            return found if roundings <= {"float32", *found.exact_types} else None
+            if not roundings <= {"float32", *found.exact_types}:
+                return None
+            return _with_ends(found, value, inner, scales) if block == MX_BLOCK else found
     return None
+
+
+def _with_ends(found: Microscaled, value: Expr, factors: list[Expr], scales: list[Expr]) -> Microscaled | None:
+    """With what the bytes 0 and 255 mean in `value`, the product of the factors."""
+    table = _e8m0_table(_product(scales))
+    assert table is not None
+    code, numbers, offset, powers = table
+    found = attrs.evolve(found, has_zero=bool(powers[0] == 0))
+    if numbers[-1] + offset < E8M0_NAN or np.isnan(powers[-1]):
+        return found
+    half = powers[-1]
+    if len(scales) > 1:  # applied one by one, they may not overflow
+        others = (part for part in factors if part not in scales)
+        probe = replace(value, {part: const(1 if i else 0.5, part.dtype) for i, part in enumerate(others)})
+        half = np.nan if (halves := _tabulated(probe, code, numbers)) is None else halves[-1]
+    greatest = {np.inf: Greatest.INFINITY, 2.0**E8M0_BIAS: Greatest.POWER}.get(half)
+    return attrs.evolve(found, greatest=greatest) if greatest else None
 
 
 def with_halves(term: Expr, k: Expr) -> Expr:
@@ -152,16 +203,22 @@ def _product(factors: Sequence[Expr]) -> Expr:
     return functools.reduce(Expr.__mul__, factors)
 
 
-@functools.lru_cache(maxsize=256)
 def e8m0_code(value: Expr) -> Expr | None:
     """The byte whose power of two `value` is. It may be 0 for the least, and infinite where that is NaN."""
+    table = _e8m0_table(value)
+    return simplify(cast(cast(table[0], "int32") + table[2], "uint8")) if table else None
+
+
+@functools.lru_cache(maxsize=256)
+def _e8m0_table(value: Expr) -> tuple[Expr, Array, int, Array] | None:
+    """The integer that decides `value`, its numbers, what makes bytes of them, and what they give."""
     for code, numbers, values in reversed(list(_tables(value))):
         middle = len(numbers) // 2
         offset = int(np.frexp(values[middle])[1]) - 1 + E8M0_BIAS - int(numbers[middle])
         each = numbers + offset
         is_power = (values == np.ldexp(1.0, each - E8M0_BIAS)) | ((each == 0) & (values == 0))
         if each[0] >= 0 and each[-1] <= E8M0_NAN and np.where(each == E8M0_NAN, ~np.isfinite(values), is_power).all():
-            return simplify(cast(cast(code, "int32") + offset, "uint8"))
+            return code, numbers, offset, values
     return None
 
 

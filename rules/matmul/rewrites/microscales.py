@@ -12,7 +12,7 @@ from lightsched.analysis.index.simplify import simplify
 from lightsched.analysis.index.vectors import varies_with_any
 from lightsched.analysis.match.contraction import Contraction, narrow
 from lightsched.analysis.match.operands import Matrix, masked
-from lightsched.analysis.quant.microscaled import Microscaled, find_microscaled
+from lightsched.analysis.quant.microscaled import Greatest, Microscaled, find_microscaled
 from lightsched.ir.dtypes import HALVES
 from lightsched.ir.expr import TRUE, ZERO, Buffer, Expr, JoinedBuffer, all_of, axis, cast, const, less
 from lightsched.ir.minifloats import TILE_BLOCKS, TILE_BYTES, TILE_ROWS, tiled_offset
@@ -35,6 +35,7 @@ class Microscales:
     b: Expr
     block: Expr
     terms: int  # in a block
+    may_add_nans: bool  # the function does not mean NaN by the byte 255, as the tensor cores do
 
     def transposed(self) -> Microscales:
         return attrs.evolve(self, a=self.b, b=self.a)
@@ -45,7 +46,7 @@ class Microscales:
 
 
 def split_microscales(
-    product: Contraction, target: Target, has_row_groups: bool
+    product: Contraction, target: Target, has_row_groups: bool, can_resum: bool
 ) -> tuple[Contraction, list[Expr], Microscales | None]:
     """The product to make, the factors of its sum, and any scales that its instruction applies."""
     k = axis("k", volume(product.k))
@@ -54,8 +55,10 @@ def split_microscales(
     factors = [factor for side in sides if side for factor in side.factors]
     # A group's rows may start anywhere within a tile of scales.
     may_scale = k.extent.op == "const" and not has_row_groups and target.threads_per_block >= block_threads(8)
-    if left and right and may_scale and (found := _as_bytes(product, k, left.unsigned(), right.unsigned(), target)):
-        return found[0], factors, found[1]
+    if left and right and may_scale:
+        found = _as_bytes(product, k, left.for_tensor_cores(), right.for_tensor_cores(), target)
+        if found and (can_resum or not found[1].may_add_nans):
+            return found[0], factors, found[1]
     if any(sides):
         for dtype in HALVES:
             a, b = (_in_halves(operand, side, dtype) for operand, side in zip(operands, sides, strict=True))
@@ -79,7 +82,7 @@ def _as_bytes(
     byte, block = axis("k", terms // per_byte), axis("block", ceil_div(terms, left.block))
     raw = attrs.evolve(product, a=left.as_bytes(k, byte), b=right.as_bytes(k, byte), k=(byte,))
     a, b = (at(side.scale, {k: block * left.block}) for side in (left, right))
-    scales = Microscales(a, b, block, left.block)
+    scales = Microscales(a, b, block, left.block, {left.greatest, right.greatest} != {Greatest.NAN})
     return (raw, scales) if scales.atom(raw, target) else None
 
 

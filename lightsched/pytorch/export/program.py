@@ -31,6 +31,7 @@ from lightsched.pytorch.lowering.bit_casts import move_packed_halves_as_integers
 from lightsched.pytorch.lowering.checks import is_assert
 from lightsched.pytorch.lowering.flex import with_mods
 from lightsched.pytorch.lowering.graph import GraphLowering, decompositions
+from lightsched.pytorch.lowering.minifloats import is_e2m1_table, with_tables_built_in
 from lightsched.pytorch.lowering.table import arguments_of, aten
 from lightsched.pytorch.passes import resizing
 from lightsched.pytorch.passes.complex_pairs import split_complex_numbers
@@ -126,6 +127,7 @@ class _WholeProgram(GraphLowering):
         super().__init__(symbols, Names())
         self._program = program
         self._bound: dict[str, host.HostArray] = {}
+        self._tables: dict[str, torch.Tensor] = {}
         self._name_of_target: dict[str, str] = {}  # for each input that the program changes
 
     def lower(self) -> Function:
@@ -177,6 +179,8 @@ class _WholeProgram(GraphLowering):
                 array = copied(array, array.shape, dtype, order, f"{name}_laid_out")
         elif fake.ndim == 0:
             array = Array.row_major(te.compute((), lambda: te.const(weight.item(), dtype), name))
+        elif is_e2m1_table(weight):
+            self._tables[name], array = weight, self.placeholder(name, fake, order)
         else:
             self._bound[name] = host.as_numpy(name, weight.detach().cpu()).transpose(order)
             array = self.placeholder(name, fake, order)
@@ -238,7 +242,8 @@ class _WholeProgram(GraphLowering):
             tensor = self.stored(value, like, range(like.ndim), f"{value.tensor.name}_output")
             self.parameters[name] = (like, tensor) if wanted is None else tensor
             (updated if wanted is None else returned).append(name)
-        return attrs.evolve(self.function("forward"), bound=self._bound, returns=(*returned, *updated))
+        function = with_tables_built_in(self.function("forward"), self._tables)
+        return attrs.evolve(function, bound=self._bound, returns=(*returned, *updated))
 
 
 def _as_array(value: Any) -> Array:

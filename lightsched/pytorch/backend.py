@@ -38,7 +38,7 @@ def compile_graph(
         raise Error(_NO_AOT_COMPILE)  # that is how it calls a backend
     try:
         checked = Options.checked(options, mode)
-        names, weights = input_names(module), freezing.weight_positions(module)
+        names, weights = input_names(module), freezing.weight_positions(module) if checked.freeze else set()
         untrained = {position for position in weights if not example_inputs[position].requires_grad}
         lower_attention.fix_head_sizes(module.graph, example_inputs)
         _replace_calls(module)

@@ -137,8 +137,8 @@ def test_that_launch_takes_symbolic_rows(harness):
     assert "At other sizes" in notes and len(launches) == 2, notes
 
 
-def gpt_oss_weights(blocks, scales):
-    table = torch.tensor(VALUES, dtype=torch.bfloat16, device=blocks.device)
+def gpt_oss_weights(blocks, scales, table=None):
+    table = torch.tensor(VALUES, dtype=torch.bfloat16, device=blocks.device) if table is None else table
     values = blocks.new_empty((*blocks.shape[:-1], 32), dtype=torch.bfloat16)
     values[..., 0::2], values[..., 1::2] = table[(blocks & 15).long()], table[(blocks >> 4).long()]
     return torch.ldexp(values, scales.int()[..., None] - 127).bfloat16().flatten(-2)
@@ -159,6 +159,47 @@ def test_fp4_weights_stay_packed_under_16_bits(harness, is_grouped):
     torch.testing.assert_close(compiled(*inputs), want.bfloat16())
     notes = launches_of(compiled, *inputs)[1]
     assert "4-bit e2m1 weights in groups of 32" in notes and "repacks" not in notes, notes
+
+
+TABLE = torch.tensor(VALUES, dtype=torch.bfloat16)
+
+
+class LookedUp(torch.nn.Module):
+    def __init__(self, is_global):
+        super().__init__()
+        self.register_buffer("table", None if is_global else TABLE.clone())
+
+    def forward(self, x, blocks, scales):
+        return x @ gpt_oss_weights(blocks, scales, TABLE if self.table is None else self.table).T
+
+
+def looked_up_inputs():
+    blocks, scales, _ = side("mxfp4", (128, 448), "rows")
+    x = torch.randint(-4, 5, (12, 448)).bfloat16()
+    return x, blocks.view(torch.uint8).unflatten(-1, (-1, 16)), scales.view(torch.uint8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_frozen_table_is_known_for_as_long_as_it_holds_fp4(harness, monkeypatch, is_global):
+    monkeypatch.setitem(globals(), "TABLE", TABLE.clone())
+    model, inputs = LookedUp(is_global), looked_up_inputs()
+    compiled, table = harness.compile(model, target="sm_90a", freeze=True), TABLE if is_global else model.table
+    for entry in 6, 5, 6:
+        table.data[7] = entry
+        torch.testing.assert_close(compiled(*inputs), model(*inputs))
+        assert ("e2m1 weights" in launches_of(compiled, *inputs)[1]) == (entry == 6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_global", [False, True])
+def test_an_exported_table_is_known(tmp_path, is_global):
+    model, inputs = LookedUp(is_global), looked_up_inputs()
+    program = torch.export.export(model, inputs)
+    assert "e2m1 weights" in ls.apply_default_schedule(program, "b200").explain()
+    ls.build(program, "b200", device="sim").save(tmp_path / "model")
+    got = ls.Executable.load(tmp_path / "model", device="sim")(*inputs)
+    torch.testing.assert_close(torch.as_tensor(got), model(*inputs))
 
 
 @pytest.mark.slow

@@ -9,9 +9,10 @@ from typing import Any
 import attrs
 import torch
 
-from lightsched.ir.function import Module
+from lightsched.ir.function import Function, Module
 from lightsched.pytorch.dynamo.freezing import Frozen
 from lightsched.pytorch.dynamo.program_cache import cached_build
+from lightsched.pytorch.lowering.minifloats import e2m1_tables, with_tables_built_in
 from lightsched.pytorch.options import Options
 from lightsched.rules import DEFAULT_RULES
 from lightsched.runtime.executable import Executable
@@ -66,32 +67,43 @@ class CompiledRegion(torch.nn.Module):
         self._permutations = {name: order for name, order in orders.items() if order and list(order) != sorted(order)}
         self._function_dims = module.function().dims
         in_results = (names_in(size) for result in results.values() if result for part in result.sizes for size in part)
-        self._weights: list[str] = []
+        self._weights: dict[str, int] = {}
         self._frozen = Frozen(self._build, self._refill)
         self.dims = sorted(set(self._function_dims).union(*in_results))
 
-    def freeze(self, are_weights: Sequence[bool]) -> None:
-        """Make constants of these inputs."""
-        chosen = zip(self._names, are_weights, strict=True)
-        self._weights = [name for name, is_weight in chosen if is_weight and name not in self._scalars]
+    def freeze(self, places: Sequence[int | None]) -> None:
+        """Make constants of the inputs that have a place here, which is among the graph's arguments."""
+        chosen = zip(self._names, places, strict=True)
+        self._weights = {name: place for name, place in chosen if place is not None and name not in self._scalars}
 
     @functools.cached_property
     def schedule(self) -> Schedule:
-        return self._schedule_with(self._weights)
+        return self._schedule_of(self.module, self._weights)
 
-    def _schedule_with(self, constants: Iterable[str]) -> Schedule:
+    def schedule_for(self, arguments: Sequence[Any]) -> Schedule:
+        """The one that these arguments of the graph get."""
+        return self._schedule_with(*self._with_tables({name: arguments[i] for name, i in self._weights.items()}))
+
+    def _with_tables(self, weights: Mapping[str, torch.Tensor]) -> tuple[Function, list[str]]:
+        """The function with any tables of fp4's values built in, and the weights that remain."""
+        tables = e2m1_tables(weights)
+        return with_tables_built_in(self.module.function(), tables), [name for name in weights if name not in tables]
+
+    def _schedule_with(self, function: Function, constants: list[str]) -> Schedule:
+        return self.schedule if constants == list(self._weights) else self._schedule_of(Module((function,)), constants)
+
+    def _schedule_of(self, module: Module, constants: Iterable[str]) -> Schedule:
         options = self._options
         with KERNELS.shared():
-            return schedule_module(self.module, options.target, DEFAULT_RULES, tf32=options.tf32, constants=constants)
+            return schedule_module(module, options.target, DEFAULT_RULES, tf32=options.tf32, constants=constants)
 
     def _build(self, weights: Mapping[str, torch.Tensor]) -> Executable:
-        def schedule() -> Schedule:
-            return self.schedule if list(weights) == self._weights else self._schedule_with(weights)
-
-        constants = {name: self._as_stored(name, weight) for name, weight in weights.items()}
+        function, names = self._with_tables(weights)
+        schedule = functools.partial(self._schedule_with, function, names)
+        constants = {name: self._as_stored(name, weights[name]) for name in names}
         # The backend sends only a GPU's tensors here under "auto", and the simulator cannot take those.
         device = "sim" if self._options.device == "sim" else "gpu"
-        executable = cached_build(self.module.function(), self._options, schedule, device, constants)
+        executable = cached_build(function, self._options, schedule, device, constants)
         return executable._replaying_graphs() if self._options.cudagraphs else executable
 
     def _refill(self, executable: Executable, weights: Mapping[str, torch.Tensor]) -> None:

@@ -15,10 +15,12 @@ from typing import Any
 
 import attrs
 import torch
+from torch._dynamo.source import is_from_global_source
 from torch.fx import GraphModule, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightsched.errors import Error
+from lightsched.pytorch.lowering.minifloats import e2m1_tables, is_e2m1_table
 from lightsched.runtime.executable import Executable
 
 # The storages of buffers that some graph changes, such as caches. They are no constants of any other graph either.
@@ -33,12 +35,14 @@ _STAMP = (_is_marked, torch._C._storage_address, torch.Tensor.storage_offset, op
 
 
 def weight_positions(dynamo_graph: GraphModule) -> set[int]:
-    """The arguments that are parameters or a module's buffers."""
+    """The arguments that are parameters or a module's buffers, or global tables of fp4's values."""
 
     def is_weight(node: Node) -> bool:
-        container = getattr(getattr(node.meta.get("grapharg"), "source", None), "base", None)
-        is_buffer = getattr(container, "member", None) == "_buffers"
-        return is_buffer or isinstance(node.meta.get("example_value"), torch.nn.Parameter)
+        source = getattr(node.meta.get("grapharg"), "source", None)
+        is_buffer = getattr(getattr(source, "base", None), "member", None) == "_buffers"
+        if is_buffer or isinstance(node.meta.get("example_value"), torch.nn.Parameter):
+            return True
+        return source is not None and is_from_global_source(source) and is_e2m1_table(node.meta["grapharg"].example)
 
     return {i for i, node in enumerate(dynamo_graph.graph.find_nodes(op="placeholder")) if is_weight(node)}
 
@@ -79,6 +83,7 @@ class _Built:
     executable: Executable
     shapes: dict[str, torch.Size]  # of the constants
     watchers: list[Any]  # they drop this when one of its tensors dies, and its id may be used again
+    tables: set[str]  # the constants that are part of its code, so that no refill reaches them
     changes: int = -1
     stamps: list[list[int]] = attrs.Factory(list)
     refills_in_a_row: int = 0
@@ -130,11 +135,15 @@ class Frozen:
         constants = {name: each for name, each in weights.items() if _try_watching(each)}
         shapes, changes = {name: each.shape for name, each in constants.items()}, _changes
         stamps = _stamps([*constants.values()])
-        if built is None or shapes != built.shapes:
+        outdated = built.outdated(constants) if built and shapes == built.shapes else {}
+        if built is None or shapes != built.shapes or not built.tables.isdisjoint(outdated):
             _refuse_in_a_capture(constants)
             watchers = [weakref.ref(each, lambda _: self._built.pop(key, None)) for each in weights.values()]
-            built = _Built(self._build(constants), shapes, watchers)
-        elif outdated := built.outdated(constants):
+            refills = built.refills_in_a_row + 1 if built and outdated else 0
+            built = _Built(
+                self._build(constants), shapes, watchers, {*e2m1_tables(constants)}, refills_in_a_row=refills
+            )
+        elif outdated:
             _refuse_in_a_capture(outdated)
             self._refill(built.executable, outdated)
             built.refills_in_a_row += 1

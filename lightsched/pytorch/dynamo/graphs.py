@@ -66,7 +66,7 @@ class Graph:
         return [i for i, argument in enumerate(metadata.input_info) if argument.mutates_data]
 
     def _visit(self, dims: dict[str, int], args: Sequence[Any], results: Sequence[Any]) -> Visit:
-        return Visit([region.schedule for region in self._split.regions], dims, self._remark)
+        return Visit([region.schedule_for(args) for region in self._split.regions], dims, self._remark)
 
     @property
     def _remark(self) -> str | None:
@@ -79,11 +79,11 @@ class Graph:
 
     def _freeze(self, weights: Collection[int]) -> None:
         module = self._split.module
-        arguments = (node for i, node in enumerate(module.graph.find_nodes(op="placeholder")) if i not in self._changed)
-        frozen = {node for node in arguments if argument_position(node) in weights}
+        arguments = enumerate(module.graph.find_nodes(op="placeholder"))
+        places = {node: i for i, node in arguments if i not in self._changed and argument_position(node) in weights}
         for call in module.graph.find_nodes(op="call_module"):
             if isinstance(region := module.get_submodule(call.target), CompiledRegion):
-                region.freeze([node in frozen for node in call.args[0]])
+                region.freeze([*map(places.get, call.args[0])])
 
     def _choose_runner(self) -> Callable[..., Any]:
         self._refuse_if_strict()

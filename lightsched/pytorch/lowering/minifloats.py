@@ -79,6 +79,10 @@ def is_e2m1_table(tensor: Any) -> bool:
     return tuple(values) == E2M1_VALUES[: len(values)] and not np.signbit(values[0])
 
 
+def e2m1_tables(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if is_e2m1_table(tensor)}
+
+
 def _entry(table: torch.Tensor, code: Value, dtype: str) -> Value:
     """As a formula, so that the scheduler sees what the codes mean."""
     value, has_minus_zero = Value(e2m1_value(code.expr)), len(table) == 8 or np.signbit(_values(table)[8])

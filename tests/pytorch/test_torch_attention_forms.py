@@ -220,6 +220,23 @@ def test_a_score_mod_may_have_numbers_and_chained_indices(harness):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_a_score_mod_may_have_symbolic_numbers(harness):
+    def attend(q, k, v, cap):
+        def modify(score, batch, head, query, key):
+            is_seen = key <= query + (k.shape[2] - q.shape[2])
+            return torch.where(is_seen, cap * torch.tanh(score / cap) + k.shape[2] * score / 20, -torch.inf)
+
+        return flex_attention(q, k, v, modify, enable_gqa=True)
+
+    compiled = harness.compile(attend, dynamic=True)
+    for queries, keys, cap in (9, 14, 1.5), (11, 18, 2.5):
+        harness.check(attend, *flex_operands(queries, keys), cap, compiled=compiled, slack=2)
+    (schedule,) = schedules(compiled, *flex_operands(9, 14), 1.5)
+    assert "by Attention" in schedule.explain() and "by Matmul" not in schedule.explain()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_takes_a_block_mask(harness):
     documents = torch.randint(0, 3, (2, 200)).sort().values
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -11,6 +12,23 @@ import torch
 from torch import Tensor
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.nn.attention.flex_attention import _LARGE_SPARSE_BLOCK_SIZE, _vmap_for_bhqkv
+from torch.overrides import TorchFunctionMode
+
+_ARITHMETIC = re.compile(r"_*r?(add|sub|mul|div|truediv|true_divide|floordiv|floor_divide|mod|remainder)_*(\.Tensor)?")
+
+
+class _SizesAsTensors(TorchFunctionMode):
+    """`vmap` casts an operand of arithmetic as a tensor, which it cannot if that is a symbolic number."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            _ARITHMETIC.fullmatch(func.__name__)
+            and args[1:]
+            and isinstance(number := args[-1], torch.SymInt | torch.SymFloat)
+        ):
+            dtype = torch.result_type(args[0], 0 if isinstance(number, torch.SymInt) else 0.0)
+            args = (*args[:-1], torch.scalar_tensor(number, dtype=dtype, device=args[0].device))  # type: ignore[arg-type]
+        return func(*args, **(kwargs or {}))
 
 
 def flex_attention(
@@ -30,7 +48,7 @@ def flex_attention(
     indices = [torch.arange(size, device=query.device) for size in (batch, heads, queries, key.shape[2])]
     with nullcontext() if query.is_meta else torch.autocast(query.device.type, enabled=False):
         scores = query.to(wide) @ key.to(wide).mT * scale
-        with TransformGetItemToIndex():
+        with TransformGetItemToIndex(), _SizesAsTensors():
             modify = _vmap_for_bhqkv(score_mod, prefix=(0,), suffix=(None,) * len(score_buffers))
             scores = modify(scores, *indices, *score_buffers)
             is_seen = _vmap_for_bhqkv(block_mask[-1], prefix=(), suffix=(None,) * len(mask_buffers))

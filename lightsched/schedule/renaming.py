@@ -42,7 +42,7 @@ class Outline:
         self._lines: list[Hashable] = []
         self.key = self._of(work), tuple(self._lines)
 
-    def _of(self, thing: Any) -> Hashable:
+    def _of(self, thing: Any) -> Any:
         if type(thing) is Expr:
             if not thing.has_load:
                 return thing
@@ -62,7 +62,7 @@ class Outline:
             return type(thing), repr(thing) if isinstance(thing, float) else thing
         return type(thing), *map(self._of, _parts(thing))
 
-    def _number(self, thing: Buffer | Stage | Group | Expr, line: Hashable) -> None:
+    def _number(self, thing: Buffer | Stage | Group | Expr, line: tuple[Any, ...]) -> None:
         self.numbers[thing] = len(self._lines)
         self._lines.append(line)
 

@@ -45,7 +45,8 @@ class TmaLoop(AttentionLoop):
         atom = problem.qk_atom.by(self.name, target)
         if atom is None or problem.pv_atom != problem.qk_atom or problem.has_wide_weights:
             return "it takes operands and weights that are all float16 or all bfloat16"
-        if isinstance(offered := self.tiles_for(problem, shape, tiles), str):
+        offered: Any = self.tiles_for(problem, shape, tiles)
+        if isinstance(offered, str):
             return offered
         if target.threads_per_block < (threads := offered[0].threads):
             return f"it needs {threads} threads in a block, and the target allows {target.threads_per_block}"

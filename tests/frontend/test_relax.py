@@ -286,7 +286,7 @@ def test_an_onnx_file_is_shown_the_way_in(start, tmp_path):
 
 
 @pytest.mark.parametrize("offsets", [(0, 0, 0), (9, 9, 9), (-3, -3, -3), (0, 0, 1), (0, 1, 0), (1, 0, 0)])
-def test_tvms_causal_mask_is_attention_only_if_its_three_triangles_agree(offsets, device):
+def test_tvms_causal_mask_is_attention_only_if_its_triangles_make_a_softmax(offsets, device):
     def triangle(x, offset):
         return te.compute(x.shape, lambda i, j: te.if_then_else(j <= i + offset, x[i, j], 0))
 
@@ -295,7 +295,8 @@ def test_tvms_causal_mask_is_attention_only_if_its_three_triangles_agree(offsets
     powers = te.exp(scores - ls.ops.max(scores, axis=1, keepdims=True))
     weights = triangle(powers, offsets[1]) / ls.ops.sum(triangle(powers, offsets[2]), axis=1, keepdims=True)
     schedule = ls.apply_default_schedule(te.function([q, k, v, ls.ops.matmul(weights, v)]), "sm_80")
-    assert ({launch["rule"] for launch in schedule.report()} == {"Attention"}) == (len(set(offsets)) == 1)
+    is_softmax = offsets[0] >= offsets[1] == offsets[2]  # a maximum over more keys cancels too
+    assert ({launch["rule"] for launch in schedule.report()} == {"Attention"}) == is_softmax
 
     q, k, v = np.random.default_rng(0).normal(0, 0.4, (3, 40, 32)).astype(np.float16)
     powers = np.exp(np.tril(q.astype(float) @ k.T, offsets[0]))

@@ -160,7 +160,7 @@ class _InPyTorch(Interpreter):
         dimensions = [
             *zip(value.shape, value.stride(), map(typical, fake.shape), map(typical, fake.stride()), strict=True)
         ]
-        actual = {}  # for each traced stride, as the trace may have been of other sizes
+        actual: dict[Any, Any] = {}  # for each traced stride, as the trace may have been of other sizes
         for size, stride, traced_size, traced in (each for each in dimensions if each[0] != 1):
             actual |= {traced: stride, traced * traced_size: stride * size}
         strides = tuple(actual.get(traced, stride) if size == 1 else stride for size, stride, _, traced in dimensions)

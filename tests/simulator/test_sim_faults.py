@@ -171,6 +171,14 @@ def test_a_barrier_orders_the_global_accesses_of_its_block(start):
             run(f"{start}{write}{read} out[i] = v;".replace(step, step.removesuffix("__syncthreads();")))
 
 
+def test_a_barrier_does_not_hold_back_a_load_through_the_read_only_cache():
+    load = 'asm volatile("ld.global.nc.b32 %0, [%1];" : "=r"(v) : "l"(out + i) : "memory");'
+    read = f"int v; out[i] = i; {load} __syncthreads();"
+    np.testing.assert_array_equal(run(f"{read} out[i] = v + 1;"), FLAT + 1)
+    with pytest.raises(SimulatorError, match=r"store at .* reads"):
+        run(f"{read} out[i ^ 32] = v + 1;")
+
+
 def test_threads_may_write_adjacent_bytes():
     np.testing.assert_array_equal(run("((char*)out)[i] = i;").reshape(-1).view(np.uint8)[:192], np.arange(192))
 

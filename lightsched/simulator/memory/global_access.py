@@ -25,6 +25,7 @@ class _Owners:
         self.granule = granule
         self.writers = lazy_zeros(buffer.data.size // granule, U32)
         self.readers: np.ndarray | None = None
+        self.cached_readers: np.ndarray | None = None  # whom no barrier orders, by their first numbers
 
     def fit(self, size: int) -> int:
         """Makes granules no larger than `size`, and returns how many an access covers."""
@@ -32,6 +33,8 @@ class _Owners:
             self.writers = _subdivide(self.writers, self.granule // size)
             if self.readers is not None:
                 self.readers = _subdivide(self.readers, self.granule // size)
+            if self.cached_readers is not None:
+                self.cached_readers = _subdivide(self.cached_readers, self.granule // size)
             self.granule = size
         return size // self.granule
 
@@ -59,6 +62,7 @@ class GlobalAccess:
     ) -> None:
         self.recorded = 0  # accesses that a later one could race with
         self._rounds, self._stride = rounds, stride
+        self._numbers_gained = np.zeros(0, U32)  # by a thread in each round, since its first
         self._buffers = buffers
         self._stored_regions = stored_regions
         self._name_thread = name_thread
@@ -70,7 +74,7 @@ class GlobalAccess:
     ) -> Value:
         """One item of `size` bytes per lane. With `valid`, only so many leading bytes of each are accessed.
 
-        Only a coherent load, which is not through the read-only cache, sees what was stored before a barrier.
+        A barrier orders only a coherent load. One through the read-only cache may be stale, or be moved past it.
         """
         result = None
         for buffer, index, lanes in self._resolve(address, mask, size, "load", valid):
@@ -159,6 +163,22 @@ class GlobalAccess:
         blocks, theirs, ours = np.array(self._rounds), self._round_of(records), self._round_of(who)
         return (theirs >= 0) & (theirs < ours) & (blocks.take(theirs, mode="clip") == blocks[ours])
 
+    def _first_numbers(self, who: np.ndarray) -> np.ndarray:
+        """What these threads were called before any barrier."""
+        if len(self._numbers_gained) != len(self._rounds):
+            _, first, block = np.unique(self._rounds, return_index=True, return_inverse=True)
+            self._numbers_gained = ((np.arange(len(block)) - first[block]) * self._stride).astype(U32)
+        return who - self._numbers_gained[(who - 1) // self._stride]
+
+    def _record_cached_read(self, owners: _Owners, width: int, index: np.ndarray, who: np.ndarray) -> None:
+        if owners.cached_readers is None:
+            owners.cached_readers = lazy_zeros(owners.writers.size, U32)
+        readers, mine = owners.cached_readers.reshape(-1, width), self._first_numbers(who)[:, None]
+        before = readers.take(index, axis=0)
+        readers[index] = mine
+        lane, part = np.nonzero((readers.take(index, axis=0) != mine) | ((before != 0) & (before != mine)))
+        readers[index[lane], part] = _SEVERAL
+
     def _record_read(
         self, buffer: Buffer, index: Value, lanes: Mask, size: int, threads: np.ndarray, is_coherent: bool
     ) -> None:
@@ -166,6 +186,9 @@ class GlobalAccess:
         owners = self._owners_of(buffer, size)
         width = owners.fit(size)
         self._refuse_others(owners.writers, width, index, who, threads, buffer, size, "load", "writes", is_coherent)
+        if not is_coherent:
+            self._record_cached_read(owners, width, index, who)
+            return
         if owners.readers is None:
             owners.readers = lazy_zeros(owners.writers.size, U32)
         readers, mine = owners.readers.reshape(-1, width), who[:, None]
@@ -186,6 +209,9 @@ class GlobalAccess:
         self._refuse_others(owners.writers, width, index, who, threads, buffer, size, "store", "also writes")
         if owners.readers is not None:
             self._refuse_others(owners.readers, width, index, who, threads, buffer, size, "store", "reads")
+        if (cached := owners.cached_readers) is not None:
+            first, all_first = self._first_numbers(who), self._first_numbers(threads)
+            self._refuse_others(cached, width, index, first, all_first, buffer, size, "store", "reads", False)
         if width == 1:
             owners.writers[index] = who
         else:

@@ -12,7 +12,7 @@ from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.index.linear import bounds
 from lightsched.analysis.index.simplify import linear, simplify
 from lightsched.analysis.match.operands import Matrix
-from lightsched.ir.expr import ONE, Buffer, Expr, axis, binary, ceil_div, dim
+from lightsched.ir.expr import ONE, Buffer, Expr, axis, binary, ceil_div, dim, symbols_of
 from lightsched.kernels.codegen.problem import Problem
 from lightsched.kernels.codegen.syntax import STORED_TYPES, index_type
 from lightsched.kernels.gemm.epilogue import GemmEpilogue, add_epilogue
@@ -162,6 +162,13 @@ def emit_finish(
         headers=("gemm/work_tiles.cuh",),
         footprint=footprint,
     )
-    # It touches only the last wave's share of what the epilogue does.
-    accesses = tuple((buffer, axis("result", results)) for buffer, _ in launch.accesses)
+    accesses = tuple((buffer, _in_last_wave(work_tiles, offset)) for buffer, offset in launch.accesses)
     return attrs.evolve(launch, accesses=accesses, when=binary("lt", ONE, work_tiles.splits))
+
+
+def _in_last_wave(work_tiles: WorkTiles, offset: Expr) -> Expr:
+    """For counting: an offset that takes the last wave's share of the values that this one takes."""
+    if work_tiles.tiles is work_tiles.last_wave:
+        return offset
+    whole = volume([each for each in symbols_of(offset) if each.op == "axis"])
+    return axis("result", simplify(whole * work_tiles.last_wave // binary("max", work_tiles.tiles, ONE)))

@@ -65,3 +65,15 @@ def test_a_copy_is_right_in_either_launch(device, monkeypatch):
     monkeypatch.setattr(borders, "_LEAST_BYTES_APART", 2000)
     schedule = assert_exact(appending(te.var("n"), 16), device, dims=[{"n": 3}, {"n": 9}])
     assert [labels_of(schedule, {"n": n}) for n in (3, 9)] == [["matmul"], ["matmul", "border"]]
+
+
+@pytest.mark.parametrize("rows", [1200, te.var("n")])
+def test_the_finish_of_a_split_product_counts_only_its_share_of_each_output(rows):
+    x = te.placeholder((rows, 8192), "float16", "x")
+    weights = [te.placeholder((width, 8192), "float16", f"w{n}") for n, width in enumerate((2048, 1024, 1024))]
+    schedule = ls.apply_default_schedule(te.function([x, *weights, *(ops.dense(x, w) for w in weights)]), "h100")
+    dims = {} if isinstance(rows, int) else {"n": 1200}
+    finish = schedule.report(dims)[-1]
+    assert labels_of(schedule, dims)[-1] == "finish"
+    # It reads two float32 slices or more for each float16 that it writes.
+    assert 0 < finish["written_bytes"] <= min(finish["read_bytes"] // 4, 1200 * 4096 * 2 // 2)

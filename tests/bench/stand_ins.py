@@ -70,6 +70,8 @@ NEWER = (
     Streaming("solve", "solve", (2, 8, 5), "float32"),
     GgufGemm("gguf", 3, 10, 128),
     Streaming("sort", "sort", (3, 70), "float32"),
+    Streaming("route", "route", (3, 70), "float32"),
+    Streaming("norm_product", "norm_product", (70, 40)),
 )
 
 

@@ -3,7 +3,7 @@
 import attrs
 import numpy as np
 import pytest
-from generators import random_sharing
+from generators import random_sharing, random_states
 from kernel_cases import assert_exact, choices_of, labels_of
 from support import assert_matches_reference, compile_schedule
 
@@ -43,6 +43,11 @@ def norms(*shapes):
 @pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 60))])
 def test_random_small_steps_are_exact(seed, device):
     assert random_sharing.check(seed, device).source()
+
+
+@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 40))])
+def test_random_layers_update_their_states_in_place(seed, device):
+    assert random_states.check(seed, device).source()
 
 
 def test_the_random_steps_reach_chains_and_neighbours():

@@ -144,48 +144,45 @@ def table(ways: dict[str, Callable[[int, str, Path], Start]], sizes: Sequence[in
     return Table("startup", f"CPU time to the first launch, for {target}", header, rows)
 
 
-def _decoding_step(layers: int, target: str | None) -> Start:
-    """Qwen3-8B's, with a static cache, as far as its description. With no target, as far as PyTorch's ATen graph."""
+def _decoding_step(layers: int, target: str) -> tuple[float, float]:
+    """Qwen3-8B's, with a static cache: the seconds until PyTorch has its ATen graph, and until that is described."""
     import torch
     import transformers
-    from torch._dynamo.backends.common import aot_autograd
 
     from bench.networks.loading import compiled_by_us
     from lightsched.describe import program_of
-    from lightsched.pytorch.dynamo.compiled import CompiledRegion
     from lightsched.pytorch.dynamo.graphs import Graph
 
-    class Reached(Exception):
+    ours, lower = [], Graph.__init__
+
+    class Described(Exception):
         pass
 
-    def stop(graph: Any, *_: Any) -> None:
-        regions: list[CompiledRegion] = graph._split.regions if target else []
-        raise Reached([program_of(region.schedule) for region in regions])
+    def lower_and_plan(graph: Graph, *given: Any) -> None:
+        began = time.process_time()
+        lower(graph, *given)
+        for region in graph._split.regions:
+            program_of(region.schedule)
+        ours.append(time.process_time() - began)
 
-    torch.set_grad_enabled(False)
     config = transformers.Qwen3Config(num_hidden_layers=layers, num_key_value_heads=8, intermediate_size=12288)
     with torch.device("meta"):
         network, token = transformers.Qwen3Model(config).half().eval(), torch.zeros(8, 1, dtype=torch.long)
         cache = transformers.StaticCache(config=config, max_cache_len=8192)
         cache.early_initialization(8, 8, config.head_dim, torch.float16, token.device)
-    mock.patch.object(Graph, "__call__", stop).start()
-    tracing = aot_autograd(fw_compiler=lambda *_: stop, keep_inference_input_mutations=True)
-    run = compiled_by_us(network, target, "sim") if target else torch.compile(network, backend=tracing, dynamic=False)
-
-    def start() -> None:
-        with contextlib.suppress(Reached):
-            run(token, position_ids=token + 0, past_key_values=cache)
-
-    return start
+    patches = mock.patch.multiple(Graph, __init__=lower_and_plan, __call__=mock.Mock(side_effect=Described))
+    began = time.process_time()
+    with torch.no_grad(), patches, contextlib.suppress(Described):
+        compiled_by_us(network, target, "sim")(token, position_ids=token + 0, past_key_values=cache)
+    total = time.process_time() - began
+    return total - sum(ours), total
 
 
 def decoder_table(target: str, layers: int = 36) -> Table:
     progress("startup: a decoder")
-    with tempfile.TemporaryDirectory() as name:
-        steps = (functools.partial(_decoding_step, layers, each) for each in (None, target))
-        tracing, ours = (_forked(functools.partial(_seconds, step, Path(name))) for step in steps)
-    row = [f"a decoding step of {layers} layers", figure(tracing, " s"), figure(ours, " s"), figure(ours / tracing)]
-    header = ["First call of", "PyTorch's tracing alone", "With lowering and planning", "Ratio"]
+    tracing, total = _decoding_step(layers, target)
+    row = [f"a decoding step of {layers} layers", figure(tracing, " s"), figure(total, " s"), figure(total / tracing)]
+    header = ["First call of", "PyTorch's tracing", "With lowering and planning", "Ratio"]
     return Table("startup-decoder", f"CPU time of a first call, for {target}", header, [row])
 
 
@@ -193,5 +190,4 @@ def tables(target: str) -> Iterator[Table]:
     has_torch = importlib.util.find_spec("torch") is not None
     yield table(WAYS | _TORCH_WAYS if has_torch else WAYS, LAYERS, target)
     if has_torch and importlib.util.find_spec("transformers"):
-        importlib.import_module("transformers.models.qwen3.modeling_qwen3")
         yield decoder_table(target)

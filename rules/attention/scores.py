@@ -22,8 +22,6 @@ from lightsched.kernels.attention.mma_sync import LONGEST_NARROW_HEAD
 
 _ORDINARY = (2.0**-40, 2.0**40)  # a constant so far from 1 that it might overflow is applied as written
 _FEWEST_KEYS_TO_SUMMARISE = 512  # with fewer, there is less to skip than a launch costs
-_FEWEST_SCORES_TO_GUESS = 2**22  # that an added tensor is a mask, at the price of a launch if it is not
-_FEWEST_READERS = 4  # scores for each of its elements
 _KV_TILE = 64
 
 
@@ -32,14 +30,8 @@ def plan_scores(score: Expr, summed: Expr, found: Attended, shared: Collection[B
     key, dot, is_zero_if_empty = found.key, found.dot, found.is_zero_if_empty
 
     def is_mask(added: Expr) -> bool:
-        """It may as well be a bias, unless the function expects rows of -inf or finding out costs little."""
-        return is_zero_if_empty or all(read.value in shared or is_small(read.value) for read in loads_in([added]))
-
-    def is_small(buffer: Buffer) -> bool:
-        scores = max(estimate(stage.outputs[0].size) for stage in found.inner)
-        is_one_matrix = all(size.value == 1 for size in buffer.shape[:-2])
-        is_reread = estimate(buffer.size) * _FEWEST_READERS <= scores
-        return scores >= _FEWEST_SCORES_TO_GUESS and (is_one_matrix or is_reread)
+        """It may as well be a bias, unless the function expects rows of -inf. Layers share the cost of finding out."""
+        return is_zero_if_empty or all(read.value in shared for read in loads_in([added]))
 
     mask = find_mask(rewrite(score, _without_division), summed, key)
     # The largest head that one warp holds has no registers for both a summary and a ragged KV tile.

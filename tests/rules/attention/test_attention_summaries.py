@@ -65,14 +65,6 @@ def test_layers_share_one_summary(device):
     np.testing.assert_allclose(*ls.compile_and_run(schedule, inputs, device=device).values(), want, atol=2e-3)
 
 
-@pytest.mark.parametrize(("heads", "matrices", "count"), [(1, 1, 1), (8, 1, 1), (8, 8, 0)])
-def test_a_lone_added_tensor_is_summarised_if_that_costs_little(heads, matrices, count):
-    q, k, v = (te.placeholder((heads, 2048, 64), "float16", name) for name in "qkv")
-    mask = te.placeholder((matrices, 2048, 2048), "float16", "mask")
-    module = te.function([q, k, v, mask, ops.softmax(ops.matmul(q, k, transpose_b=True) * 0.125 + mask) @ v])
-    assert summaries(ls.apply_default_schedule(module, "sm_80")) == count
-
-
 def test_a_bias_for_each_head_has_no_summary():
     module = attention(shapes(512, 512, heads=4), mask=((1, 4, 512, 512), "float16"))
     assert summaries(ls.apply_default_schedule(module, "sm_80")) == 0

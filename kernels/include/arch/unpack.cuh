@@ -77,19 +77,19 @@ LS_DEVICE u32 widen_half2(T, u32 word, int field) {
   return fma_half2<T>(bits, ((2 * BIAS - CODE_BIAS) << FRACTION) * BOTH, 0x80008000);
 }
 
-// The same for e2m1, which has no NaN and a bias of 1.
+// The same for e2m1, which has no NaN and a bias of 1. `doubled` is a pair of 0 or 1.
 template <class T>
-LS_DEVICE u32 widen_e2m1(T, u32 word, int field) {
+LS_DEVICE u32 widen_e2m1(T, u32 word, int field, u32 doubled = 0) {
   constexpr int FRACTION = FRACTION_BITS<T>;
   constexpr u32 BOTH = 0x10001, BIAS = (1 << (14 - FRACTION)) - 1;
   const u32 on_top = word << (3 - field) * 4;
   const u32 bits = mask_into<0x80008000>(on_top, on_top >> (13 - FRACTION) & (7 << (FRACTION - 1)) * BOTH);
-  return fma_half2<T>(bits, ((2 * BIAS - 1) << FRACTION) * BOTH, 0x80008000);
+  return fma_half2<T>(bits, ((2 * BIAS - 1) * BOTH + doubled) << FRACTION, 0x80008000);
 }
 
 // ((field ^ FLIP) - zero - offset) * scale for each field of `packed`; the last two may be left out. In each run of
 // RUN fields, the hexadecimal digits of ORDER say which lane each field is, from the lowest up. With E2M1, a field's
-// value as that stands for the difference.
+// value as that stands for the difference, and a zero of 1 doubles it.
 template <class T, int BITS, u32 FLIP, u64 ORDER, int RUN, int N, bool E2M1 = false, class Source>
 LS_DEVICE Vec<T, N> unpack(const Source& packed, const Vec<int, N>& zeros, const Vec<T, N>* scales,
                            const Vec<T, N>* offsets = nullptr) {
@@ -102,8 +102,8 @@ LS_DEVICE Vec<T, N> unpack(const Source& packed, const Vec<int, N>& zeros, const
   for (int i = 0; i < N / 2; ++i) {
     const int field = i / APART * FIELDS + i % APART, low = lane_of(field), high = lane_of(field + APART);
     const u32 word = words[i / APART] ^ FLIP * (~0u / ((1 << BITS) - 1));
-    u32 pair = E2M1 ? widen_e2m1(T(), word, i % APART)
-                    : unpack_half2<BITS>(T(), word, i % APART, half2_of(zeros[low], zeros[high]));
+    const u32 zero = half2_of(zeros[low], zeros[high]);
+    u32 pair = E2M1 ? widen_e2m1(T(), word, i % APART, zero) : unpack_half2<BITS>(T(), word, i % APART, zero);
     if (offsets) pair = fma_half2<T>(half2_of((*offsets)[low].bits, (*offsets)[high].bits), MINUS_ONES, pair);
     if (scales) pair = fma_half2<T>(pair, half2_of((*scales)[low].bits, (*scales)[high].bits), 0x80008000);
     result[low].bits = pair;

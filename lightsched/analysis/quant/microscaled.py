@@ -88,12 +88,12 @@ class Microscaled:
         if self.block == MX_BLOCK:
             byte = binary("min", scale, E8M0_NAN - 1) if self.greatest is Greatest.POWER else scale
             scale = e8m0_value(byte, self.has_zero, self.greatest is Greatest.NAN)
+        if self.greatest is Greatest.POWER:  # no float holds it, so the codes take a factor of 2
+            is_greatest = binary("eq", if_then_else(where, self.scale, const(0, "uint8")), E8M0_NAN)
+            codes = cast(cast(codes, dtype) * select(is_greatest, const(2, dtype), const(1, dtype)), dtype)
         if self.is_fp4:  # it has no NaN, so the test can be made once for a block
             scale, where = if_then_else(where, scale, const(0, scale.dtype)), TRUE
         value = cast(cast(codes, "float32") * cast(scale, "float32"), dtype)
-        if self.greatest is Greatest.POWER:
-            rest = select(binary("eq", self.scale, E8M0_NAN), const(2, dtype), const(1, dtype))
-            value = cast(value * if_then_else(self.where, rest, const(1, dtype)), dtype)
         return simplify(if_then_else(where, value, const(0, dtype)))
 
     def for_tensor_cores(self) -> Microscaled:

@@ -10,7 +10,7 @@ from lightsched.analysis.index.vectors import varies
 from lightsched.analysis.quant.codes import Code, choosing_first, find_centred, find_code
 from lightsched.analysis.quant.microscaled import e2m1_code, outermost_reads
 from lightsched.ir.dtypes import FP8, HALVES, INTEGERS
-from lightsched.ir.expr import Expr, cast, is_rounded
+from lightsched.ir.expr import Expr, cast, const, is_rounded
 from lightsched.ir.traverse import loads_in, postorder, rewrite
 
 
@@ -24,7 +24,7 @@ class Unpacking:
     zero: Expr  # an int32
     offset: Expr | None
     scale: Expr | None
-    is_e2m1: bool = False  # then the field's value as that stands for the difference
+    is_e2m1: bool = False  # then the field's value as that stands for the difference, and a `zero` of 1 doubles it
 
     @property
     def operands(self) -> list[Expr]:
@@ -65,9 +65,22 @@ def _centred(expr: Expr, lane: Expr, dtype: str, scale: Expr | None) -> Unpackin
     code = find_centred(expr, lambda value: find_code(value, lane))
     if code and code.word and code.word.dtype not in FP8 and (zeros := code.zeros_in(dtype)):
         return Unpacking(code.word, code, dtype, *zeros, scale)
+    expr, is_doubled = _without_doubling(expr)
     reads = outermost_reads(expr)
     if len(reads) == 1 and reads[0].dtype in INTEGERS and (nibble := e2m1_code(expr, lane, with_minus_zero=True)):
         code = find_code(nibble, lane)
         if code and code.word and (code.bits, code.zero.value) == (4, 0):
-            return Unpacking(code.word, code, dtype, code.zero, None, scale, is_e2m1=True)
+            return Unpacking(code.word, code, dtype, is_doubled, None, scale, is_e2m1=True)
     return None
+
+
+def _without_doubling(expr: Expr) -> tuple[Expr, Expr]:
+    """A value, and an int32 that is 1 where `expr` is twice that. No float of 16 bits or more rounds twice an e2m1."""
+    product = expr
+    while product.op == "cast" and product.dtype in (*HALVES, "float32"):
+        product = product.args[0]
+    for value, factor in (product.args, product.args[::-1]) if product.op == "mul" else ():
+        factor = factor.args[0] if factor.op == "cast" and factor.dtype == "float32" else factor
+        if factor.op == "select" and factor.args[1:] == (const(2, factor.dtype), const(1, factor.dtype)):
+            return value, cast(factor.args[0], "int32")
+    return expr, const(0, "int32")

@@ -115,3 +115,13 @@ def check_product(a, b, target, rules=None, is_turned=False):
     got = ls.compile_and_run(schedule, a.inputs | b.inputs, device="sim")["y"]
     np.testing.assert_allclose(got, want, rtol=1e-6, atol=1e-7 * np.nanmax(abs(want)), err_msg=schedule.explain())
     return schedule
+
+
+def full_size_product(form, rows):
+    codes, scales, block = FORMATS[form]
+    placeholders, sides = [], []
+    for name, count in ("a", rows), ("b", 14336):
+        q = te.placeholder((count, 4096 if form == "mxfp8" else 2048), codes, name)
+        s = te.placeholder((-(-count // 128) * 128 * 4096 // block,), scales, f"{name}_scales")
+        placeholders, sides = [*placeholders, q, s], [*sides, ops.dequantize_blocks(q, s)]
+    return te.function([*placeholders, ops.gelu(ops.dense(*sides)).astype("bfloat16")])

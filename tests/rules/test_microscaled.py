@@ -5,7 +5,15 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
-from generators.random_microscaled import E8M0_SPELLINGS, FORMATS, by_fields, check_product, random_halves, random_side
+from generators.random_microscaled import (
+    E8M0_SPELLINGS,
+    FORMATS,
+    by_fields,
+    check_product,
+    full_size_product,
+    random_halves,
+    random_side,
+)
 from support import compile_schedule
 
 import lightsched as ls
@@ -181,15 +189,7 @@ def test_wrong_scales_are_refused():
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("rows", [16, 1000, 8192])
 def test_nothing_spills_at_full_size(target, form, rows):
-    codes, scales, block = FORMATS[form]
-    placeholders, sides = [], []
-    for name, count in ("a", rows), ("b", 14336):
-        q = te.placeholder((count, 4096 if form == "mxfp8" else 2048), codes, name)
-        s = te.placeholder((-(-count // 128) * 128 * 4096 // block,), scales, f"{name}_scales")
-        placeholders, sides = [*placeholders, q, s], [*sides, ops.dequantize_blocks(q, s)]
-    schedule = ls.apply_default_schedule(
-        te.function([*placeholders, ops.gelu(ops.dense(*sides)).astype("bfloat16")]), target
-    )
+    schedule = ls.apply_default_schedule(full_size_product(form, rows), target)
     assert f"on {form} tensor cores" in schedule.explain() and "repack" not in schedule.explain()
     for compiled in compile_schedule(schedule).values():
         assert not compiled.resources.spill_bytes and "warning" not in compiled.log

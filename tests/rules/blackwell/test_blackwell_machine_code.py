@@ -1,6 +1,7 @@
 """Full-size tcgen05 kernels: their SASS, ptxas's report, and what the profiler and the sampled check say."""
 
 import pytest
+from generators.random_microscaled import full_size_product
 from kernel_cases import gemm_of
 from persistent_cases import FULL_SIZE, convolution, dense, loop_around
 from support import compile_schedule, disassemble, machine_code
@@ -51,6 +52,45 @@ def test_the_issuing_loop_is_no_longer_than_tritons():
     for module in dense(4096, 4096, 4096), dense(128, 28672, 4096), dense(16, 14336, 4096):
         (sass,) = machine_code(ls.apply_default_schedule(module, "b200")).values()
         assert len(loop_around("UTCHMMA", sass)) <= theirs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("form", "codes", "scales", "count", "excess"),
+    [("mxfp8", "fp8e4nv", "u8", 4, 0), ("mxfp4", "u8", "u8", 8, 0), ("nvfp4", "u8", "fp8e4nv", 16, 4)],
+)
+def test_the_scaled_issuing_loop_against_tritons(form, codes, scales, count, excess):
+    triton = pytest.importorskip("triton", "3.9")
+    import triton.language as tl
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    @triton.jit
+    def specialised(x, p, w, q, y, steps, name: tl.constexpr, tiles: tl.constexpr):
+        sums = tl.zeros((128, 256), tl.float32)
+        for step in tl.range(0, steps, warp_specialize=True):
+            of_x = p.load([0, 0, step * tiles, 0, 0]).reshape(1, tiles, 32, 4, 4).trans(0, 3, 2, 1, 4)
+            of_w = q.load([0, 0, step * tiles, 0, 0]).reshape(2, tiles, 32, 4, 4).trans(0, 3, 2, 1, 4)
+            left, right = x.load([0, step * 128]), w.load([0, step * 128]).T
+            sums = tl.dot_scaled(
+                left, of_x.reshape(128, 4 * tiles), name, right, of_w.reshape(256, 4 * tiles), name, sums
+            )
+        y.store([0, 0], sums.to(tl.float16))
+
+    def per_k_tile(sass):
+        opcode = "UTCQMMA" if form == "mxfp8" else "UTCOMMA"
+        loop = loop_around(opcode, sass)
+        return 4 * len(loop) / sum(opcode in line for line in loop)
+
+    boxes = {"x": f"{codes}[128, 128]", "p": f"{scales}[1, 1, {count // 4}, 2, 256]"}
+    boxes |= {"w": f"{codes}[256, 128]", "q": f"{scales}[1, 2, {count // 4}, 2, 256]", "y": "fp16[128, 256]"}
+    constants = {"name": "e4m3" if form == "mxfp8" else "e2m1", "tiles": count // 4}
+    signature = {name: f"tensordesc<{box}>" for name, box in boxes.items()} | {"steps": "i32"}
+    source = ASTSource(specialised, signature | dict.fromkeys(constants, "constexpr"), constants)
+    theirs = per_k_tile(disassemble(triton.compile(source, GPUTarget("cuda", 100, 32), {"num_stages": 3}).asm["cubin"]))
+    for rows in 16, 8192:
+        (sass,) = machine_code(ls.apply_default_schedule(full_size_product(form, rows), "b200")).values()
+        assert per_k_tile(sass) <= theirs + excess
 
 
 @pytest.mark.slow

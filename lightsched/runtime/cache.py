@@ -29,7 +29,8 @@ def our_sources() -> list[Path]:
     """In a clone, `kernels` and `rules` lie beside the package, and a walk does not follow its links to them."""
     kernels = Path(get_include()).parent
     folders = Path(__file__).parents[1], kernels, kernels.with_name("rules")
-    return sorted({path.resolve() for folder in folders for kind in ("*.py", "*.cuh") for path in folder.rglob(kind)})
+    kinds = "*.py", "*.cuh", "*.h"
+    return sorted({path.resolve() for folder in folders for kind in kinds for path in folder.rglob(kind)})
 
 
 @functools.cache

@@ -418,10 +418,15 @@ def test_empty_and_0d_tensors(harness):
     harness.check(function, torch.randn(0, 3), torch.randn(2, 3), torch.tensor(1.5))
 
 
-def test_no_lowered_operator_is_decomposed_first():
-    """Those that take indices are in both tables, only to have the indices checked."""
-    both = LOWERINGS.keys() & lowering.decompositions().keys()
-    assert all(op.__name__.startswith(("index", "gather", "scatter", "embedding")) for op in both)
-    x, index = torch.randn(4, 3), torch.tensor([2, 0])
-    traced = make_fx(lambda x, index: x.index_select(0, index), lowering.decompositions())(x, index)
-    assert traced.graph.find_nodes(op="call_function", target=torch.ops.aten.index_select.default)
+def test_an_operator_that_is_both_lowered_and_decomposed_is_traced_whole_in_its_usual_case():
+    """Such a decomposition only checks indices, or takes the cases that the lowering does not."""
+
+    def function(x, index, weight):
+        pooled = F.avg_pool2d(F.conv2d(x.index_select(0, index), weight), 2).half()
+        return torch.autograd.grad(pooled.sum(), weight)
+
+    inputs = torch.randn(4, 3, 6, 6), torch.tensor([2, 0]), torch.randn(2, 3, 3, 3, requires_grad=True)
+    traced = {node.target for node in make_fx(function, lowering.decompositions())(*inputs).graph.nodes}
+    kept = {str(each) for each in traced & LOWERINGS.keys() & lowering.decompositions().keys()}
+    names = "index_select", "_to_copy", "avg_pool2d_backward", "convolution_backward"
+    assert kept == {f"aten.{name}.default" for name in names}

@@ -50,7 +50,7 @@ class Reduction:
         The value may hold a sum of a few terms, as that over a token's experts.
         Also a recurrent state's update and its products with vectors.
         """
-        yield from (Fusion(step, rows=ONE) for step in find_state_updates(graph.whole))
+        yield from (Fusion(step, rows=ONE) for step in find_state_updates(graph.whole, graph.claimed))
         for before, norm in pairwise(graph.groups()):
             if not norm.reductions or before not in graph.position:
                 continue

@@ -10,6 +10,7 @@ import attrs
 from lightsched.analysis.group import Group
 from lightsched.analysis.match.attention import Attended
 from lightsched.analysis.normalise import normalise_stage
+from lightsched.analysis.ordering import Order
 from lightsched.ir.expr import Buffer
 from lightsched.ir.function import Stage
 from lightsched.ir.traverse import loads_in
@@ -22,9 +23,10 @@ from lightsched.target import Target
 
 def shared_by_scores(attentions: Sequence[Attended], stages: Sequence[Stage]) -> frozenset[Buffer]:
     """The buffers that the scores of two attentions or more read, at first hand or through elementwise stages."""
-    pointwise, readers = [stage for stage in stages if not stage.reduction], Counter[Buffer]()
+    order, readers = Order(stages), Counter[Buffer]()
     for found in attentions if attentions[1:] else ():
         reads = [read.value for read in loads_in([found.score])]
+        pointwise = order.ancestors(reads, lambda stage: not stage.reduction)  # also those that a patch only waits for
         readers.update({*reads, *(each for stage in Group.computing(reads, pointwise).stages for each in stage.reads)})
     return frozenset(buffer for buffer, count in readers.items() if count > 1)
 

@@ -10,6 +10,7 @@ import pytest
 import lightsched as ls
 from bench.static.compile_times import forget
 from lightsched import ops, te
+from lightsched.analysis.fusion import recurrent
 from lightsched.rules import DEFAULT_RULES, Fallback, Matmul
 from lightsched.schedule.chain import Chain
 
@@ -87,6 +88,13 @@ def test_more_layers_ask_no_more_of_the_rules(monkeypatch):
         ls.apply_default_schedule(decoder(layers), "sm_80")
         counts.append(sum(asked))
     assert 0 < counts[0] == counts[1]
+
+
+def test_a_cache_that_attention_has_claimed_is_not_analysed_as_a_recurrent_state(monkeypatch):
+    analysed = []
+    monkeypatch.setattr(recurrent, "find_rows", analysed.append)
+    ls.apply_default_schedule(decoder(2), "sm_80")
+    assert not analysed
 
 
 @pytest.mark.parametrize("target", ["sm_80", "h100"])

@@ -19,6 +19,7 @@ class GroupGraph:
         self.whole, self._kept_together = whole, kept_together
         self._order = {stage: number for number, stage in enumerate(whole.stages)}
         self.outputs = frozenset(whole.outputs)
+        self.claimed = frozenset(stage for claim in kept_together for stage in claim)  # no later claim can have these
         self.position: dict[Group, int] = {}
         self.inputs: dict[Group, set[Buffer]] = {}  # what must be in memory
         self.writer: dict[Buffer, Group] = {}

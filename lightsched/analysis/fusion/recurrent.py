@@ -21,8 +21,8 @@ from lightsched.ir.function import Stage
 _MOST_STAGES = 96  # of one step; a loop over many tokens would inline each state into all later ones
 
 
-def find_state_updates(whole: Group) -> Iterator[Group]:
-    """For each input that is such a state, the stages that pass over it and those between them."""
+def find_state_updates(whole: Group, claimed: frozenset[Stage]) -> Iterator[Group]:
+    """For each input that is such a state, the stages that pass over it and those between, if none is `claimed`."""
     defined = {buffer for stage in whole.stages for buffer in stage.outputs}
     state_of: dict[Buffer, Buffer] = {}  # of the values that have an element for each of a state's
     passing: dict[Buffer, list[Stage]] = {}
@@ -37,7 +37,7 @@ def find_state_updates(whole: Group) -> Iterator[Group]:
         results = [each.outputs[0] for each in stages if each.reduction]
         if stored and results and len(stages) <= _MOST_STAGES:
             group = _step(order, ancestors(stages, [*stored, *results]), simplify(state.size), (*stored, *results))
-            if group and _is_one_traversal(group):
+            if group and claimed.isdisjoint(group.stages) and _is_one_traversal(group):
                 yield group
 
 

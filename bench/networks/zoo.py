@@ -170,7 +170,8 @@ class Modulated(Encoder):
 
     def forward(self, x: Tensor) -> Tensor:
         halves = self.modulate(functional.silu(self.time)).chunk(2, -1)
-        for branch, norm, half in zip((self.attend, self.mlp), self.norms, halves, strict=True):
+        branches: list[Callable[[Tensor], Tensor]] = [self.attend, self.mlp]
+        for branch, norm, half in zip(branches, self.norms, halves, strict=True):
             shift, scale, gate = half.chunk(3, -1)
             x = x + gate * branch(norm(x) * (1 + scale) + shift)
         return x
@@ -251,5 +252,5 @@ def piece(model: Model, device: torch.device | str) -> tuple[nn.Module, Tensor]:
     with torch.device(device):
         network = _NETWORKS[model.name.partition("_")[0]](model.input_shape).half().eval()
         if isinstance(network, _Recurrent):
-            network.state, network.next_state = network.state.float(), network.next_state.float()
+            network.state, network.next_state = nn.Buffer(network.state.float()), nn.Buffer(network.next_state.float())
         return network, torch.randn(model.input_shape).half()

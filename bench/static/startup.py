@@ -104,8 +104,9 @@ def _compile(layers: int, target: str, folder: Path) -> Start:
     return lambda: compiled_by_us(network, target, "sim")(x)
 
 
-WAYS = {"the builder": _builder, "TVMScript": _tvmscript, "Relax": _relax, "a saved model": _saved}
-_TORCH_WAYS = {"`torch.compile`": _compile, "`torch.export`": _export}
+Ways = dict[str, Callable[[int, str, Path], Start]]
+WAYS: Ways = {"the builder": _builder, "TVMScript": _tvmscript, "Relax": _relax, "a saved model": _saved}
+_TORCH_WAYS: Ways = {"`torch.compile`": _compile, "`torch.export`": _export}
 
 
 def _forked(work: Callable[[], Any]) -> Any:
@@ -129,7 +130,7 @@ def _seconds(prepare: Callable[[], Start], folder: Path) -> float:
     return time.process_time() - began
 
 
-def table(ways: dict[str, Callable[[int, str, Path], Start]], sizes: Sequence[int], target: str) -> Table:
+def table(ways: Ways, sizes: Sequence[int], target: str) -> Table:
     rows: list[list[object]] = []
     for title, way in ways.items():
         progress(f"startup: {title}")

@@ -88,6 +88,7 @@ def test_modules(check, name, dtype):
     check(lambda weights, inputs: torch.func.functional_call(module, weights, inputs), weights, inputs)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its fake tensors cannot run addmm with out_dtype and beta")
 def test_operators_that_only_cuda_has(check):
     def function(a, batch, x, row):
         products = torch.mm(a, a, out_dtype=torch.float32), torch.bmm(batch, batch, out_dtype=torch.float32)

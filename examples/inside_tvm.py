@@ -114,7 +114,7 @@ class Llama(nn.Module):
     def create_cache(self, length: Any) -> Any:
         one, page, no = (tirx.const(value, "int64") for value in (1, 16, 0))
         heads = self.HEADS, self.KV_HEADS, self.HEAD, self.HEAD, 0, 0
-        rope = RopeMode.NORMAL, 1, 10000, {}, relax.prim_value(0), self.HEAD
+        rope: tuple[Any, ...] = RopeMode.NORMAL, 1, 10000, {}, relax.prim_value(0), self.HEAD
         layers = relax.ShapeExpr([0, 1]), 1
         return TIRPagedKVCache(
             "mha", one, length, length, page, no, *layers, *heads, *rope, False, "float32", self.target

@@ -80,9 +80,8 @@ def _schedule(
 
     def launches_for(work: Group, rules: Sequence[Rule] = (plain,)) -> list[ScheduledLaunch]:
         launches, planner = [], Chain(rules, target, constants)
-        are_ours = own_kinds.issuperset(
-            map(type, rules)
-        )  # a user's rule may go by names, and is asked about each group
+        # A user's rule may go by names, and is asked about each group.
+        are_ours = own_kinds.issuperset(map(type, rules))
         for each in planner.run_repeats_once(work) if are_ours else planner.run(work):
             groups.append(each.group)
             for launch in each.plan.launches:

@@ -17,12 +17,11 @@ from lightsched.kernels.codegen.sharing import Branch, Guest, aligned_shared_byt
 from lightsched.plan import Footprint, Launch
 from lightsched.schedule.scheduled import bytes_moved, modelled_seconds
 from lightsched.target import Target
-from lightsched.target.target import REGISTERS_PER_SM
+from lightsched.target.target import LANES_PER_SM, REGISTERS_PER_SM
 
 _MOST_SHARED_BYTES = 48 * 1024  # more would take from the L1 cache, on which these kernels rely
 _BARRIERS = 16  # of a block; one that picks its barrier at run time is given all of them
 _BARRIERS_PER_SM = 64
-_LANES_PER_SM = 128
 
 
 @attrs.frozen(slots=False, eq=False)
@@ -67,7 +66,7 @@ class Work:
 
     def seconds_in_one_block(self, at_once: int, copies: int = 1) -> float:
         costs, target, rounds = self.target.costs, self.target, -(-self.blocks // at_once)
-        issuing = copies * self.instructions / _LANES_PER_SM
+        issuing = copies * self.instructions / LANES_PER_SM
         waiting = self.instructions / (self.blocks * self.launch.threads) * costs.instruction_latency
         lost = max(rounds * waiting, issuing) - max(waiting, issuing / copies / min(self.blocks, target.sms))
         moving = costs.memory_latency + copies * sum(self.moved) / costs.sm_bytes_per_cycle

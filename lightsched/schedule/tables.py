@@ -30,6 +30,7 @@ from lightsched.ir.expr import COMPARISONS, ZERO, Buffer, Expr, Table, axis, bin
 from lightsched.ir.function import Stage
 from lightsched.ir.traverse import loads_in, postorder, replace
 from lightsched.target import Target
+from lightsched.target.target import LANES_PER_SM
 
 _FEWEST_SHARERS = 4  # of each entry
 _DEARER_THAN_A_LOAD = 6  # instructions
@@ -37,7 +38,6 @@ _DEAR_FOR_ONE_AXIS = 24  # a channel's scale is not: vectors and tiles share tha
 _MOST_INSTRUCTIONS = 400  # of a value that is not too large to inline, at a guess
 _LARGEST_LOOK_UP = 2**16  # elements; a gather from more moves data, and is no computation
 _LAUNCHES_SAVED = 2  # the time that a table must save
-_LANES = 128  # instructions that an SM runs in a cycle
 
 
 class _Origin(NamedTuple):
@@ -63,7 +63,7 @@ def with_tables(whole: Group, target: Target) -> Group:
 class _Tabulator:
     def __init__(self, whole: Group, target: Target) -> None:
         self.target, self.order, outputs = target, Order(whole.stages), set(whole.outputs)
-        self.least_saved = _LAUNCHES_SAVED * target.costs.launch_seconds * target.clock_hz * target.sms * _LANES
+        self.least_saved = _LAUNCHES_SAVED * target.costs.launch_seconds * target.clock_hz * target.sms * LANES_PER_SM
         self.tables: dict[tuple[tuple[Expr, ...], Expr], Stage] = {}  # by their axes and their inlined value
         self.evaluations: dict[Buffer, float] = defaultdict(
             float, {each: estimate(each.size) for each in whole.outputs}

@@ -12,6 +12,7 @@ from lightsched.target.arch import Arch, Feature
 from lightsched.target.costs import CostParameters
 
 REGISTERS_PER_SM = 65536
+LANES_PER_SM = 128  # instructions that an SM runs in a cycle
 
 
 def _positive(_: Any, field: attrs.Attribute[Any], value: Any) -> None:

@@ -83,6 +83,7 @@ class Footprint:
     values: tuple[Expr, ...] = ()  # each is evaluated at every point of its axes
     instructions: int = 0  # of all threads together, besides those
     is_promised: bool = False  # whether its launch bounds tell the compiler that it may use so many registers
+    takes_block: bool = False  # whether it uses the real block's threads, barrier and shared memory, but not its index
 
 
 @attrs.frozen(kw_only=True)

@@ -143,6 +143,7 @@ class _Kernel:
         ]
         whole = {buffer for each in launches for buffer in {*each.buffers} - {buffer for buffer, _ in each.accesses}}
         whole.update(self.held)
+        operations = [each.operations for each in launches if each.operations is not None]
         return Launch(
             code="\n".join(lines),
             arguments=self._arguments,
@@ -152,7 +153,7 @@ class _Kernel:
             shared_bytes=self._shared_bytes,
             headers=tuple(dict.fromkeys(header for each in launches for header in each.headers)),
             when=launches[0].when,
-            operations=launches[-1].operations,
+            operations=simplify(sum(operations, ZERO)) if operations else None,
             math=launches[-1].math,
             accesses=tuple(access for each in launches for access in each.accesses if access[0] not in whole),
         )

@@ -10,7 +10,8 @@ from lightsched.kernels.gemm.loaders import Loader, add_loader
 from lightsched.kernels.gemm.promotion import BlockScales, add_promotion
 from lightsched.kernels.gemm.scale_tiles import ScaleOperands, add_scale_loaders, scale_bytes
 from lightsched.kernels.gemm.work_tiles import WorkTiles, one_block_each, start_product
-from lightsched.plan import Launch
+from lightsched.plan import Footprint, Launch
+from lightsched.target.target import REGISTERS_PER_SM
 
 _SUBTILE_ROWS = 16
 
@@ -79,8 +80,9 @@ def emit_mma_sync(plan: MmaSyncMatmul) -> Launch:
     if work_tiles.has_whole_tiles:
         add_epilogue(problem, epilogue, plan.a, plan.b)
 
-    call = f"matmul<{warp}>(problem);"
+    call = f"matmul<{warp}>(problem, problem.block_index());"
     statements, blocks = one_block_each(problem, work_tiles, epilogue, tile.threads, call)
+    registers = min(REGISTERS_PER_SM // (tile.threads * plan.resident) // 8 * 8, 255)  # allotted in eights
     return problem.launch(
         statements,
         threads=tile.threads,
@@ -90,4 +92,5 @@ def emit_mma_sync(plan: MmaSyncMatmul) -> Launch:
             plan.stages, dtypes.size_of(epilogue.total.dtype), tiled.per_k_block if tiled else 0
         ),
         headers=("gemm/mma_sync.cuh", header),
+        footprint=Footprint(registers, is_promised=True, takes_block=True),
     )

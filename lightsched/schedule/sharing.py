@@ -2,6 +2,7 @@
 
 Each launch joins the earliest that it may follow or run beside, if the cost model then finds the whole faster. A tiny
 launch before a matrix-vector product, as a token's norm, may instead be repeated by each of that product's blocks.
+Tiled products run beside each other only, and only if their blocks are alike.
 No launch's arithmetic changes, so neither does any bit of a result.
 """
 
@@ -85,7 +86,8 @@ class _Placer:
         self._users = Counter(buffer for each in launches for buffer in each.launch.buffers)
         self._writers = Counter(buffer for each in launches for buffer in each.launch.writes)
         self._open: list[int] = []  # the places of hosts that take guests
-        self._last_closed = -1  # and of the last that takes none, as a product
+        self._tiled: list[int] = []  # of those that take only tiled products
+        self._last_closed = -1  # and of the last that takes no small guests, as a product
         self._last_use: dict[Buffer, int] = {}
         self._last_write: dict[Buffer, int] = {}
 
@@ -95,14 +97,18 @@ class _Placer:
         item = _Item(position, each, Work(launch, self._target), uses, writes)
         runs = each.unless_in_place is None and launch.blocks is not ZERO and launch.when is not FALSE
         is_portable = runs and can_be_guest(launch)
+        takes_block = is_portable and item.work.footprint.takes_block
+        is_tiled, is_portable = takes_block and item.work.is_fixed, is_portable and not takes_block
         is_guest = is_portable and launch.operations is None
         earliest = max([-1, *(self._last_write.get(b, -1) for b in uses), *(self._last_use.get(b, -1) for b in writes)])
-        tried = (place for place in self._open[-_HOSTS_TRIED:] if is_guest and place >= earliest)
+        tried = [place for place in self._open[-_HOSTS_TRIED:] if is_guest and place >= earliest]
+        tried += [place for place in self._tiled[-_HOSTS_TRIED:] if is_tiled and place > earliest]
         place = next((place for place in tried if self._join(place, item)), len(hosts))
         moved = [item]
         if place == len(hosts):
             hosts.append((self._with_prologue(item) if is_portable and not is_guest else None) or _Host([[item]]))
             self._open += [place] * is_guest
+            self._tiled += [place] * is_tiled
             self._last_closed = self._last_closed if is_guest or each.unless_in_place else place
             moved = hosts[-1].items
         for one in moved:
@@ -196,5 +202,7 @@ class _Placer:
 
 def _has_room(host: _Host, item: _Item) -> bool:
     launches = [each.work.launch for each in (*host.items, item)]
+    if item.work.footprint.takes_block and len({(each.threads, each.math) for each in launches}) > 1:
+        return False
     arguments = sum(len(each.arguments) + 2 for each in launches)
     return launches[0].when is launches[-1].when and len(launches) <= _MOST_GUESTS and arguments <= _MOST_ARGUMENTS

@@ -249,6 +249,10 @@ def _side_by_side(x: te.Tensor, y: te.Tensor) -> te.Tensor:
     return ops.concat([ops.sum(x, 1), ops.reshape(ops.sort(y), (-1,)), ops.reshape(ops.cumsum(y), (-1,))], 0) * 2
 
 
+def _two_products(x: te.Tensor, w: te.Tensor, y: te.Tensor, v: te.Tensor) -> te.Tensor:
+    return ops.sum(ops.dense(x, w), 0) + ops.max(ops.dense(y, v), 0)
+
+
 def _attention(queries: int, keys: int, head: int, heads: int = 1, **options: Any) -> Callable[[], Module]:
     """The heads share their keys."""
     return _of(ops.attention, (heads, queries, head), (1, keys, head), (1, keys, head), **options)
@@ -323,6 +327,7 @@ SPECIMENS = (
     Specimen("top 50 of a long row", _of(lambda x: ops.topk(x, 50)[1], (1, 9001), dtype="float32")),
     Specimen("a launch shared in turn, in one block", _of(_routing, (7, 120), dtype="int32"), sms=None),
     Specimen("a launch shared side by side", _of(_side_by_side, (9, 4104), (11, 200), dtype="int32")),
+    Specimen("products that share a launch", _of(_two_products, (40, 72), (64, 72), (70, 64), (64, 64)), sms=None),
     Specimen(
         "a norm, repeated in each block of its product",
         _of(lambda x, w: ops.dense(ops.rms_norm(x), w), (1, 1032), (1100, 1032)),

@@ -74,7 +74,19 @@ class Graph:
         if self.is_symbolic:
             x = self.placeholder((te.var("n"), 64))
             outputs += [ops.sum(x, 1), ops.cumsum(x), ops.sort(x)]
+        if self.random.random() < 0.3:
+            outputs += self.products()
         return te.function([*self.inputs, *outputs])
+
+    def products(self):
+        """Tiled ones, of which some read an earlier one's result."""
+        dtype, made = self.random.choice(["float16", "float32"]), []
+        for _ in range(self.random.randint(2, 4)):
+            shape = self.random.choice([24, 40, 70]), self.random.choice([32, 72])
+            x = self.random.choice(made) if made and self.random.random() < 0.3 else self.placeholder(shape, dtype)
+            weight = self.placeholder((self.random.choice([40, 64]), x.shape[1]), dtype)
+            made.append(ops.clip(ops.dense(x, weight), -3, 3))
+        return made
 
 
 def check(seed, device):

@@ -55,6 +55,7 @@ def test_the_random_steps_reach_chains_and_neighbours():
     found = [shared for schedule in schedules for shared in labels(schedule)]
     assert any(each.has_prologue for schedule in schedules for each in choices_of(schedule, Shared))
     assert any(len(shared) > 1 for shared in found)
+    assert any(shared.count(["matmul"]) > 1 for shared in found)
     chained = {label for shared in found for branch in shared if len(branch) > 1 for label in branch}
     assert chained >= {"sort", "scan", "rows", "elementwise"}
 
@@ -84,6 +85,35 @@ def test_independent_launches_run_side_by_side(device):
     x, y = te.placeholder((300, 2048), "float16", "x"), te.placeholder((70, 136), "float16", "y")
     module = te.function([x, y, x - ops.max(x, 1, keepdims=True), ops.transpose(y), ops.sort(y)])
     assert len(assert_exact(module, device, "sm_80").report()) == 1
+
+
+def products(dtype, *shapes):
+    """The operands of independent products, and their results."""
+    left = [te.placeholder((m, k), dtype, f"x{number}") for number, (m, _, k) in enumerate(shapes)]
+    right = [te.placeholder((n, k), dtype, f"w{number}") for number, (_, n, k) in enumerate(shapes)]
+    return [*left, *right], list(map(ops.dense, left, right))
+
+
+@pytest.mark.parametrize(("dtype", "gpu"), [("float16", "sm_80"), ("float32", "sm_75")])
+def test_independent_products_run_side_by_side_with_the_same_bits(device, dtype, gpu):
+    operands, results = products(dtype, (70, 72, 64), (40, 64, 72), (70, 72, 64))
+    module, random = te.function([*operands, *results]), np.random.default_rng(0)
+    shared, plain = assert_exact(module, device, gpu), ls.apply_default_schedule(module, apart(gpu))
+    assert labels(shared) == [[["matmul"]] * 3] and microseconds(shared) < microseconds(plain)
+    assert shared.report()[0]["operations"] == sum(launch["operations"] for launch in plain.report())
+    inputs = {p.name: random.normal(size=shape).astype(dtype) for p, shape in shapes_of(module)}
+    got, want = (ls.compile_and_run(schedule, inputs, device=device) for schedule in (shared, plain))
+    for name, values in want.items():
+        np.testing.assert_array_equal(got[name], values)
+    (compiled,) = compile_schedule(shared).values()
+    assert not compiled.resources.spill_bytes
+
+
+def test_a_product_runs_beside_neither_its_source_nor_a_copy(device):
+    (x, w), (y,) = products("float16", (70, 64, 64))
+    other = te.placeholder((64, 136), "float16", "other")
+    module = te.function([x, w, other, ops.dense(ops.clip(y, -3, 3), w), ops.transpose(other)])
+    assert not labels(assert_exact(module, device, "sm_80"))
 
 
 def test_large_work_keeps_its_occupancy():

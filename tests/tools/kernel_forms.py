@@ -20,7 +20,7 @@ _ONLY_IN_THE_CODE = (
     r"(LAST_K_BLOCKS) = [123]",
     r"HEAD_SLICES = [24]",
     r"void (border|request_residual|store_partial)\(",
-    r"(\w+)>?\(problem\);",
+    r"(\w+)>?\(problem(?:, problem\.block_index\(\))?\);",
 )
 
 

@@ -17,7 +17,7 @@
 namespace ls {
 
 template <template <class, class, class, int, int> class Warp, class Problem>
-LS_DEVICE void matmul(const Problem& problem) {
+LS_DEVICE void matmul(const Problem& problem, u32 block = blockIdx.x) {
   using A = typename Problem::A;
   using B = typename Problem::B;
   using Accumulator = typename Problem::Accumulator;
@@ -32,7 +32,7 @@ LS_DEVICE void matmul(const Problem& problem) {
   constexpr int K_BLOCKS = Mma::K_BLOCKS;
   static_assert(K_BLOCKS % 2 == 0, "the two sets of fragments alternate");
 
-  const auto work = WorkTile<Problem>::of(problem, blockIdx.x);
+  const auto work = WorkTile<Problem>::of(problem, block);
   const int first_k_tile = work.first_k_tile, end_k_tile = work.end_k_tile;
 
   OperandLoad<A, TileA, THREADS> a;

@@ -18,7 +18,7 @@ from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, ZERO, Buffer, Expr, ceil_div, const
 from lightsched.kernels.codegen.problem import ENTRY, FIRST_STATEMENT, GRID_THREADS, OWN_BLOCK, declarations
 from lightsched.kernels.codegen.syntax import STORED_TYPES
-from lightsched.plan import Argument, Launch
+from lightsched.plan import Argument, Launch, SymbolicTensorMap
 
 _ARGUMENT = re.compile(r"\$\{arg(\d+)\}")
 _JOINED = re.compile(r"Joined<.*")
@@ -131,12 +131,16 @@ class _Kernel:
         return [line for call in calls for line in (call, "__syncthreads();")]
 
     def launch(self, statements: Sequence[str], blocks: Expr, resident: int) -> Launch:
-        launches, writes = self._launches, [buffer for buffer in self._writes if buffer in self._arguments]
+        passed = {each.buffer if isinstance(each, SymbolicTensorMap) else each for each in self._arguments}
+        launches, writes = self._launches, [buffer for buffer in self._writes if buffer in passed]
+        cluster = launches[0].cluster
+        attributes = f"__launch_bounds__({self._threads}{f', {resident}' * bool(resident)})"
+        attributes += f" __cluster_dims__({cluster}, 1, 1)" * (cluster > 1)
         # Through a restricted pointer, the compiler may move an access across the barrier that orders it.
         types = (declarations(each, writes)[each not in self._fresh] for each in self._arguments)
         lines = [
             *self._definitions,
-            f"{ENTRY} __launch_bounds__({self._threads}{f', {resident}' * bool(resident)}) ${{kernel}}(",
+            f"{ENTRY} {attributes} ${{kernel}}(",
             ",\n".join(f"    {ctype} ${{arg{number}}}" for number, ctype in enumerate(types)) + ") {",
             *(f"  {statement}" for statement in statements),
             "}",
@@ -151,6 +155,7 @@ class _Kernel:
             blocks=blocks,
             threads=self._threads,
             shared_bytes=self._shared_bytes,
+            cluster=cluster,
             headers=tuple(dict.fromkeys(header for each in launches for header in each.headers)),
             when=launches[0].when,
             operations=simplify(sum(operations, ZERO)) if operations else None,
@@ -185,7 +190,8 @@ class _Kernel:
             # Only what a pointer to const points to is loaded through the read-only cache.
             old, new = (declarations(argument, each)[0] for each in (launch.writes, [*launch.writes, *self._fresh]))
             struct = struct.replace(f"  {old} {name};", f"  {new} {name};")
-            parameters.append(f"{new} {name}")
+            # TMA reads a tensor map where the host put it, so it must not be copied.
+            parameters.append(f"{'const TensorMap&' if isinstance(argument, SymbolicTensorMap) else new} {name}")
         sizes = self._threads, launch.threads, guest.at_once, aligned_shared_bytes(launch)
         definition = [
             f"using ${{kernel}}_block = SubBlock<{', '.join(map(str, sizes))}>;\n\n",

@@ -9,9 +9,8 @@ from lightsched.kernels.gemm.epilogue import GemmEpilogue, add_epilogue, add_res
 from lightsched.kernels.gemm.loaders import Loader, add_loader
 from lightsched.kernels.gemm.promotion import BlockScales, add_promotion
 from lightsched.kernels.gemm.scale_tiles import ScaleOperands, add_scale_loaders, scale_bytes
-from lightsched.kernels.gemm.work_tiles import WorkTiles, one_block_each, start_product
-from lightsched.plan import Footprint, Launch
-from lightsched.target.target import REGISTERS_PER_SM
+from lightsched.kernels.gemm.work_tiles import WorkTiles, one_block_each, start_product, tiled_footprint
+from lightsched.plan import Launch
 
 _SUBTILE_ROWS = 16
 
@@ -82,7 +81,6 @@ def emit_mma_sync(plan: MmaSyncMatmul) -> Launch:
 
     call = f"matmul<{warp}>(problem, problem.block_index());"
     statements, blocks = one_block_each(problem, work_tiles, epilogue, tile.threads, call)
-    registers = min(REGISTERS_PER_SM // (tile.threads * plan.resident) // 8 * 8, 255)  # allotted in eights
     return problem.launch(
         statements,
         threads=tile.threads,
@@ -92,5 +90,5 @@ def emit_mma_sync(plan: MmaSyncMatmul) -> Launch:
             plan.stages, dtypes.size_of(epilogue.total.dtype), tiled.per_k_block if tiled else 0
         ),
         headers=("gemm/mma_sync.cuh", header),
-        footprint=Footprint(registers, is_promised=True, takes_block=True),
+        footprint=tiled_footprint(tile.threads, plan.resident),
     )

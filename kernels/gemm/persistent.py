@@ -18,7 +18,7 @@ from lightsched.kernels.gemm.promotion import BlockScales, add_promotion
 from lightsched.kernels.gemm.scale_tiles import ScaleOperands, add_scale_maps, scale_bytes
 from lightsched.kernels.gemm.tma import LINE_BYTES, add_mapped_operand, add_output_coordinates
 from lightsched.kernels.gemm.warp_specialised import CONSUMER_WARPS, SHARED_OVERHEAD, add_roles, block_threads
-from lightsched.kernels.gemm.work_tiles import WorkTiles, start_product
+from lightsched.kernels.gemm.work_tiles import WorkTiles, start_product, tiled_footprint
 from lightsched.kernels.pointwise.elementwise import add_parts
 from lightsched.plan import Launch
 
@@ -33,6 +33,7 @@ class PersistentTile:
     header: ClassVar[str]
     entry: ClassVar[str]
     most_stages: ClassVar[int] = 8
+    shares_launches: ClassVar[bool] = False
 
     @property
     def cluster_shape(self) -> tuple[int, int]:
@@ -165,7 +166,7 @@ def emit_persistent(plan: PersistentMatmul) -> Launch:
         border_blocks = add_parts(problem, epilogue.borders, 32 * CONSUMER_WARPS, "border")
         problem.sizes(border_blocks=border_blocks)
         clusters = binary("max", clusters, ceil_div(border_blocks, tile.cluster))
-    return problem.launch(
+    launch = problem.launch(
         [f"{tile.entry}(problem);"],
         threads=block_threads(producer_warps),
         resident=1,
@@ -173,4 +174,6 @@ def emit_persistent(plan: PersistentMatmul) -> Launch:
         cluster=tile.cluster,
         shared_bytes=tile.shared_bytes(plan.stages, plan.epilogue_bytes, tiled.per_k_block if tiled else 0),
         headers=(tile.header,),
+        footprint=tiled_footprint(block_threads(producer_warps), 1),
     )
+    return launch if tile.shares_launches else attrs.evolve(launch, footprint=None)

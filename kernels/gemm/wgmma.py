@@ -17,6 +17,7 @@ class WgmmaTile(PersistentTile):
 
     header = "gemm/wgmma.cuh"
     entry = "warp_specialised<WgmmaMatmul>"
+    shares_launches = True
 
     @property
     def cluster_shape(self) -> tuple[int, int]:

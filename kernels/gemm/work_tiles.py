@@ -19,6 +19,7 @@ from lightsched.kernels.gemm.epilogue import GemmEpilogue, add_epilogue
 from lightsched.kernels.gemm.loaders import Loader
 from lightsched.kernels.pointwise.elementwise import add_parts
 from lightsched.plan import Footprint, Launch
+from lightsched.target.target import REGISTERS_PER_SM
 
 
 @attrs.frozen
@@ -98,6 +99,11 @@ def start_product(work_tiles: WorkTiles, epilogue: GemmEpilogue, reads: Sequence
         partials = work_tiles.partials(epilogue.total.dtype)
         stores.append(Store(partials, axis("sum", partials.size), epilogue.total))
     return _start(work_tiles, epilogue, stores, reads or [work_tiles.a.value, work_tiles.b.value])
+
+
+def tiled_footprint(threads: int, resident: int) -> Footprint:
+    """Of a main loop whose launch bounds ask for `resident` blocks. Registers are allotted in eights."""
+    return Footprint(min(REGISTERS_PER_SM // (threads * resident) // 8 * 8, 255), is_promised=True, takes_block=True)
 
 
 def one_block_each(

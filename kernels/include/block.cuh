@@ -8,6 +8,7 @@ extern __shared__ uint4 block_shared[];
 
 struct OwnBlock {
   static LS_DEVICE u32 block_index() { return blockIdx.x; }
+  static LS_DEVICE u32 block_count() { return gridDim.x; }
   static LS_DEVICE u32 thread_index() { return threadIdx.x; }
   static LS_DEVICE void sync_block() { __syncthreads(); }
   static LS_DEVICE uint4* shared_memory() { return block_shared; }
@@ -25,6 +26,7 @@ struct SubBlock {
   static LS_DEVICE bool is_seated() { return THREADS * AT_ONCE == OUTER_THREADS || threadIdx.x < THREADS * AT_ONCE; }
 
   LS_DEVICE u32 block_index() const { return sub_block; }
+  LS_DEVICE u32 block_count() const { return sub_blocks; }
   static LS_DEVICE u32 thread_index() { return AT_ONCE == 1 ? threadIdx.x : threadIdx.x % THREADS; }
   static LS_DEVICE uint4* shared_memory() { return block_shared + seat() * (BYTES / 16); }
   LS_DEVICE i64 grid_thread() const { return i64(sub_block) * THREADS + thread_index(); }

@@ -16,7 +16,7 @@ import attrs
 from lightsched.ir.expr import FALSE, ZERO, Buffer
 from lightsched.ir.function import Function
 from lightsched.kernels.codegen.sharing import can_be_guest, can_read_fresh, emit_shared, emit_with_prologue
-from lightsched.plan import Launch
+from lightsched.plan import Launch, SymbolicTensorMap
 from lightsched.schedule.naming import KernelTable
 from lightsched.schedule.scheduled import ScheduledLaunch
 from lightsched.schedule.sharing_cost import Repeating, Sharing, Work, best_repeating, best_sharing
@@ -24,6 +24,7 @@ from lightsched.target import Target
 
 _MOST_GUESTS = 24  # of one kernel, which must compile quickly
 _MOST_ARGUMENTS = 400  # that fit the 4 KB which any driver passes
+_MAP_ARGUMENTS = 23  # whose room a tensor map may take besides its own, with its padding
 _HOSTS_TRIED = 6  # for each launch, so that planning stays linear and the layers of a model stay alike
 
 
@@ -202,7 +203,8 @@ class _Placer:
 
 def _has_room(host: _Host, item: _Item) -> bool:
     launches = [each.work.launch for each in (*host.items, item)]
-    if item.work.footprint.takes_block and len({(each.threads, each.math) for each in launches}) > 1:
+    if item.work.footprint.takes_block and len({(each.threads, each.cluster, each.math) for each in launches}) > 1:
         return False
     arguments = sum(len(each.arguments) + 2 for each in launches)
+    arguments += _MAP_ARGUMENTS * sum(isinstance(a, SymbolicTensorMap) for each in launches for a in each.arguments)
     return launches[0].when is launches[-1].when and len(launches) <= _MOST_GUESTS and arguments <= _MOST_ARGUMENTS

@@ -4,12 +4,15 @@ import attrs
 import numpy as np
 import pytest
 from generators import random_sharing, random_states
-from kernel_cases import assert_exact, choices_of, labels_of
-from support import assert_matches_reference, compile_schedule
+from kernel_cases import assert_exact, choices_of, free_launches, labels_of
+from support import assert_matches_reference, compile_schedule, machine_code
 
 import lightsched as ls
 from lightsched import ops, te
 from lightsched.ir.dtypes import to_numpy
+from lightsched.kernels.gemm.wgmma import WgmmaTile
+from lightsched.rules import Fallback, Matmul
+from lightsched.rules.matmul.choices import Gemm
 from lightsched.schedule.sharing import Shared
 from lightsched.target.gpus import as_target
 
@@ -107,6 +110,24 @@ def test_independent_products_run_side_by_side_with_the_same_bits(device, dtype,
         np.testing.assert_array_equal(got[name], values)
     (compiled,) = compile_schedule(shared).values()
     assert not compiled.resources.spill_bytes
+
+
+@pytest.mark.parametrize("tile", [WgmmaTile(64, 64, ping_pong=True), WgmmaTile(128, 64, cluster_n=2)])
+def test_persistent_products_each_deal_out_their_own_tiles(device, tile):
+    operands, results = products("float16", (152, 200, 72), (264, 136, 64))
+    module, rules = te.function([*operands, *results]), [Matmul(_tiles=(tile,)), Fallback()]
+    schedule = assert_exact(module, device, free_launches("sm_90a", sms=2), rules=rules)
+    assert labels(schedule) == [[["matmul"]] * 2] and schedule.report()[0]["grid"][0] == 4
+    assert schedule.report()[0]["written_bytes"] == 2 * (152 * 200 + 264 * 136)
+
+
+def test_large_products_stay_pipelined_side_by_side():
+    operands, results = products("bfloat16", (4096, 4096, 1024), (4096, 2048, 2048))
+    schedule = ls.apply_default_schedule(te.function([*operands, *results]), "h100")
+    assert [gemm.loop for gemm in choices_of(schedule, Gemm)] == ["wgmma"] * 2
+    ((compiled,), (sass,)) = compile_schedule(schedule).values(), machine_code(schedule).values()
+    assert "(C75" not in compiled.log and sass.count("USETMAXREG") == 4
+    assert (compiled.resources.registers, compiled.resources.stack_bytes) == (168, 0)
 
 
 def test_a_product_runs_beside_neither_its_source_nor_a_copy(device):

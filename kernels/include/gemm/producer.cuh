@@ -6,6 +6,7 @@
 // The Problem supplies
 //   constants  BLOCK_M, BLOCK_N, CLUSTER_M, CLUSTER_N, STAGES, EPILOGUE_BYTES for each consumer warp
 //              PAIRED, if each of two blocks holds half of B, and the first block's barriers count the loads of both
+//   blocks     block_index() and block_count() of block.cuh. In a shared launch they start at a whole cluster
 //   work tiles what gemm/work_tiles.cuh states. Clusters take them in turn
 //   operands   A and B, with Element, K_MAJOR and RAGGED. One whose A_BOX or B_BOX is 0 is of gemm/shared_tile.cuh
 //   scales     K_BLOCK_SCALES, of gemm/scale_tiles.cuh. Each block of a pair needs all of B's
@@ -86,8 +87,9 @@ struct MatmulProducer {
   // go through the same k-tiles, even if one lies past the edge.
   template <class Take>
   LS_DEVICE void for_each_work_tile(Take take) const {
+    const u32 first = problem.block_index() / CLUSTER, clusters = problem.block_count() / CLUSTER;
 #pragma unroll 1
-    for (u32 index = blockIdx.x / CLUSTER; index < WorkTile<Problem>::count(problem); index += gridDim.x / CLUSTER) {
+    for (u32 index = first; index < WorkTile<Problem>::count(problem); index += clusters) {
       const auto work = WorkTile<Problem>::of(problem, index);
       take(work, work.row + int(blockIdx.x % Problem::CLUSTER_M * TileA::OUTER),
            work.column + int(blockIdx.x % Problem::CLUSTER_N * TileB::OUTER));
@@ -137,7 +139,9 @@ struct MatmulProducer {
   // By all the consumers, while the first loads are on their way.
   LS_DEVICE void write_border() const {
     if constexpr (Problem::HAS_BORDER) {
-      for (u32 block = blockIdx.x; block < problem.border_blocks(); block += gridDim.x) problem.border(block);
+      for (u32 block = problem.block_index(); block < problem.border_blocks(); block += problem.block_count()) {
+        problem.border(block);
+      }
       __syncwarp();
     }
   }

@@ -76,7 +76,15 @@ class Graph:
             outputs += [ops.sum(x, 1), ops.cumsum(x), ops.sort(x)]
         if self.random.random() < 0.3:
             outputs += self.products()
+        if self.random.random() < 0.4:
+            outputs += self.sorted_totals(made[-1].astype("int32"))
         return te.function([*self.inputs, *outputs])
+
+    def sorted_totals(self, x):
+        """Of whole sorted rows, in which the order does not matter, and of others in which it does."""
+        rows = ops.sort(x) if self.random.random() < 0.7 else ops.topk(x, -(-x.shape[1] // 2))[0]
+        terms = self.random.choice([rows, rows * rows, rows[:, ::2], rows * self.placeholder(rows.shape, "int32")])
+        return [rows, self.random.choice([ops.sum, ops.max])(terms, self.random.choice([0, 1, 1]))]
 
     def products(self):
         """Tiled ones, of which some read an earlier one's result."""

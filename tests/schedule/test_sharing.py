@@ -204,6 +204,27 @@ def test_integers_are_counted_with_no_sort(updates, bins):
     assert "sort" not in labels_of(ls.apply_default_schedule(te.function([x, counts]), "h100"))
 
 
+@pytest.mark.parametrize("case", ["counts", "squares", "weighted", "top", "part", "floats"])
+def test_a_total_of_integers_does_not_wait_for_their_sort(device, case):
+    x, weights = (te.placeholder((300,), "int32", name) for name in ("x", "weights"))
+    order = ops.topk(x, 100)[1] if case == "top" else ops.argsort(x)
+    keys = ops.take(x, order, 0)
+    if case == "counts":
+        total = ops.index_add(zeros((4,), "int32"), keys + 1, zeros((300,), "int32") + 1)
+    else:
+        terms = {
+            "weighted": lambda: keys * weights,
+            "part": lambda: keys[:200],
+            "floats": lambda: keys.astype("float32"),
+        }
+        total = ops.sum(terms.get(case, lambda: keys * keys)(), 0, keepdims=True)
+    schedule = assert_exact(te.function([x, weights, order, total]), device, apart())
+    launches = [each.launch for each in schedule.functions[0].launches]
+    sorted_here = {buffer for each in launches if each.label == "sort" for buffer in each.writes}
+    (summing,) = (each for each in launches if schedule.functions[0].function.outputs[1] in each.writes)
+    assert sorted_here.isdisjoint(summing.buffers) == (case in ("counts", "squares"))
+
+
 @pytest.mark.parametrize("is_sorted", [False, True])
 def test_a_new_buffer_is_not_filled_where_it_is_overwritten(device, is_sorted):
     rows, keys = te.placeholder((200, 64), "float16", "rows"), te.placeholder((200,), "int32", "keys")

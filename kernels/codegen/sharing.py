@@ -159,7 +159,7 @@ class _Kernel:
             headers=tuple(dict.fromkeys(header for each in launches for header in each.headers)),
             when=launches[0].when,
             operations=simplify(sum(operations, ZERO)) if operations else None,
-            math=launches[-1].math,
+            math=next((each.math for each in launches if each.math), None),
             accesses=tuple(access for each in launches for access in each.accesses if access[0] not in whole),
         )
 

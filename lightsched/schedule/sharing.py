@@ -103,7 +103,8 @@ class _Placer:
         is_guest = is_portable and launch.operations is None
         earliest = max([-1, *(self._last_write.get(b, -1) for b in uses), *(self._last_use.get(b, -1) for b in writes)])
         tried = [place for place in self._open[-_HOSTS_TRIED:] if is_guest and place >= earliest]
-        tried += [place for place in self._tiled[-_HOSTS_TRIED:] if is_tiled and place > earliest]
+        if is_tiled or (is_portable and not is_guest and item.work.is_fixed):  # a product only runs beside others
+            tried = [place for place in (self._tiled if is_tiled else self._open)[-_HOSTS_TRIED:] if place > earliest]
         place = next((place for place in tried if self._join(place, item)), len(hosts))
         moved = [item]
         if place == len(hosts):

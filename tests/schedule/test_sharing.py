@@ -130,6 +130,13 @@ def test_large_products_stay_pipelined_side_by_side():
     assert (compiled.resources.registers, compiled.resources.stack_bytes) == (168, 0)
 
 
+def test_a_product_of_one_row_runs_beside_small_work(device):
+    operands, results = products("float16", (1, 200, 520), (1, 300, 264))
+    x = te.placeholder((70, 136), "float16", "x")
+    schedule = assert_exact(te.function([x, *operands, ops.sort(x), *results]), device, "h100")
+    assert labels(schedule) == [[["sort"], ["gemv"], ["gemv"]]]
+
+
 def test_a_product_runs_beside_neither_its_source_nor_a_copy(device):
     (x, w), (y,) = products("float16", (70, 64, 64))
     other = te.placeholder((64, 136), "float16", "other")

@@ -39,7 +39,8 @@ def with_unsorted_totals(work: Group) -> Group:
             elif len(postorder([(definition := define(stage, definitions))[1]])) <= _LARGEST_DEFINITION:
                 definitions[buffer] = definition
         elif stage.destination is None and not reduction and all(each in fills for each in stage.reads):
-            if (definition := define(stage, fills))[1].op == "const":
+            definition = define(stage, fills)
+            if definition[1].op == "const":
                 fills[buffer] = definition
         stages.append(stage)
     if all(new is old for new, old in zip(stages, work.stages, strict=True)):

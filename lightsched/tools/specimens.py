@@ -327,7 +327,15 @@ SPECIMENS = (
     Specimen("top 50 of a long row", _of(lambda x: ops.topk(x, 50)[1], (1, 9001), dtype="float32")),
     Specimen("a launch shared in turn, in one block", _of(_routing, (7, 120), dtype="int32"), sms=None),
     Specimen("a launch shared side by side", _of(_side_by_side, (9, 4104), (11, 200), dtype="int32")),
-    Specimen("products that share a launch", _of(_two_products, (40, 72), (64, 72), (70, 64), (64, 64)), sms=None),
+    Specimen(
+        "products that share a launch", _of(_two_products, (40, 72), (64, 72), (70, 64), (64, 64)), _MMA, sms=None
+    ),
+    Specimen(
+        "wgmma, products that share a launch",
+        _of(_two_products, (152, 72), (200, 72), (264, 64), (200, 64)),
+        WgmmaTile(128, 64, cluster_n=2),
+        sms=None,
+    ),
     Specimen(
         "a norm, repeated in each block of its product",
         _of(lambda x, w: ops.dense(ops.rms_norm(x), w), (1, 1032), (1100, 1032)),

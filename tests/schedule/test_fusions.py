@@ -140,7 +140,7 @@ def test_a_fusion_may_bring_stages_of_its_own_and_be_fused_further(device):
         yield Fusion(graph.merged([renamed, second]), (renamed, second), never)
 
     schedule = assert_exact(two_products(), device, rules=proposing(hook))
-    assert [launch["stages"] for launch in schedule.report()] == [["new", "new"], ["second"]]
+    assert [each.stages for each in planned(schedule)] == [("new", "new"), ("second",)]
 
 
 @pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 60))])

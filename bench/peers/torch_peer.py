@@ -120,6 +120,7 @@ def _int4_gemm() -> Versions:
 
 
 def _gguf_gemm(x: Tensor, blocks: Tensor) -> Tensor:
+    blocks = blocks.to(torch.uint8)  # the expected result is made from widened inputs
     scale = torch.stack([blocks[..., 0], blocks[..., 1] & GgufGemm.SCALE_MASK], -1).view(torch.float16)
     codes = torch.cat([blocks[..., 2:] & 15, blocks[..., 2:] >> 4], -1).to(torch.int8) - 8
     return x @ (codes * scale).flatten(1).to(x.dtype).T

@@ -13,7 +13,7 @@ import attrs
 
 import lightsched as ls
 from bench.report.results import OURS, Job
-from bench.workloads.catalogue import Workload
+from bench.workloads.workload import Workload
 from lightsched.describe import program_of
 from lightsched.rules import DEFAULT_RULES, Matmul
 from lightsched.runtime.compiler import compile_source

@@ -24,7 +24,9 @@ from bench.report.results import (
     Result,
 )
 from bench.report.tables import figure, progress
-from bench.workloads.catalogue import Attention, ScaledGemm, Workload
+from bench.workloads.attention import Attention
+from bench.workloads.products import ScaledGemm
+from bench.workloads.workload import Workload
 from lightsched.errors import Error
 from lightsched.tools.worker import Worker, WorkerError
 

@@ -16,7 +16,7 @@ from bench.gpu.timing import Entry, poison
 from bench.peers import torch_peer, triton_peer
 from bench.report.results import BARE, COMPILED, EAGER, LIBRARIES, OURS
 from bench.static.machine_code import main_launch
-from bench.workloads.catalogue import Workload, shape_of
+from bench.workloads.workload import Workload, shape_of
 from lightsched.ir.expr import Buffer
 
 # By the coarsest float among the buffers. PyTorch rounds after every operator of a chain, and must pass too.

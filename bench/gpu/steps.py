@@ -17,7 +17,9 @@ from bench.gpu.processes import Command, run_all
 from bench.peers import tvm_library
 from bench.report.gpu_report import Report
 from bench.report.results import BARE, MODELS, OURS, PEERS, TRITON, ZOO, Job, Result
-from bench.workloads.catalogue import HEADLINES, WORKLOADS, Attention, Streaming
+from bench.workloads.attention import Attention
+from bench.workloads.catalogue import HEADLINES, WORKLOADS
+from bench.workloads.streaming import Streaming
 from lightsched.errors import Error
 from lightsched.target.gpus import as_target
 from lightsched.tools.worker import Worker, WorkerError

@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from bench.workloads.catalogue import Gemm
+from bench.workloads.products import Gemm
 from bench.workloads.subjects import Subject
 from lightsched.errors import Error
 from lightsched.runtime.compiler import nvrtc_version

@@ -12,11 +12,10 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.report.results import CUDNN, FLASH, SCALED_MM
-from bench.workloads.catalogue import (
-    Attention,
-    AttentionVariant,
+from bench.workloads.attention import Attention, AttentionVariant, ModelAttention
+from bench.workloads.convolutions import Conv
+from bench.workloads.products import (
     BlockScaledGemm,
-    Conv,
     DenseAdd,
     GatedGemm,
     Gemm,
@@ -24,11 +23,10 @@ from bench.workloads.catalogue import (
     GroupedGemm,
     Int4Gemm,
     MicroscaledGemm,
-    ModelAttention,
     ScaledGemm,
-    Streaming,
-    Workload,
 )
+from bench.workloads.streaming import Streaming
+from bench.workloads.workload import Workload
 
 Arrange = Callable[..., Sequence[Tensor]]
 

@@ -14,7 +14,11 @@ import attrs
 
 from bench.peers.dlight import Binary, PeerError
 from bench.report.tables import one_line
-from bench.workloads.catalogue import Attention, AttentionVariant, Conv, Gemm, Int4Gemm, ScaledGemm, Streaming, Workload
+from bench.workloads.attention import Attention, AttentionVariant
+from bench.workloads.convolutions import Conv
+from bench.workloads.products import Gemm, Int4Gemm, ScaledGemm
+from bench.workloads.streaming import Streaming
+from bench.workloads.workload import Workload
 
 _TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int8": "i8", "int32": "i32"}
 _TYPES |= {"uint32": "u32", "float8_e4m3fn": "fp8e4nv"}

@@ -13,7 +13,7 @@ import attrs
 
 from bench.report.results import COMPILED, EAGER, OURS, PEERS, Copy, Job, Model, Result
 from bench.report.tables import Table, figure
-from bench.workloads.catalogue import Workload
+from bench.workloads.workload import Workload
 from lightsched.tools.files import replacing
 
 _NOISY = 0.05  # a spread from which a time is marked

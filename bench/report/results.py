@@ -7,7 +7,7 @@ from typing import Literal
 
 import attrs
 
-from bench.workloads.catalogue import Workload
+from bench.workloads.workload import Workload
 
 OURS, BARE, EAGER, COMPILED, TRITON = "lightsched", "bare operator", "eager", "torch.compile", "Triton"
 FLASH, CUDNN, SCALED_MM = "FlashAttention", "cuDNN attention", "_scaled_mm"

@@ -7,8 +7,8 @@ from pathlib import Path
 import attrs
 
 import lightsched as ls
-from bench.workloads.catalogue import Workload
 from bench.workloads.tvmscript import as_tvmscript
+from bench.workloads.workload import Workload
 
 
 @attrs.frozen

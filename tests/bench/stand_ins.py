@@ -6,12 +6,10 @@ import time
 from types import SimpleNamespace
 
 from bench.report.results import Result
-from bench.workloads.catalogue import (
-    VARIANTS,
-    Attention,
-    AttentionVariant,
+from bench.workloads.attention import VARIANTS, Attention, AttentionVariant, ModelAttention
+from bench.workloads.convolutions import Conv
+from bench.workloads.products import (
     BlockScaledGemm,
-    Conv,
     DenseAdd,
     GatedGemm,
     Gemm,
@@ -19,10 +17,9 @@ from bench.workloads.catalogue import (
     GroupedGemm,
     Int4Gemm,
     MicroscaledGemm,
-    ModelAttention,
     ScaledGemm,
-    Streaming,
 )
+from bench.workloads.streaming import Streaming
 
 GEMM = Gemm("gemm_nt", 40, 24, 48)
 ADD_SILU = Streaming("add_silu", "add_silu", (9, 40))

@@ -13,7 +13,8 @@ from bench.peers import triton_peer
 from bench.report import results
 from bench.report.gpu_report import Report
 from bench.report.results import BARE, COMPILED, EAGER, MODELS, OURS, PEERS, TRITON, Copy, Job, Result
-from bench.workloads.catalogue import WORKLOADS, Gemm
+from bench.workloads.catalogue import WORKLOADS
+from bench.workloads.products import Gemm
 from lightsched.tools.worker import Worker, WorkerError
 from tests.bench import stand_ins
 from tests.bench.stand_ins import ADD_SILU, GEMM, SMALL

@@ -14,7 +14,7 @@ from bench.peers.dlight import DLight, PeerError, Text, compile_with_headers
 from bench.report.tables import Table, figure, places_in, update_page
 from bench.static import compile_times, machine_code, sass, scaling
 from bench.static.compile_times import Times
-from bench.workloads.catalogue import Gemm
+from bench.workloads.products import Gemm
 from bench.workloads.subjects import Subject
 from tests.bench.stand_ins import ADD_SILU, GEMM
 

@@ -7,7 +7,7 @@ import pytest
 
 import lightsched as ls
 from bench.report.results import COMPILED, EAGER, OURS, Job
-from bench.workloads.catalogue import Gemm
+from bench.workloads.products import Gemm
 from tests.bench.stand_ins import ADD_SILU, GEMM, SMALL, CpuDevice
 
 torch = pytest.importorskip("torch")

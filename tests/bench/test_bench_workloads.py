@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 
 import lightsched as ls
-from bench.workloads.catalogue import WORKLOADS, Conv, Gemm, shape_of
+from bench.workloads.catalogue import WORKLOADS
+from bench.workloads.convolutions import Conv
+from bench.workloads.products import Gemm
 from bench.workloads.tvmscript import as_tvmscript
+from bench.workloads.workload import shape_of
 from lightsched.tools.inputs import random_inputs
 from tests.bench.stand_ins import NEWER, SMALL
 

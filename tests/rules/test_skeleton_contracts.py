@@ -6,7 +6,7 @@ import pytest
 from attention_cases import attention, shapes
 
 import lightsched as ls
-from bench.workloads.catalogue import Int4Gemm
+from bench.workloads.products import Int4Gemm
 from lightsched import ops, te
 from lightsched.runtime.compiler import CompileError, run_nvrtc
 

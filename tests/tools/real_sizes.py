@@ -2,7 +2,9 @@
 
 import itertools
 
-from bench.workloads.catalogue import WORKLOADS, Conv, GatedGemm, Gemm, Int4Gemm
+from bench.workloads.catalogue import WORKLOADS
+from bench.workloads.convolutions import Conv
+from bench.workloads.products import GatedGemm, Gemm, Int4Gemm
 from lightsched import ops, te
 
 TOKENS = te.var("tokens")

@@ -8,7 +8,7 @@ from kernel_cases import gemm_of, labels_of
 from support import compile_schedule, machine_code
 
 import lightsched as ls
-from bench.workloads.catalogue import DenseAdd
+from bench.workloads.products import DenseAdd
 from lightsched import ops, te
 from lightsched.target.gpus import as_target
 

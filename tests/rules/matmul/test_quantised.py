@@ -9,7 +9,7 @@ from support import assert_matches_reference, compile_schedule, machine_code
 
 import lightsched as ls
 from bench.static.sass import read_listing
-from bench.workloads.catalogue import Int4Gemm, ScaledGemm
+from bench.workloads.products import Int4Gemm, ScaledGemm
 from lightsched import ops, te
 from lightsched.target.gpus import as_target
 

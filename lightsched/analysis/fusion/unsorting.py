@@ -53,7 +53,8 @@ def _unsorted(stage: Stage, orders: Collection[Buffer], definitions: Mapping[Buf
     reduction = stage.reduction
     assert reduction is not None
     ops = reduction.combiner.simple_ops
-    is_exact = all(each.dtype in (*INTEGERS, BOOL) for each in (*stage.outputs, *reduction.combiner.running))
+    types = [each.dtype for each in stage.outputs] + [each.dtype for each in reduction.combiner.running]
+    is_exact = all(dtype in (*INTEGERS, BOOL) for dtype in types)
     if len(reduction.axes) != 1 or not is_exact or not ops or not _IN_ANY_ORDER.issuperset(ops):
         return stage
     (along,) = reduction.axes

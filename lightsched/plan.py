@@ -125,6 +125,21 @@ class Launch:
         passed = (each.buffer if isinstance(each, SymbolicTensorMap) else each for each in self.arguments)
         return list(dict.fromkeys(each for each in passed if isinstance(each, Buffer)))
 
+    def on_buffers(self, replaced: Callable[[Buffer], Buffer]) -> Launch:
+        """The same code, given other buffers of the same layout."""
+
+        def argument(value: Argument) -> Argument:
+            if isinstance(value, SymbolicTensorMap):
+                return attrs.evolve(value, buffer=replaced(value.buffer))
+            return replaced(value) if isinstance(value, Buffer) else value
+
+        return attrs.evolve(
+            self,
+            arguments=tuple(map(argument, self.arguments)),
+            writes=tuple(map(replaced, self.writes)),
+            accesses=tuple((replaced(buffer), offset) for buffer, offset in self.accesses),
+        )
+
     def described(self, label: str, *choices: Choice) -> Launch:
         """The launch as an emitter made it, with what only its rule knows."""
         return attrs.evolve(self, label=label, choices=(*self.choices, *choices))

@@ -17,7 +17,6 @@ from lightsched.analysis.normalise import box_axes
 from lightsched.ir.expr import Buffer, load
 from lightsched.ir.function import Function, Stage
 from lightsched.ir.traverse import loads_in
-from lightsched.plan import Argument, SymbolicTensorMap
 from lightsched.schedule.scheduled import ScheduledLaunch
 
 Planner = Callable[[Group], list[ScheduledLaunch]]
@@ -130,19 +129,7 @@ def _in_last_version(scheduled: ScheduledLaunch, successors: Mapping[Buffer, Buf
             buffer = successors[buffer]
         return buffer
 
-    def argument(value: Argument) -> Argument:
-        if isinstance(value, SymbolicTensorMap):
-            return attrs.evolve(value, buffer=last(value.buffer))
-        return last(value) if isinstance(value, Buffer) else value
-
-    launch = scheduled.launch
-    launch = attrs.evolve(
-        launch,
-        arguments=tuple(map(argument, launch.arguments)),
-        writes=tuple(map(last, launch.writes)),
-        accesses=tuple((last(buffer), offset) for buffer, offset in launch.accesses),
-    )
-    return attrs.evolve(scheduled, launch=launch)
+    return attrs.evolve(scheduled, launch=scheduled.launch.on_buffers(last))
 
 
 def _allows_one_memory(

@@ -16,7 +16,7 @@ from lightsched.ir import dtypes
 from lightsched.ir.expr import Buffer, Expr, all_of, axis, binary, load, symbols_of, unary, with_args
 from lightsched.ir.function import Destination, Stage
 from lightsched.ir.traverse import loads_in, postorder
-from lightsched.plan import Argument, Decline, Launch, Plan, Rule, SymbolicTensorMap
+from lightsched.plan import Decline, Launch, Plan, Rule
 from lightsched.target import Target
 
 
@@ -65,18 +65,7 @@ class _Rounding:
 
     def undone(self, launch: Launch) -> Launch:
         """A launch of the rounded group, on the buffers of the real one."""
-
-        def argument(value: Argument) -> Argument:
-            if isinstance(value, SymbolicTensorMap):
-                return attrs.evolve(value, buffer=self._original(value.buffer))
-            return self._original(value) if isinstance(value, Buffer) else value
-
-        return attrs.evolve(
-            launch,
-            arguments=tuple(map(argument, launch.arguments)),
-            writes=tuple(map(self._original, launch.writes)),
-            accesses=tuple((self._original(buffer), offset) for buffer, offset in launch.accesses),
-        )
+        return launch.on_buffers(self._original)
 
     def _original(self, buffer: Buffer) -> Buffer:
         # The rest is scratch space. The two plans must not share any, as a constant's repack is filled only once.

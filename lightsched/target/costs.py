@@ -41,6 +41,7 @@ class CostParameters:
     tcgen05_start: float = 600  # the same as wgmma's, and tensor memory
     tcgen05_share: float = 0.88  # of the peak, which a B200 lacks the power to sustain; fitted to cuBLAS's times
     tcgen05_feed: float = 1.5  # a B200's loads by TMA, over the rates above and L2's; fitted likewise
+    tcgen05_drain: float = 600  # two barriers, and 256 columns of sums on their way to registers; a guess
     tcgen05_hand_over: float = 150  # the exposed part of the scores' trip to the softmax and back; a guess
     exponentials_per_cycle: float = 16
 

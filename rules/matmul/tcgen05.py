@@ -14,8 +14,6 @@ from lightsched.rules.matmul.persistent import PersistentLoop
 from lightsched.rules.matmul.persistent_cost import Multiplying, PersistentConfig, math_cycles, persistent_timer
 from lightsched.target import Target
 
-_HANDOVER_CYCLES = 600  # a guess: two barriers, and 256 columns of sums on their way to registers
-
 TCGEN05_TILES = (
     *(Tcgen05Tile(LANES, columns, paired) for paired in (False, True) for columns in (256, 192, 128, 64)),
     *(Tcgen05Tile(rows, LANES) for rows in (64, 32, 16)),
@@ -46,7 +44,7 @@ class Tcgen05(PersistentLoop):
         multiplying = Multiplying(
             math=math_cycles(shape, config, target) / costs.tcgen05_share,
             shared=(lines * LINE_BYTES + scales) / costs.shared_bytes_per_cycle,
-            handover=_HANDOVER_CYCLES * has_one_set,
+            handover=costs.tcgen05_drain * has_one_set,
             start=costs.tcgen05_start,
             held_stages=1,
             feed=costs.tcgen05_feed,

@@ -6,6 +6,8 @@ import bisect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
+from lightsched.integers import round_up
+
 ALIGNMENT = 256
 Key = TypeVar("Key")
 
@@ -23,7 +25,7 @@ def place(uses: Sequence[Iterable[Key]], nbytes: Mapping[Key, int]) -> tuple[dic
         for buffer in buffers:
             if buffer in offsets or buffer not in nbytes:
                 continue
-            size, start = -(-nbytes[buffer] // ALIGNMENT) * ALIGNMENT, 0
+            size, start = round_up(nbytes[buffer], ALIGNMENT), 0
             for taken_start, taken_end, _ in live:
                 if start + size <= taken_start:
                     break

@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[1]
 # Each part may import those before it.
 ORDER = [
     "errors",
+    "integers",
     "forking",
     "headers",
     "ir",
@@ -37,7 +38,7 @@ ORDER = [
     "__main__",
 ]
 NEVER_IMPORTS = {
-    "simulator": set(ORDER) - {"errors", "simulator"},
+    "simulator": set(ORDER) - {"errors", "integers", "simulator"},
     "reference": {"analysis"},
     "kernels": {"runtime", "simulator", "frontend"},
     "rules": {"runtime", "simulator", "frontend"},

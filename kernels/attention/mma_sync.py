@@ -6,6 +6,7 @@ import attrs
 
 from lightsched.analysis.index.addresses import volume
 from lightsched.analysis.index.simplify import linear
+from lightsched.integers import round_up
 from lightsched.kernels.attention.hooks import SUBTILE_BYTES, AttentionForm, Split, start_attention
 from lightsched.kernels.gemm.loaders import Loader, add_loader
 from lightsched.plan import Launch
@@ -25,7 +26,7 @@ class Head:
     def rounded(head_dim: int, columns: int) -> Head:
         """A wide head must divide into slices."""
         steps = (64, 128) if Head(head_dim, columns).is_wide else (16, 16)
-        return Head(-(-head_dim // steps[0]) * steps[0], -(-columns // steps[1]) * steps[1])
+        return Head(round_up(head_dim, steps[0]), round_up(columns, steps[1]))
 
     @property
     def is_wide(self) -> bool:
@@ -51,7 +52,7 @@ class Head:
 
 def pitch_of(length: int) -> int:
     """The elements in a line of a tile."""
-    return -(-length // 64) * 64 if length > LONGEST_NARROW_HEAD else max(1 << (length - 1).bit_length(), 32)
+    return round_up(length, 64) if length > LONGEST_NARROW_HEAD else max(1 << (length - 1).bit_length(), 32)
 
 
 @attrs.frozen

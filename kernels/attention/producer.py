@@ -7,6 +7,7 @@ import attrs
 from lightsched.analysis.index.addresses import unflatten, volume
 from lightsched.analysis.index.simplify import linear, simplify
 from lightsched.analysis.tma.boxes import Boxes
+from lightsched.integers import round_up
 from lightsched.ir.expr import MAX_DIM, Expr, at_most, axis, binary, ceil_div, if_then_else
 from lightsched.kernels.attention.hooks import AttentionForm, Split, start_attention
 from lightsched.kernels.attention.mma_sync import Head, pitch_of
@@ -68,7 +69,7 @@ def query_pitch(head: Head) -> int:
 
 
 def in_boxes(length: int) -> int:
-    return -(-length // BOX) * BOX
+    return round_up(length, BOX)
 
 
 @attrs.frozen

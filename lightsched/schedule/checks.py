@@ -10,6 +10,7 @@ from lightsched.analysis.group import Group
 from lightsched.analysis.index.estimates import can_estimate
 from lightsched.analysis.normalise import live_stages
 from lightsched.errors import Error
+from lightsched.integers import round_up
 from lightsched.ir import dtypes
 from lightsched.ir.dtypes import BOOL, INDEX
 from lightsched.ir.expr import Buffer, Expr
@@ -120,7 +121,7 @@ def _check_limits(launch: Launch, target: Target, rule: str, stage: Stage) -> No
     for argument in launch.arguments:
         size = _TENSOR_MAP_BYTES if isinstance(argument, SymbolicTensorMap) else _POINTER_BYTES
         size = dtypes.size_of(argument_type(argument)) if isinstance(argument, Expr) else size
-        end = -(-end // size) * size + size
+        end = round_up(end, size) + size
     _check_argument_bytes(end, stage)
 
 

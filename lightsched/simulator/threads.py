@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lightsched.integers import round_up
 from lightsched.simulator.faults import Fault
 from lightsched.simulator.memory.global_access import GlobalAccess
 from lightsched.simulator.memory.shared_memory import LocalMemory, SharedMemory
@@ -32,7 +33,7 @@ class LaunchState:
         self.kernel = kernel
         self.grid, self.block = grid, block
         self.threads = math.prod(block)
-        self.padded_threads = -(-self.threads // WARP) * WARP
+        self.padded_threads = round_up(self.threads, WARP)
         self.parameters = parameters
         self.dynamic_bytes = dynamic_bytes
         self.shared_bytes = kernel.static_shared_bytes + dynamic_bytes

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from lightsched.errors import Error
+from lightsched.integers import round_up
 from lightsched.target.arch import Arch, Feature
 from lightsched.target.costs import CostParameters
 
@@ -79,17 +80,13 @@ class Target:
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> tuple[int, str]:
         """How many blocks an SM holds at once, and what sets that, as in NVIDIA's occupancy calculator."""
         warps = -(-threads // 32)
-        registers_per_warp = _round_up(32 * max(registers, 1), 256)
+        registers_per_warp = round_up(32 * max(registers, 1), 256)
         reserved, unit = (1024, 128) if self.has("reserved shared") else (0, 256)
         limits = {
             "threads": self.threads_per_sm // 32 // warps,
             "blocks": self.blocks_per_sm,
             "registers": 4 * (REGISTERS_PER_SM // 4 // registers_per_warp) // warps,  # four files, one a partition
-            "shared memory": self.shared_per_sm // max(_round_up(shared_bytes + reserved, unit), 1),
+            "shared memory": self.shared_per_sm // max(round_up(shared_bytes + reserved, unit), 1),
         }
         limit = min(limits, key=limits.__getitem__)
         return limits[limit], limit
-
-
-def _round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit

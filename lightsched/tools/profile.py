@@ -14,6 +14,7 @@ import numpy as np
 
 from lightsched.analysis.index.vectors import SECTOR_BYTES
 from lightsched.describe import program_of
+from lightsched.integers import round_up
 from lightsched.runtime import sizes
 from lightsched.runtime.call import CallPlan, Step
 from lightsched.runtime.program import Program
@@ -84,10 +85,6 @@ def profile_program(
     return records
 
 
-def _round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit
-
-
 def _record(call: SimulatedCall, step: Step, counters: Counters, target: Target) -> dict[str, Any]:
     launch, total, plan = step.launch, counters.total, call.plan
     resources = call.compiled[step.launch.kernel].resources
@@ -114,7 +111,7 @@ def _record(call: SimulatedCall, step: Step, counters: Counters, target: Target)
         "spill_bytes": resources.spill_bytes,
         "stack_bytes": resources.stack_bytes,
         "blocks_per_sm": resident,
-        "occupancy": resident * _round_up(launch.threads, 32) / target.threads_per_sm,
+        "occupancy": resident * round_up(launch.threads, 32) / target.threads_per_sm,
         "occupancy_limit": limit,
         "waves": step.blocks / (target.sms * resident) if resident else None,
         "sampled_blocks": counters.blocks,

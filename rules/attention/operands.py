@@ -11,6 +11,7 @@ from lightsched.analysis.index.facts import NO_FACTS
 from lightsched.analysis.index.vectors import VECTOR_BYTES, varies
 from lightsched.analysis.match.operands import Matrix, as_copy, masked
 from lightsched.analysis.tma.boxes import stride_of
+from lightsched.integers import round_up
 from lightsched.ir.expr import MAX_DIM, Buffer, Expr, axis, const, less
 from lightsched.rules.attention.problem import AttentionProblem
 from lightsched.rules.common.atoms import as_element
@@ -83,7 +84,7 @@ def _operand(
     if not is_reread or direct.load.is_ideal:
         return direct
     width = VECTOR_BYTES // atom.element_bytes
-    padded, value = _padded(value, head, -(-volume(head).value // width) * width)
+    padded, value = _padded(value, head, round_up(volume(head).value, width))
     axes = (*(each for each in problem.form.batch if varies(value, each)), problem.form.key, padded)
     buffer = Buffer(f"repacked {name} of {problem.name}", tuple(each.extent for each in axes), atom.b_type)
     store = Store(buffer, flatten(axes, buffer.shape), value)

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from lightsched.analysis.index.estimates import estimate
+from lightsched.integers import ceil_div
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr
 from lightsched.ir.traverse import loads_in
@@ -154,7 +155,3 @@ def repack_seconds(layout: Layout, sizes: Mapping[str, int], target: Target) -> 
                 moved += int(2 * max(swelling, 0)) * dtypes.size_of(repacked.dtype)
             seconds += launch_seconds(target, moved)
     return seconds
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

@@ -11,9 +11,10 @@ from collections.abc import Sequence
 import attrs
 
 from lightsched.analysis.index.simplify import simplify
+from lightsched.integers import ceil_div
 from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, Expr, as_index, at_most, binary, const, select
-from lightsched.rules.common.cost import Config, GemmShape, Timer, ceil_div
+from lightsched.rules.common.cost import Config, GemmShape, Timer
 from lightsched.target import Target
 from lightsched.target.roofline import launch_seconds, memory_seconds
 

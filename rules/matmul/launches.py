@@ -10,11 +10,11 @@ from lightsched.analysis.index.addresses import at, volume
 from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.index.ranges import SizeRange
 from lightsched.analysis.index.simplify import simplify
+from lightsched.integers import ceil_div
 from lightsched.ir.expr import JoinedBuffer, axis, binary
 from lightsched.ir.traverse import loads_in
 from lightsched.kernels.gemm.work_tiles import WorkTiles, emit_finish
 from lightsched.plan import Launch
-from lightsched.rules.common.cost import ceil_div
 from lightsched.rules.common.ranking import Candidate
 from lightsched.rules.common.splits import choose_splits, slices_at_once
 from lightsched.rules.matmul.borders import Borders

@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
+from lightsched.integers import ceil_div
 from lightsched.ir import dtypes
 from lightsched.kernels.gemm.epilogue import GemmEpilogue
 from lightsched.kernels.gemm.mma_sync import MmaSyncMatmul, MmaTile, emit_mma_sync
 from lightsched.kernels.gemm.work_tiles import WorkTiles
 from lightsched.plan import Launch
-from lightsched.rules.common.cost import MOST_REGISTERS, Config, GemmShape, KTileCost, Timer, ceil_div
+from lightsched.rules.common.cost import MOST_REGISTERS, Config, GemmShape, KTileCost, Timer
 from lightsched.rules.common.loads import OperandLoad
 from lightsched.rules.common.ranking import Candidate
 from lightsched.rules.matmul.choices import Transfer, Transfers

@@ -8,6 +8,7 @@ from functools import partial
 import attrs
 
 from lightsched.analysis.quant.quantised import Quantised, find_quantised
+from lightsched.integers import ceil_div
 from lightsched.ir import dtypes
 from lightsched.ir.expr import Expr
 from lightsched.ir.minifloats import E2M1
@@ -26,7 +27,7 @@ from lightsched.kernels.gemm.packed import (
 )
 from lightsched.kernels.gemm.work_tiles import WorkTiles
 from lightsched.plan import Launch
-from lightsched.rules.common.cost import Config, GemmShape, Timer, block_timer, ceil_div
+from lightsched.rules.common.cost import Config, GemmShape, Timer, block_timer
 from lightsched.rules.common.ranking import Candidate
 from lightsched.rules.matmul.choices import Transfer, Transfers
 from lightsched.rules.matmul.packed_loads import block_loads, packed_loads, pads_safely, with_zero_rows

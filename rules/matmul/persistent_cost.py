@@ -6,6 +6,7 @@ import math
 
 import attrs
 
+from lightsched.integers import ceil_div
 from lightsched.kernels.gemm.persistent import PersistentTile
 from lightsched.kernels.gemm.tma import LINE_BYTES
 from lightsched.kernels.gemm.warp_specialised import (
@@ -14,7 +15,7 @@ from lightsched.kernels.gemm.warp_specialised import (
     consumer_registers,
     launch_registers,
 )
-from lightsched.rules.common.cost import Config, GemmShape, Timer, ceil_div
+from lightsched.rules.common.cost import Config, GemmShape, Timer
 from lightsched.target import Target
 
 _FEWEST_STAGES = 3

@@ -13,6 +13,7 @@ from lightsched.analysis.index.addresses import Region, Store, at, lower, volume
 from lightsched.analysis.index.estimates import can_estimate, estimate
 from lightsched.analysis.match.contraction import Contraction, split_scale
 from lightsched.analysis.match.operands import masked, store_if, stride_along
+from lightsched.integers import ceil_div
 from lightsched.ir import dtypes
 from lightsched.ir.expr import ONE, ZERO, Expr, all_of, cast, const, slot
 from lightsched.kernels.gemm.epilogue import Resum, total_slot
@@ -20,7 +21,7 @@ from lightsched.kernels.gemm.promotion import BlockScales
 from lightsched.kernels.gemm.scale_tiles import ScaleOperands
 from lightsched.plan import Launch
 from lightsched.rules.common.atoms import choose_atom, may_be_coarse
-from lightsched.rules.common.cost import GemmShape, bytes_read, ceil_div, repack_seconds
+from lightsched.rules.common.cost import GemmShape, bytes_read, repack_seconds
 from lightsched.rules.common.delegation import delegate, preparing
 from lightsched.rules.common.loads import Layout
 from lightsched.rules.fallback import Fallback

@@ -10,6 +10,7 @@ from lightsched.analysis.index.addresses import at, long_axes, lower, unflatten,
 from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.index.linear import bounds
 from lightsched.analysis.index.simplify import simplify
+from lightsched.integers import round_up
 from lightsched.ir import dtypes
 from lightsched.ir.expr import ZERO, Buffer, axis, ceil_div, const, less, select, slot
 from lightsched.kernels.reduce.solve import Systems, emit_solve
@@ -47,9 +48,9 @@ def plan_solve(group: Group, epilogue: Epilogue, target: Target) -> list[Launch]
     systems = Systems(system, row, inner, column, matrix, right_side, unknown, stores, is_unit)
 
     longest, most = bounds(row.extent)[1], _PANEL_BYTES // dtypes.size_of(wide)
-    panel = -(-longest // 4) * 4 if longest <= most else most // 2
+    panel = round_up(longest, 4) if longest <= most else most // 2
     scratch = Buffer(f"{stage.outputs[0].name} (unknowns)", (volume(stage.axes),), wide) if longest > most else None
-    threads = min(-(-max(estimate(column.extent), 1) // WARP) * WARP, _MOST_THREADS, target.threads_per_block)
+    threads = min(round_up(max(estimate(column.extent), 1), WARP), _MOST_THREADS, target.threads_per_block)
     blocks = simplify(select(simplify(less(0, row.extent)), system.extent * ceil_div(column.extent, threads), ZERO))
     launch = emit_solve(systems, panel, scratch, threads, blocks)
     launch = attrs.evolve(launch, operations=simplify(volume(stage.axes) * row.extent), math="fma")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from lightsched.integers import round_up
 from lightsched.simulator.faults import Fault
 from lightsched.simulator.memory.space import SHARED_BASE
 from lightsched.simulator.values import ITEM, Mask, Value, collapse, first_where, spread, varies_by_block
@@ -71,7 +72,7 @@ class LocalMemory:
 
     def __init__(self, shape: tuple[int, ...], size: int) -> None:
         self._size = size
-        self._stride = -(-size // 32) * 32
+        self._stride = round_up(size, 32)
         self._lanes = np.arange(np.prod(shape)).reshape(shape)
         self._data = np.zeros(self._lanes.size * self._stride, np.uint8)
 

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from lightsched.integers import round_up
 from lightsched.simulator.faults import SimulatorError
 from lightsched.simulator.memory.space import FIRST_VARIABLE_REGION, SHARED_BASE, Buffer
 from lightsched.simulator.ptx.flow import ALLOCATIONS
@@ -74,10 +75,6 @@ def _declarations(text: str) -> list[Declaration]:
     return [parse_declaration(item) for item in text.split(",") if item.strip()]
 
 
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
 class _Scope:
     """The names of one `{ }` block. `names` also caches every operand text resolved in it."""
 
@@ -117,7 +114,7 @@ class Linker:
         self._emit(None, "ret", "", scope, ())
         self.instructions = [self._resolve(*statement) for statement in self._statements]
 
-        self.static_shared_bytes = _round_up(self._sizes["shared"], max((a for _, a in self._dynamic), default=1))
+        self.static_shared_bytes = round_up(self._sizes["shared"], max((a for _, a in self._dynamic), default=1))
         for symbol, _ in self._dynamic:
             symbol.address = SHARED_BASE + self.static_shared_bytes
         self.local_bytes = self._sizes["local"]
@@ -130,7 +127,7 @@ class Linker:
         elif space == "shared" and variable.size == 0:
             self._dynamic.append((symbol, variable.alignment))
         else:
-            offset = _round_up(self._sizes[space], variable.alignment)
+            offset = round_up(self._sizes[space], variable.alignment)
             self._sizes[space] = offset + variable.size
             symbol.address = offset + (SHARED_BASE if space == "shared" else 0)
         return symbol

@@ -13,6 +13,7 @@ from lightsched.analysis.index.vectors import varies_with_any
 from lightsched.analysis.match.contraction import Contraction, narrow
 from lightsched.analysis.match.operands import Matrix, masked
 from lightsched.analysis.quant.microscaled import Greatest, Microscaled, find_microscaled
+from lightsched.integers import ceil_div
 from lightsched.ir.dtypes import HALVES
 from lightsched.ir.expr import TRUE, ZERO, Buffer, Expr, JoinedBuffer, all_of, axis, cast, const, less
 from lightsched.ir.minifloats import TILE_BLOCKS, TILE_BYTES, TILE_ROWS, tiled_offset
@@ -20,7 +21,6 @@ from lightsched.kernels.gemm.scale_tiles import ScaleOperands, TiledScales
 from lightsched.kernels.gemm.warp_specialised import block_threads
 from lightsched.plan import Launch
 from lightsched.rules.common.atoms import narrow_atom
-from lightsched.rules.common.cost import ceil_div
 from lightsched.rules.common.delegation import preparing
 from lightsched.rules.pointwise.regions import plan_regions
 from lightsched.target import Target

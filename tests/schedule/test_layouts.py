@@ -149,6 +149,14 @@ def test_moments_in_one_pass_are_as_accurate_as_in_two(seed, device):
     assert len(launches) == (1 if launches[0].in_registers == "all" else 2)
 
 
+def test_an_infinity_lies_infinitely_far_from_a_centre_that_stays_finite(device):
+    x, values = te.placeholder((2, 20000), "float32", "x"), np.full((2, 20000), 3, "float32")
+    gaps = x - ops.clip(ops.mean(x, 1, keepdims=True), -1, 1)
+    values[1, 5] = np.inf
+    spread = ls.build(te.function([x, ops.sum(gaps * gaps, 1)]), free_launches(sms=24), device)
+    assert spread(values).tolist() == [80000, np.inf]
+
+
 @pytest.mark.parametrize("target", ["a100", "h100"])
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
 def test_a_first_layer_only_pads_its_channels(layout, target):

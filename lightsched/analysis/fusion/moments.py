@@ -11,13 +11,15 @@ from collections.abc import Sequence
 import attrs
 
 from lightsched.analysis.fusion.rows import Pass, Rows
+from lightsched.analysis.index.linear import bounds
 from lightsched.analysis.index.vectors import varies_with_any
 from lightsched.analysis.match.monoid import Monoid
+from lightsched.ir.dtypes import FLOATS, FP8, INDEX
 from lightsched.ir.expr import Expr, binary, const, select, slot
 
 
 def with_moments_in_one_pass(rows: Rows, columns: Sequence[Expr]) -> Rows:
-    """Joins a second pass that sums `(x - m) ** 2` to a first that sums `x`. Any `m` that serves the row will do."""
+    """Joins a second pass that sums `(x - m) ** 2` to a first that sums `x`, if `m` is a share of that sum."""
     if len(rows.passes) < 2:
         return rows
     first, second, *later = rows.passes
@@ -29,6 +31,8 @@ def with_moments_in_one_pass(rows: Rows, columns: Sequence[Expr]) -> Rows:
     value, centre = sorted(square.args[0].args, key=lambda side: not varies_with_any(side, columns))
     if varies_with_any(centre, columns) or value not in first.terms or not _sums(first, first.terms.index(value)):
         return rows
+    if not _is_share_of(centre, first.totals[first.terms.index(value)]):
+        return rows
     count, mean, squares = totals = tuple(slot(f"moment{order}", value.dtype) for order in range(3))
     terms = const(1, value.dtype), value, const(0, value.dtype)
     both = Pass(first.stage, first.monoid.beside(_moments(value.dtype)), first.terms + terms, first.totals + totals)
@@ -39,6 +43,23 @@ def with_moments_in_one_pass(rows: Rows, columns: Sequence[Expr]) -> Rows:
 def _sums(each: Pass, part: int) -> bool:
     monoid = each.monoid
     return monoid.results[part] is monoid.running[part] + monoid.incoming[part]
+
+
+def _is_share_of(centre: Expr, total: Expr) -> bool:
+    """An infinity makes the moments NaN. That is the true result only if the centre becomes the same infinity."""
+    while centre.op == "cast" and centre.dtype in FLOATS and centre.dtype not in FP8:
+        centre = centre.args[0]
+    if centre.op not in ("div", "mul"):
+        return False
+    orders = [centre.args, centre.args[::-1]] if centre.op == "mul" else [centre.args]
+    return any(whole in (total, const(0, total.dtype) + total) and _is_positive(by) for whole, by in orders)
+
+
+def _is_positive(factor: Expr) -> bool:
+    """At least where the row has elements, as its length is."""
+    if factor.op == "const":
+        return bool(factor.value > 0)
+    return factor.op == "cast" and factor.args[0].dtype == INDEX and bounds(factor.args[0])[0] >= 0
 
 
 def _moments(dtype: str) -> Monoid:

@@ -12,6 +12,7 @@ ORDER = [
     "errors",
     "integers",
     "forking",
+    "collecting",
     "headers",
     "ir",
     "analysis",

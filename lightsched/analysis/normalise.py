@@ -80,6 +80,11 @@ def _separate_products(stage: Stage) -> list[Stage]:
 
 def box_axes(shape: Sequence[Expr], prefix: str = "i") -> tuple[Expr, ...]:
     """The canonical axes of a box. Unit extents do not count, so keeping dimensions changes no name."""
+    return _box_axes(tuple(shape), prefix)
+
+
+@functools.lru_cache(maxsize=1024)
+def _box_axes(shape: tuple[Expr, ...], prefix: str) -> tuple[Expr, ...]:
     axes: list[Expr] = []
     for extent in map(simplify, shape):
         kind = f"{prefix}_unit" if extent is ONE else prefix
@@ -120,6 +125,9 @@ def _long_sums_as_sizes(root: Expr) -> Expr:
 
     def is_long(expr: Expr) -> bool:
         return len(expr.symbols) > _MOST_DIMS_IN_A_SUM
+
+    if not is_long(root):
+        return root
 
     def is_sum(expr: Expr) -> bool:
         return expr.dtype == INDEX and expr.op in ("add", "sub")

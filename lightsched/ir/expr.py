@@ -162,9 +162,10 @@ def node(op: str, dtype: str, args: tuple[Expr, ...] = (), value: Any = None) ->
     label = value.digest if op == "size" else getattr(value, "name", value)
     digest = zlib.crc32(f"{op} {dtype} {label}".encode(errors="replace"))
     for arg in args:
-        below = symbols_of(arg)
-        if not below <= symbols:
-            symbols = symbols | below if symbols else below
+        if not arg.symbols <= symbols:
+            symbols = symbols | arg.symbols if symbols else arg.symbols
+        if arg.op in SYMBOLS and arg not in symbols:
+            symbols = symbols | {arg}
         has_load = has_load or arg.has_load
         digest = (digest * 1_000_003 + arg.digest) % (2**61 - 1)
     with _interning:

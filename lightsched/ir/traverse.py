@@ -2,40 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from lightsched.ir.expr import INTEGER_OPERATORS, Expr, with_args
+
+_HAS_LOAD = operator.attrgetter("has_load")
 
 
 def postorder(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None) -> list[Expr]:
     """Every node once, arguments first. Axes, and nodes that `enter` refuses, are listed as leaves."""
     order: list[Expr] = []
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        expr, expanded = stack.pop()
-        if expanded:
-            order.append(expr)
-        elif expr not in seen:
-            seen.add(expr)
-            if expr.args and expr.op != "axis" and (enter is None or enter(expr)):
-                stack.append((expr, True))
-                stack.extend([(arg, False) for arg in reversed(expr.args)])
-            else:
+    entered: list[tuple[Expr, Iterator[Expr]]] = []  # each with the siblings that follow it
+    pending = iter(roots)
+    while True:
+        for expr in pending:
+            if expr not in seen:
+                seen.add(expr)
+                if expr.args and expr.op != "axis" and (enter is None or enter(expr)):
+                    entered.append((expr, pending))
+                    pending = iter(expr.args)
+                    break
                 order.append(expr)
-    return order
+        else:
+            if not entered:
+                return order
+            expr, pending = entered.pop()
+            order.append(expr)
 
 
 def loads_in(roots: Iterable[Expr]) -> list[Expr]:
-    return [expr for expr in postorder(roots, lambda expr: expr.has_load) if expr.op in ("load", "fetch")]
+    return [expr for expr in postorder(roots, _HAS_LOAD) if expr.op in ("load", "fetch")]
 
 
 def rewrite(root: Expr, change: Callable[[Expr], Expr], enter: Callable[[Expr], bool] | None = None) -> Expr:
     """Rebuild bottom-up, passing each node through `change` once its arguments are done."""
     done: dict[Expr, Expr] = {}
     for expr in postorder([root], enter):
-        rebuilt = expr if expr.op == "axis" else with_args(expr, [done.get(arg, arg) for arg in expr.args])
-        done[expr] = change(rebuilt)
+        is_leaf = not expr.args or expr.op == "axis"
+        done[expr] = change(expr if is_leaf else with_args(expr, [*map(done.get, expr.args, expr.args)]))
     return done[root]
 
 
@@ -54,7 +60,7 @@ def replace(root: Expr, values: Mapping[Expr, Expr], enter: Callable[[Expr], boo
         if expr in values:
             done[expr] = values[expr]
         elif expr.args and expr.op != "axis":
-            done[expr] = with_args(expr, [done.get(arg, arg) for arg in expr.args])
+            done[expr] = with_args(expr, [*map(done.get, expr.args, expr.args)])
     return done.get(root, root)
 
 

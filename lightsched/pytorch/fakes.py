@@ -28,7 +28,9 @@ def fake_of(argument: Any) -> Any:
 
 def tensors_of(node: Node) -> list[torch.Tensor]:
     fake = fake_of(node)
-    return [part for part in (fake if isinstance(fake, tuple | list) else [fake]) if isinstance(part, torch.Tensor)]
+    if isinstance(fake, torch.Tensor):
+        return [fake]
+    return [part for part in fake if isinstance(part, torch.Tensor)] if isinstance(fake, tuple | list) else []
 
 
 def is_host_scalar(fake: torch.Tensor) -> bool:

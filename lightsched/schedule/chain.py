@@ -47,6 +47,8 @@ class Chain:
     constants: frozenset[Buffer]
     _refused: tuple[int, ...] = ()  # the places of rules that declined their own fusion of this work
     _fusions: dict[Group, tuple[int, Fusion]] = attrs.field(factory=dict, init=False)  # with the proposer's place
+    _seen: Counter[Hashable] = attrs.field(factory=Counter, init=False)  # groups' shapes and keys, over all runs
+    _templates: dict[Hashable, tuple[Template, list[Planned]]] = attrs.field(factory=dict, init=False)
 
     def run(self, whole: Group, declined: Declines = ()) -> Iterator[Planned]:
         """Plans for all of `whole`, in order."""
@@ -56,25 +58,25 @@ class Chain:
         """The same, for rules to which names mean nothing: groups that differ only in those are planned together."""
         groups = self._groups(whole, self._refused, {})
         outlines = self._outlines(groups)
-        counts = Counter(outline.key for outline in outlines.values())
-        planned: dict[Hashable, tuple[Template, list[Planned]]] = {}
+        self._seen.update(outline.key for outline in outlines.values())
         for group in groups:
             plans = None
-            if (outline := outlines.get(group)) and counts[outline.key] > 1:
+            if (outline := outlines.get(group)) and self._seen[outline.key] > 1:
                 with suppress(Opaque, Error):  # the group itself then gives the error, with its own names
-                    if outline.key not in planned:
-                        planned[outline.key] = self._plan_template(outline)
-                    template, marked = planned[outline.key]
+                    if outline.key not in self._templates:
+                        self._templates[outline.key] = self._plan_template(outline)
+                    template, marked = self._templates[outline.key]
                     plans = template.filled(marked, outline)
                 if plans is None:
-                    counts[outline.key] = 0
+                    self._seen[outline.key] = 0
             yield from self._plans([group]) if plans is None else plans
 
     def _outlines(self, groups: Sequence[Group]) -> dict[Group, Outline]:
         """Of each group that has the shapes of another, with the fusions that it is made of."""
         shapes = {group: tuple(stage.outputs[0].shape for stage in group.stages) for group in groups}
-        counts, outlines = Counter(shapes.values()), {}
-        for group in (each for each in groups if counts[shapes[each]] > 1):
+        self._seen.update(shapes.values())
+        outlines = {}
+        for group in (each for each in groups if self._seen[shapes[each]] > 1):
             parts = [group]
             for part in parts:
                 parts += self._fusions[part][1].replaces if part in self._fusions else ()

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import attrs
 
+from lightsched import collecting
 from lightsched.analysis.group import Group
 from lightsched.analysis.normalise import normalise
 from lightsched.errors import Error, warn
@@ -32,6 +33,7 @@ def check_options(rules: Sequence[Rule], tf32: bool) -> None:
         raise Error(f"rules= takes a list of rules, such as [mine, *ls.rules.DEFAULT_RULES], not {rules!r}")
 
 
+@collecting.paused()
 def schedule_module(
     module: Module,
     target: Target,
@@ -77,11 +79,12 @@ def _schedule(
     constants = frozenset({*given, *ahead.outputs})
     groups: list[Group] = []
     plain, own_kinds = defaults[-1], {*map(type, defaults)}
+    copier = Chain((plain,), target, constants)  # one for all copies, since each layer's cache has its own
 
-    def launches_for(work: Group, rules: Sequence[Rule] = (plain,)) -> list[ScheduledLaunch]:
-        launches, planner = [], Chain(rules, target, constants)
+    def launches_for(work: Group, planner: Chain = copier) -> list[ScheduledLaunch]:
+        launches = []
         # A user's rule may go by names, and is asked about each group.
-        are_ours = own_kinds.issuperset(map(type, rules))
+        are_ours = own_kinds.issuperset(map(type, planner.rules))
         for each in planner.run_repeats_once(work) if are_ours else planner.run(work):
             groups.append(each.group)
             for launch in each.plan.launches:
@@ -90,7 +93,8 @@ def _schedule(
                 launches.append(ScheduledLaunch(kernel, launch, launch.rule or each.rule, stages, each.declined))
         return launches
 
-    planned = [each for part in (ahead, call) for each in launches_for(arranged(function, part, target), chain)]
+    parts = (arranged(function, part, target) for part in (ahead, call))
+    planned = [each for part in parts for each in launches_for(part, Chain(chain, target, constants))]
     planned = without_repeats(planned)
     if assertions:
         _, repeated = split_launches(planned, function.outputs, given)

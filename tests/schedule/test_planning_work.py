@@ -80,8 +80,9 @@ def test_no_function_does_quadratic_work(build, size):
 
 
 def test_more_layers_ask_no_more_of_the_rules(monkeypatch):
-    asked, call = [], Matmul.__call__
+    asked, call, copy = [], Matmul.__call__, Fallback.__call__
     monkeypatch.setattr(Matmul, "__call__", lambda *given: asked.append(any(given[1].reductions)) or call(*given))
+    monkeypatch.setattr(Fallback, "__call__", lambda *given: asked.append(not given[1].patches) or copy(*given))
     counts = []
     for layers in 4, 9:
         asked.clear()

@@ -33,9 +33,10 @@ def doubling(levels, leaf="y[0] = y[0] * 3", calls="  {0}(y)\n  {0}(y)\n"):
         ("def f(n):\n  for _ in range(10**12): pass\n" + script(SIGNATURE, "y[0] = f(1)"), "5000 statements"),
         # The stray bracket shows that these are refused before they are parsed.
         (script(SIGNATURE, "y[0] += 1\n" * 50_001 + ")"), ":1: .* more than 50000 stages"),
+        (script(SIGNATURE, "for i in range(2): y[i] += 1\n" * 50_001 + ")"), ":1: .* more than 50000 stages"),
         (script(SIGNATURE, "y[0] = x[0]" + " + x[1]" * 100_001 + "\n)"), ":3: .* more than 100000 operations"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_scripts_past_a_limit(text, cause):
     with pytest.raises(ls.Error, match=cause):

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import lightsched as ls
+from lightsched.ir import limits
 from lightsched.pytorch import backend, explain, schedules
 from lightsched.pytorch.dynamo.splitting import Split
 from lightsched.pytorch.options import Options
@@ -33,6 +34,20 @@ def test_the_entry_point_names_the_backend():
 def test_nothing_else_imports_torch():
     code = "import sys, lightsched, lightsched.cli; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+@pytest.mark.slow
+def test_a_graph_past_the_stage_limit_becomes_several_functions(harness, monkeypatch):
+    def steps(x, state):
+        for _ in range(6):
+            x = (x.T + state).sin()
+        state.add_(x)
+        return x * 2
+
+    monkeypatch.setattr(limits, "MAX_STAGES", 12)
+    x, state = torch.randn(2, 4, 4).unbind()
+    ours, theirs = state.clone(), state.clone()
+    harness.assert_same([harness.compile(steps)(x, ours), ours], [steps(x, theirs), theirs])
 
 
 def with_lacking_operators(x, weight):

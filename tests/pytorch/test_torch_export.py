@@ -16,6 +16,7 @@ from torch.export import Dim, export
 from torch.nn import functional
 
 import lightsched as ls
+from lightsched.ir import limits
 from lightsched.pytorch.backend import compile_graph
 from lightsched.pytorch.dynamo import compiled
 from lightsched.runtime import cache
@@ -261,6 +262,16 @@ def test_a_function_is_scheduled_once_for_all_that_could_change_its_schedule(har
         assert result.tolist() == [math.copysign(1, sign)] * 4
 
 
+def test_a_program_past_the_stage_limit_is_refused_before_it_is_decomposed(monkeypatch):
+    exported = export(Model(lambda _, x: (x.cos(), x.clone().sin().tanh().exp())[1]), (torch.ones(2),))
+    monkeypatch.setattr(limits, "MAX_STAGES", 3)
+    assert len(ls.apply_default_schedule(exported, "sm_80").report()) == 1
+    monkeypatch.setattr(limits, "MAX_STAGES", 2)
+    monkeypatch.delattr(type(exported), "run_decompositions")
+    with pytest.raises(ls.Error, match="more than 2 stages"):
+        ls.apply_default_schedule(exported, "sm_80")
+
+
 def test_cached_schedules_depend_on_every_source_file(monkeypatch):
     root, read = Path(__file__).resolve().parents[2], set()
     monkeypatch.setattr(Path, "read_bytes", lambda path: read.add(path) or b"")
@@ -279,9 +290,10 @@ def test_nans_of_both_signs_in_one_program(device):
 def test_a_second_process_schedules_nothing(tmp_path):
     code = """
 import sys, torch
-from lightsched.pytorch import backend, compiled
+from lightsched.pytorch import backend
+from lightsched.pytorch.dynamo import compiled
 if sys.argv[1] == "second":
-    compiled.apply_default_schedule = None
+    del compiled.schedule_module
 model = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
 x = torch.randn(2, 5, 16)
 with torch.no_grad():

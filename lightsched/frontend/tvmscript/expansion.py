@@ -14,7 +14,7 @@ from lightsched.frontend.tvmscript.helpers import Helper
 from lightsched.ir import limits
 
 _FUNCTION = re.compile(r"@[\w.]*(?:prim_func|function)\b")
-_STORE_THAT_READS = re.compile(r"\n[ \t]+\w+\[[^=\n]*\] ?(?:[-+*]=|=(?!=)[^\n\[]*\[)")
+_STORE_THAT_READS = re.compile(r"\n[ \t]+(?:for [^\n:]*: ?)?\w+\[[^=\n]*\] ?(?:[-+*]=|=(?!=)[^\n\[]*\[)")
 _CALL_OF_TENSORIR = re.compile(r"\n[ \t]+\w+[^=\n#]*= \w+\.call_tir")
 _STRING_OR_COMMENT = re.compile(r"\"[^\"]*\"|'[^']*'|#.*")
 _NUMBER = re.compile(r"\b\d[\d.]*(?:e[-+]?\d+)?")

@@ -1,8 +1,8 @@
 """Splits an ATen graph into our regions and the nodes that stay in PyTorch.
 
-A region ends only where PyTorch needs one of its values. Views, arithmetic on sizes and what the host makes
-from factories belong to no side: whoever reads one computes it. So a view is never stored, and outputs alias as
-they do in eager.
+A region ends where PyTorch needs one of its values, and before it outgrows a function. Views, arithmetic on sizes
+and what the host makes from factories belong to no side: whoever reads one computes it. So a view is never stored,
+and outputs alias as they do in eager.
 """
 
 from __future__ import annotations
@@ -16,7 +16,9 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 
+from lightsched import collecting
 from lightsched.frontend.builder import sizes
+from lightsched.ir import limits
 from lightsched.pytorch.dynamo.compiled import CompiledRegion
 from lightsched.pytorch.dynamo.region import GraphRegion
 from lightsched.pytorch.dynamo.releasing import release_points
@@ -35,6 +37,7 @@ from lightsched.runtime.sizes import Size, evaluate, from_expr, names_in
 
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
 _COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor", "c10d")
+_STAGES_OF_A_NODE = 4  # with its views; a decoder averages under 2
 
 
 class Split:
@@ -43,6 +46,7 @@ class Split:
     `module` runs it. It takes a list of the arguments and empties it, so that each is freed after its last use.
     """
 
+    @collecting.paused()
     def __init__(
         self,
         source: GraphModule,
@@ -71,12 +75,13 @@ class Split:
         # Under CUDA graphs each function keeps its workspace, so more of them would take more memory.
         releases = release_points(source.graph) if name == "backward" and not options.cudagraphs else ()
         for node in nodes:
-            if node in releases:
+            if node in releases or len(self._region.members) * _STAGES_OF_A_NODE >= limits.MAX_STAGES:
                 self._end_region()
             self._place(node)
         self._finished = self._finish_regions(options)
         self.regions = [self._finished[step][0] for step in self._steps if step in self._finished]
         self.module = self._assemble(source)
+        del self._steps, self._finished, self._region  # the builder's tensors outweigh the functions made of them
 
     def _new_region(self) -> GraphRegion:
         return GraphRegion(self.symbols, self._views, self.name_of)

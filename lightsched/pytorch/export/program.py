@@ -16,7 +16,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from lightsched import te
+from lightsched import collecting, te
+from lightsched.analysis.verify import check_stages
 from lightsched.errors import Error
 from lightsched.frontend.names import Names
 from lightsched.frontend.value import as_value, cast
@@ -39,11 +40,19 @@ from lightsched.pytorch.symbols import Symbols
 from lightsched.runtime import host
 
 
+@collecting.paused()
 def function_of(exported: ExportedProgram) -> Function:
+    check_stages(_least_stages(exported.graph))  # decomposing so many would take minutes
     program = _decomposed(exported)
     symbols = Symbols(program.graph)
     name_sizes(exported, program, symbols)
     return attrs.evolve(_WholeProgram(program, symbols).lower(), requires=requirements(exported, program, symbols))
+
+
+def _least_stages(graph: torch.fx.Graph) -> int:
+    """Each step of elementwise arithmetic that a result needs is a stage."""
+    targets = (node.target for node in _needed(graph, [graph.output_node()]))
+    return sum(torch.Tag.pointwise in getattr(each, "tags", ()) and each is not aten.clone.default for each in targets)
 
 
 def _decomposed(exported: ExportedProgram) -> ExportedProgram:

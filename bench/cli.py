@@ -46,7 +46,7 @@ sections (the default is gpu if there is a GPU, and else all the others):
   calls     Python's time in a repeated call
   training  launches and saved bytes of a training step, and the machine code of a convolution's gradients
   zoo       launches and written bytes of pieces of current models
-  startup   time from each way in to the first launch, with the cache empty and full
+  startup   time from each way in to the first result, with the cache empty and full
 
 `python -m bench hardware` runs all that a GPU is wanted for; it has a --help of its own.
 """

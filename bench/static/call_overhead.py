@@ -32,7 +32,7 @@ def accumulate(total: T.Buffer((1024,), "float16"), x: T.Buffer((1024,), "float1
 """
 
 
-class _Array:
+class StubArray:
     """The attributes of a CuPy array that a call reads."""
 
     def __init__(self, shape: tuple[int, ...], address: int) -> None:
@@ -43,21 +43,24 @@ class _Array:
         return 2, 0
 
 
-class _StubContext(loading.Context):
+def _launch(grid: Any, block: Any, arguments: Any, shared_mem: int, stream: Any) -> None:
+    pass
+
+
+STUB_KERNEL = SimpleNamespace(function=_launch, static_shared_bytes=0, allow_shared=lambda nbytes: None)
+
+
+class StubContext(loading.Context):
     def __init__(self) -> None:
-        block, stream = _Array((), 1 << 40), SimpleNamespace(ptr=0)
+        block, stream = StubArray((), 1 << 40), SimpleNamespace(ptr=0)
         runtime = SimpleNamespace(getDevice=lambda: 0, setDevice=lambda ordinal: None)
         streams = SimpleNamespace(from_external=lambda handle: contextlib.nullcontext())
         cuda = SimpleNamespace(runtime=runtime, Stream=streams, get_current_stream=lambda ordinal: stream)
-        super().__init__(SimpleNamespace(ndarray=_Array, empty=lambda shape, dtype: block, cuda=cuda))
+        super().__init__(SimpleNamespace(ndarray=StubArray, empty=lambda shape, dtype: block, cuda=cuda))
         self.describe_gpu = lambda ordinal: SimpleNamespace(shared_per_block=1 << 20)  # type: ignore[assignment]
 
     def load(self, ordinal: int, scheduled_for: str, sources: Mapping[str, str]) -> dict[str, Any]:
-        def launch(grid: Any, block: Any, arguments: Any, shared_mem: int, stream: Any) -> None:
-            pass
-
-        kernel = SimpleNamespace(function=launch, static_shared_bytes=0, allow_shared=lambda nbytes: None)
-        return dict.fromkeys(sources, kernel)
+        return dict.fromkeys(sources, STUB_KERNEL)
 
     def _encode_tensor_map(self, tensor_map: Any, address: int) -> np.void:
         return np.void(bytes(128))
@@ -80,8 +83,8 @@ def _calls() -> dict[str, Callable[[], Any]]:
     dense, hopper = build([x, w, bias, layer]), build([x, w, bias, layer], "h100")
     scaled, block = build([x, w, bias, gain, layer * gain]), build([x, w, bias, ops.softmax(ops.dense(layer, w))])
     shapes = (2048, 1024), (1024, 1024), (1024,), (2048, 1024)
-    *arrays, out = (_Array(shape, (i + 1) << 30) for i, shape in enumerate(shapes))
-    accumulate, total = build(_ACCUMULATE), _Array((1024,), 1 << 20)
+    *arrays, out = (StubArray(shape, (i + 1) << 30) for i, shape in enumerate(shapes))
+    accumulate, total = build(_ACCUMULATE), StubArray((1024,), 1 << 20)
     return {
         "dense + bias + ReLU": lambda: dense(*arrays),
         "the same with out=": lambda: dense(*arrays, out=out),
@@ -95,7 +98,7 @@ def _calls() -> dict[str, Callable[[], Any]]:
 
 def measure(calls_per_round: int = 500, rounds: int = 200) -> dict[str, float]:
     """Microseconds for each kind of call: the mean within the quickest round."""
-    context = _StubContext()
+    context = StubContext()
     with mock.patch.object(loading, "context", lambda: context):
         return {
             name: min(timeit.repeat(call, call, number=calls_per_round, repeat=rounds)) / calls_per_round * 1e6

@@ -1,5 +1,6 @@
-"""CPU time from each way in to the first launch, with the disk cache empty and then full.
+"""CPU time from each way in to the first result, with the disk cache empty and then full.
 
+CuPy is a stand-in whose copies and launches do nothing, so a result holds no values, and no time is a GPU's.
 Each figure has a process of its own, forked from one that has done the imports and nothing else.
 """
 
@@ -7,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -15,6 +17,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -22,13 +25,40 @@ import numpy as np
 
 import lightsched as ls
 from bench.report.tables import Table, figure, progress
+from bench.static.call_overhead import STUB_KERNEL, StubArray, StubContext
 from bench.workloads.tvmscript import as_tvmscript
 from lightsched import ops, te
-from lightsched.runtime.compiler import compile_kernels
+from lightsched.runtime import cache as disk_cache
+from lightsched.runtime import loading
+from lightsched.runtime.compiler import Compiled
+from lightsched.target.arch import Arch
+from lightsched.target.gpus import as_target
 
 _ROWS, _WIDTH = 64, 256
 LAYERS = (1, 100)
 Start = Callable[[], object]  # what is timed. Whatever makes it is not
+Way = Callable[[int, str, Path], Start]
+_MEMORY = SimpleNamespace(ptr=1 << 40)
+
+
+class _IdleGpu(StubContext):
+    """Kernels are compiled, or found in the cache, as for a GPU that the target names."""
+
+    load = loading.Context.load
+
+    def __init__(self, target: str) -> None:
+        super().__init__()
+        named, cupy = as_target(target), self.cupy
+        gpu = SimpleNamespace(capability=Arch.named(named.arch).capability, shared_per_block=1 << 20)
+        self.describe_gpu = lambda ordinal: gpu  # type: ignore[assignment]
+        cupy.empty = lambda shape, dtype: SimpleNamespace(data=_MEMORY, get=lambda: np.empty(shape, dtype))
+        cupy.asarray = lambda array: StubArray(array.shape, _MEMORY.ptr)
+        stream = mock.MagicMock(ptr=0)
+        cupy.cuda.get_current_stream = lambda ordinal=0: stream
+        cupy.cuda.MemoryPool, cupy.cuda.using_allocator = mock.Mock, contextlib.nullcontext
+
+    def _load(self, name: str, compiled: Compiled) -> Any:
+        return STUB_KERNEL
 
 
 def _network(layers: int, name: str = "main") -> Any:
@@ -42,18 +72,18 @@ def _network(layers: int, name: str = "main") -> Any:
     return te.function(parameters | {"y": x}, name)
 
 
-def _ready(executable: ls.Executable) -> None:
-    """All that a first call does before it needs the GPU."""
-    compile_kernels(executable._program.kernels, executable._program.arch)
+def _arguments(layers: int) -> list[Any]:
+    return [np.ones((rows, _WIDTH), np.float16) for rows in (_ROWS, *[_WIDTH] * 2 * layers)]
 
 
 def _builder(layers: int, target: str, folder: Path) -> Start:
-    return lambda: _ready(ls.build(_network(layers), target, "sim"))
+    arguments = _arguments(layers)
+    return lambda: ls.build(_network(layers), target)(*arguments)
 
 
 def _tvmscript(layers: int, target: str, folder: Path) -> Start:
-    text = _forked(lambda: as_tvmscript(_network(layers).function()))
-    return lambda: _ready(ls.build(ls.parse(text), target, "sim"))
+    text, arguments = _forked(lambda: as_tvmscript(_network(layers).function())), _arguments(layers)
+    return lambda: ls.build(ls.parse(text), target)(*arguments)
 
 
 def _relax(layers: int, target: str, folder: Path) -> Start:
@@ -63,7 +93,8 @@ def _relax(layers: int, target: str, folder: Path) -> Start:
     calls = (f"    x = R.call_tir(cls.layer, (x, up{n}, down{n}), out_ty={rows})" for n in range(layers))
     lines = [*layer.splitlines(), "@R.function", f"def main(x: {rows}{weights}):", "    cls = Module", *calls]
     text = "\n    ".join(["@I.ir_module\nclass Module:", *lines, "    return x"])
-    return lambda: _ready(ls.build(ls.parse(text), target, "sim", function="main"))
+    arguments = _arguments(layers)
+    return lambda: ls.build(ls.parse(text), target, function="main")(*arguments)
 
 
 def _saved(layers: int, target: str, folder: Path) -> Start:
@@ -74,7 +105,8 @@ def _saved(layers: int, target: str, folder: Path) -> Start:
 
     if not (folder / "model").exists():
         _forked(save)
-    return lambda: _ready(ls.Executable.load(folder / "model", "sim"))
+    (x,) = _arguments(0)
+    return lambda: ls.Executable.load(folder / "model")(x)
 
 
 def _module(layers: int) -> tuple[Any, Any]:
@@ -93,18 +125,17 @@ def _export(layers: int, target: str, folder: Path) -> Start:
     import torch
 
     network, x = _module(layers)
-    return lambda: _ready(ls.build(torch.export.export(network, (x,)), target, "sim"))
+    return lambda: ls.build(torch.export.export(network, (x,)), target)(x)
 
 
 def _compile(layers: int, target: str, folder: Path) -> Start:
     from bench.networks.loading import compiled_by_us
 
     network, x = _module(layers)
-    mock.patch.object(ls.Executable, "run", lambda executable, *_, **__: _ready(executable)).start()
-    return lambda: compiled_by_us(network, target, "sim")(x)
+    return lambda: compiled_by_us(network, target, "sim")(x)  # only "sim" takes CPU tensors; `_seconds` overrules it
 
 
-Ways = dict[str, Callable[[int, str, Path], Start]]
+Ways = dict[str, Way]
 WAYS: Ways = {"the builder": _builder, "TVMScript": _tvmscript, "Relax": _relax, "a saved model": _saved}
 _TORCH_WAYS: Ways = {"`torch.compile`": _compile, "`torch.export`": _export}
 
@@ -122,12 +153,15 @@ def _do_work() -> Any:
     return _WORK[-1]()
 
 
-def _seconds(prepare: Callable[[], Start], folder: Path) -> float:
+def _seconds(way: Way, layers: int, target: str, folder: Path) -> float:
     os.environ["LIGHTSCHED_CACHE_DIR"] = str(folder / "cache")
-    start = prepare()
-    began = time.process_time()
-    start()
-    return time.process_time() - began
+    start, gpu = way(layers, target, folder), _IdleGpu(target)
+    with mock.patch.object(loading, "context", lambda: gpu), mock.patch.object(ls.Executable, "device", "gpu"):
+        began = time.process_time()
+        result: Any = start()
+        seconds = time.process_time() - began
+    assert tuple(result.shape) == (_ROWS, _WIDTH)
+    return seconds
 
 
 def table(ways: Ways, sizes: Sequence[int], target: str) -> Table:
@@ -139,41 +173,52 @@ def table(ways: Ways, sizes: Sequence[int], target: str) -> Table:
             importlib.import_module("lightsched.pytorch.backend")
         for layers in sizes:
             with tempfile.TemporaryDirectory() as name:
-                timed = functools.partial(_seconds, functools.partial(way, layers, target, Path(name)), Path(name))
+                timed = functools.partial(_seconds, way, layers, target, Path(name))
                 rows[-1] += [figure(_forked(timed), " s") for _ in ("cold", "warm")]
     header = ["Way in", *(word for n in sizes for word in (f"{n} layer{'s' * (n > 1)}, cold", "Warm"))]
-    return Table("startup", f"CPU time to the first launch, for {target}", header, rows)
+    return Table("startup", f"CPU time to the first result, for {target}", header, rows)
+
+
+class _Planned(Exception):
+    """Ends a call whose tensors have no memory."""
 
 
 def _decoding_step(layers: int, target: str) -> tuple[float, float]:
-    """Qwen3-8B's, with a static cache: the seconds until PyTorch has its ATen graph, and until that is described."""
+    """Qwen3-8B's, with a static cache: the seconds of PyTorch's tracing, and of all that precedes NVRTC."""
     import torch
     import transformers
 
     from bench.networks.loading import compiled_by_us
-    from lightsched.describe import program_of
     from lightsched.pytorch.dynamo.graphs import Graph
 
     ours, lower = [], Graph.__init__
 
-    class Described(Exception):
-        pass
+    def note_collection(phase: str, _: Any) -> None:
+        ours.append(time.process_time() * (-1 if phase == "start" else 1))
 
-    def lower_and_plan(graph: Graph, *given: Any) -> None:
+    def timed_lower(graph: Graph, *given: Any) -> None:
         began = time.process_time()
         lower(graph, *given)
-        for region in graph._split.regions:
-            program_of(region.schedule)
         ours.append(time.process_time() - began)
+        gc.callbacks.append(note_collection)  # lowering puts collections off, so the later ones count as ours
+
+    def timed_plan(graph: Graph, _: Any) -> None:
+        gc.callbacks.remove(note_collection)
+        began = time.process_time()
+        for region in graph._split.regions:
+            region._build({})
+        ours.append(time.process_time() - began)
+        raise _Planned
 
     config = transformers.Qwen3Config(num_hidden_layers=layers, num_key_value_heads=8, intermediate_size=12288)
     with torch.device("meta"):
         network, token = transformers.Qwen3Model(config).half().eval(), torch.zeros(8, 1, dtype=torch.long)
         cache = transformers.StaticCache(config=config, max_cache_len=8192)
         cache.early_initialization(8, 8, config.head_dim, torch.float16, token.device)
-    patches = mock.patch.multiple(Graph, __init__=lower_and_plan, __call__=mock.Mock(side_effect=Described))
+    patches = mock.patch.multiple(Graph, __init__=timed_lower, __call__=timed_plan)
+    no_cache = mock.patch.multiple(disk_cache, read=lambda key: None, write=lambda key, content: False)
     began = time.process_time()
-    with torch.no_grad(), patches, contextlib.suppress(Described):
+    with torch.no_grad(), patches, no_cache, contextlib.suppress(_Planned):
         compiled_by_us(network, target, "sim")(token, position_ids=token + 0, past_key_values=cache)
     total = time.process_time() - began
     return total - sum(ours), total
@@ -181,7 +226,7 @@ def _decoding_step(layers: int, target: str) -> tuple[float, float]:
 
 def decoder_table(target: str, layers: int = 36) -> Table:
     progress("startup: a decoder")
-    tracing, total = _decoding_step(layers, target)
+    tracing, total = _forked(lambda: _decoding_step(layers, target))
     row = [f"a decoding step of {layers} layers", figure(tracing, " s"), figure(total, " s"), figure(total / tracing)]
     header = ["First call of", "PyTorch's tracing", "With lowering and planning", "Ratio"]
     return Table("startup-decoder", f"CPU time of a first call, for {target}", header, [row])

@@ -6,28 +6,34 @@ again, and with them every other object of the process, of which PyTorch's traci
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import gc
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 _pausing: set[int] = set()  # the threads that will turn the collector on again
 
 
-@contextlib.contextmanager
-def paused() -> Iterator[None]:
-    """Only a block that finds the collector on touches it, so blocks nest, and overlap in any number of threads."""
-    if not gc.isenabled():
-        yield
-        return
-    _pausing.add(thread := threading.get_ident())
-    try:
-        gc.disable()
-        yield
-    finally:
-        gc.enable()
-        _pausing.discard(thread)
+def paused(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Only a call that finds the collector on touches it, so calls nest, and overlap in any number of threads."""
+
+    @functools.wraps(function)  # not contextlib's wrapper, which a warning would take for the user's frame
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if not gc.isenabled():
+            return function(*args, **kwargs)
+        _pausing.add(thread := threading.get_ident())
+        try:
+            gc.disable()
+            return function(*args, **kwargs)
+        finally:
+            gc.enable()
+            _pausing.discard(thread)
+
+    return call
 
 
 def _after_fork_in_child() -> None:

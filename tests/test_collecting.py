@@ -32,10 +32,10 @@ def test_the_collector_rests_during_planning_and_is_as_before_after_an_error(is_
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_another_threads_pause_ends_in_a_child_and_in_a_block_that_outlasts_it():
+def test_another_threads_pause_ends_in_a_child_and_in_a_call_that_outlasts_it():
     together = threading.Barrier(2, timeout=60)
 
-    @collecting.paused()
+    @collecting.paused
     def work():
         together.wait()
         together.wait()
@@ -44,7 +44,5 @@ def test_another_threads_pause_ends_in_a_child_and_in_a_block_that_outlasts_it()
     together.wait()
     if not (child := os.fork()):
         os._exit(not gc.isenabled())
-    with collecting.paused():
-        together.wait()
-        thread.join()
+    collecting.paused(lambda: (together.wait(), thread.join()))()
     assert gc.isenabled() and os.waitpid(child, 0)[1] == 0

@@ -71,7 +71,7 @@ def from_object(thing: Any) -> Module:
     return _parse(text, f"<{type(thing).__name__}.script()>", Weights(thing))
 
 
-@collecting.paused()
+@collecting.paused
 def _parse(source: str | bytes, file: str, weights: Weights | None = None) -> Module:
     if isinstance(source, bytes) and _ONNX.match(source):
         raise Error(f"{file} is an ONNX model, and only TVMScript is read. {_FROM_ONNX}")

@@ -33,7 +33,7 @@ def check_options(rules: Sequence[Rule], tf32: bool) -> None:
         raise Error(f"rules= takes a list of rules, such as [mine, *ls.rules.DEFAULT_RULES], not {rules!r}")
 
 
-@collecting.paused()
+@collecting.paused
 def schedule_module(
     module: Module,
     target: Target,

@@ -27,17 +27,20 @@ def cached_build(
     function: Function, settings: Any, schedule: Callable[[], Schedule], device: str, constants: Mapping[str, Any]
 ) -> Executable:
     """Like `build(schedule())`. The function, the constants' names and `settings` must settle the schedule."""
-    with collecting.paused():
-        spelling = _Spelling((function, settings, sorted(constants)))
-        key = cache.key_of("description", cache.digest_of_our_source(), *spelling.lines)
-        if entry := cache.read(key):
-            program = Program.from_json(json.loads(zlib.decompress(entry)))
-        else:
-            program = program_of(schedule())
-            cache.write(key, zlib.compress(json.dumps(program.to_json()).encode(), 1))
+    program = _program((function, settings, sorted(constants)), schedule)
     executable = Executable(program, device, Constants.copied([program.functions[0].signature()], constants))
     executable._compile_ahead()
     return executable
+
+
+@collecting.paused
+def _program(given: Any, schedule: Callable[[], Schedule]) -> Program:
+    key = cache.key_of("description", cache.digest_of_our_source(), *_Spelling(given).lines)
+    if entry := cache.read(key):
+        return Program.from_json(json.loads(zlib.decompress(entry)))
+    program = program_of(schedule())
+    cache.write(key, zlib.compress(json.dumps(program.to_json()).encode(), 1))
+    return program
 
 
 class _Spelling:

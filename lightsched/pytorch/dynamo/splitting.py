@@ -46,7 +46,7 @@ class Split:
     `module` runs it. It takes a list of the arguments and empties it, so that each is freed after its last use.
     """
 
-    @collecting.paused()
+    @collecting.paused
     def __init__(
         self,
         source: GraphModule,

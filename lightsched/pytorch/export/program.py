@@ -40,7 +40,7 @@ from lightsched.pytorch.symbols import Symbols
 from lightsched.runtime import host
 
 
-@collecting.paused()
+@collecting.paused
 def function_of(exported: ExportedProgram) -> Function:
     check_stages(_least_stages(exported.graph))  # decomposing so many would take minutes
     program = _decomposed(exported)

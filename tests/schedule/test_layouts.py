@@ -1,5 +1,6 @@
 """The order in which temporaries are stored."""
 
+import attrs
 import numpy as np
 import pytest
 from generators.random_convolutions import STEPS, check_network, check_picture
@@ -8,6 +9,7 @@ from kernel_cases import assert_exact, choices_of, free_launches, labels_of
 import lightsched as ls
 from lightsched import ops, te
 from lightsched.rules.rowwise.launches import RowChoices
+from lightsched.target.gpus import as_target
 
 
 def seeds(quick, slow):
@@ -74,6 +76,26 @@ def test_the_parts_of_a_large_concat_are_stored_in_their_places():
     schedule = ls.apply_default_schedule(module, "h100")
     assert labels_of(schedule) == ["rows", "matmul", "matmul"]
     assert schedule.workspace_bytes() == 4096 * 1024 * 2
+
+
+def joined_and_turned(text, picture, also_joined=False):
+    x, y = te.placeholder((text, 64), "float16", "x"), te.placeholder((picture, 64), "float16", "y")
+    turns, w = te.placeholder((text + picture, 64), "float16", "turns"), te.placeholder((64, 64), "float16", "w")
+    joined = ops.concat([each - ops.max(each, 1, keepdims=True) for each in (x, y)], 0)
+    return te.function([x, y, turns, w, (joined + ops.flip(joined, 1) * turns) @ w, *[joined] * also_joined])
+
+
+@pytest.mark.parametrize("also_joined", [False, True])
+def test_elementwise_work_on_a_concat_is_done_by_the_launch_of_each_part(device, also_joined):
+    costs = attrs.evolve(as_target("a100").costs, launch_seconds=1e-9)  # so that a small concat counts
+    target = attrs.evolve(as_target("a100"), costs=costs)
+    schedule = assert_exact(joined_and_turned(24, 70, also_joined), device, target)
+    assert (labels_of(schedule) == ["rows", "rows", "matmul"]) != also_joined
+
+
+def test_a_large_concat_and_what_is_made_of_it_are_one_buffer():
+    schedule = ls.apply_default_schedule(joined_and_turned(4096, 28672), "h100")
+    assert schedule.workspace_bytes() == 32768 * 64 * 2
 
 
 def test_a_product_applies_gates_as_it_loads():

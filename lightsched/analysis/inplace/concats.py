@@ -1,14 +1,18 @@
 """A concat that a product reads, as one patch for each part: the launch that computes a part stores it in its place.
 
-A product cannot copy its tiles straight from two buffers, so it would first repack them into one.
+A product cannot copy its tiles straight from two buffers, so it would first repack them into one. Elementwise work
+between the two, as the rotation of text and picture joined, is done on each part.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
 import attrs
 
-from lightsched.analysis.fusion.hoisting import Anchors
-from lightsched.analysis.fusion.partition import is_view
+from lightsched.analysis.fusion.hoisting import Anchors, is_product
+from lightsched.analysis.fusion.partition import is_too_large_to_inline, is_view
 from lightsched.analysis.group import Group
 from lightsched.analysis.index.addresses import at, volume
 from lightsched.analysis.index.estimates import can_estimate, estimate
@@ -19,10 +23,12 @@ from lightsched.analysis.normalise import normalise_stage
 from lightsched.ir import dtypes
 from lightsched.ir.expr import TRUE, ZERO, Buffer, Expr, at_most, axis
 from lightsched.ir.function import Destination, Stage
+from lightsched.ir.traverse import loads_in
 
 _MOST_PARTS = 16
+_MOST_BETWEEN = 24  # stages from a concat to the operand that is made of it
 
-Part = tuple[tuple[Expr, ...], tuple[Expr, ...], Expr]  # its axes, its indices in the concat, and its load
+Part = tuple[tuple[Expr, ...], tuple[Expr, ...], Expr]  # its axes, its indices in the concat, and its value
 
 
 def with_concats_in_place(work: Group, least_bytes: float) -> Group:
@@ -32,14 +38,21 @@ def with_concats_in_place(work: Group, least_bytes: float) -> Group:
     if not found:
         return work
     wanted, anchors = _operands(work) - {*work.outputs}, Anchors()
+    readers: dict[Buffer, list[Stage]] = defaultdict(list)
+    for stage in work.stages:
+        for buffer in stage.reads:
+            readers[buffer].append(stage)
+    ends = wanted | {*work.outputs}
+    ways: dict[Buffer, list[list[Stage]]] = defaultdict(list)
+    for concat in reversed(found):
+        if (way := _way_to_operand(concat, readers, ends)) and way[-1].outputs[0] in wanted:
+            ways[way[-1].outputs[0]].append(way)
     stages: list[Stage] = []
     stored = list(work.outputs)
     for stage in work.stages:
         anchors.add(stage)
-        parts = found.get(stage, []) if stage.outputs[0] in wanted else []
-        makers = {anchors.of.get(read.value): (axes, indices, read) for axes, indices, read in parts}
-        ordered = [makers[each] for each in sorted(filter(None, makers), key=anchors.place.__getitem__)]
-        if not parts or len(ordered) < len(parts) or not all(_fits(anchors.of[p[2].value], p) for p in parts):
+        options = (_divided(way, found[way[0]], anchors) for way in ways.get(stage.outputs[0], ()))
+        if (ordered := next(filter(None, options), None)) is None:
             stages.append(stage)
             continue
         for patch in _patches(stage, ordered):
@@ -47,6 +60,41 @@ def with_concats_in_place(work: Group, least_bytes: float) -> Group:
             stages.append(patch)
             stored += (*patch.outputs, *patch.destination.waits_for)
     return Group(tuple(stages), tuple(stored))
+
+
+def _way_to_operand(concat: Stage, readers: Mapping[Buffer, list[Stage]], ends: Collection[Buffer]) -> list[Stage]:
+    """All that is made of a concat up to one end with its axes, which comes last. Nothing, if there is no such end."""
+    way, last = [concat], []
+    for stage in way:
+        if stage.reduction or stage.destination or len(way) > _MOST_BETWEEN:
+            return []
+        if stage.outputs[0] in ends:
+            last.append(stage)
+        else:
+            way += [each for each in readers[stage.outputs[0]] if each not in way]
+    return sorted(way, key=last.__contains__) if len(last) == 1 and last[0].axes == concat.axes else []
+
+
+def _divided(way: list[Stage], parts: list[Part], anchors: Anchors) -> list[Part]:
+    """The parts of the way's last stage in the order of their launches, if each of the concat's parts has its own."""
+    makers = {anchors.of.get(part[2].value): part for part in parts}
+    ordered = [makers[each] for each in sorted(filter(None, makers), key=anchors.place.__getitem__)]
+    if len(ordered) < len(parts) or not all(_fits(anchors.of[part[2].value], part) for part in parts):
+        return []
+    if len(way) == 1:
+        return ordered
+    between = Group(tuple(sorted(way, key=anchors.place.__getitem__)), way[-1].outputs)
+    axes, value = between.definitions[way[-1].outputs[0]]
+    carried = []
+    for own_axes, indices, read in ordered:
+        own, maker = at(value, dict(zip(axes, indices, strict=True))), anchors.of[read.value]
+        reads = loads_in([own])
+        is_in_reach = not is_product(maker) or [each for each in reads if each.value == read.value] == [read]
+        others = {each.value for each in reads} & {*way[0].reads} - {read.value}
+        if others or not is_in_reach or anchors.latest([each.value for each in reads]) is not maker:
+            return []
+        carried.append((own_axes, indices, own))
+    return [] if is_too_large_to_inline(value) else carried
 
 
 def _parts(stage: Stage) -> list[Part]:

@@ -12,6 +12,7 @@ import lightsched as ls
 from lightsched import ops, te
 
 STEPS = ("centre", "dense", "scan", "sort", "add", "advance", "swap", "write", "count", "rank_one", "concat", "take")
+STEPS += ("window", "turned")
 
 
 class Layers:
@@ -57,6 +58,15 @@ class Layers:
             case "rank_one":
                 state = self.updated((rows, columns, columns), lambda old: old + x[:, None] * earlier[:, :, None])
                 return ops.sum(state[version] * ops.clip(x, -1, 1)[:, None], 2)
+            case "window":  # a step of a causal convolution
+                new = ops.clip(x @ self.placeholder((columns, columns)), -2, 2)[:, :, None]
+                state = self.updated((rows, columns, 3), lambda old: ops.concat([old, new], 2)[:, :, 1:])[version]
+                return ops.sum(ops.concat([state, new], 2) * self.placeholder((columns, 4)), 2)
+            case "turned":  # elementwise work between a concat and its product
+                parts = [each - ops.max(each, 1, keepdims=True) for each in (x, ops.clip(earlier * 2, -1, 2))]
+                joined = ops.concat(parts, 0)
+                turned = joined + ops.flip(joined, int(reads_old)) * self.placeholder(joined.shape)
+                return (ops.clip(turned, -2, 2) @ self.placeholder((columns, columns)))[::2]
             case "concat":
                 parts = [x - ops.min(x, 1, keepdims=True), ops.clip(x @ self.placeholder((columns, 16)), -2, 2)]
                 return ops.concat(parts, 1) @ self.placeholder((columns + 16, columns))

@@ -171,7 +171,7 @@ class _Patcher:
         bases = [self._base(old, stage.axes) if is_carrying else None for old in reduction.initial]
         updates, places = volume(reduction.axes), volume(list(scatter.places))
         if updates.op == "const" and updates.value <= FEW_UPDATES:
-            if not any(bases):
+            if not any(bases) and not self._repeats.covers_all(stage, scatter):
                 return False
         elif _is_counting(stage):
             self._add_count(stage, scatter)

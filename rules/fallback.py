@@ -6,7 +6,7 @@ import attrs
 
 from lightsched.analysis.fusion.epilogue import Epilogue, Obstacle, find_epilogue
 from lightsched.analysis.group import Group
-from lightsched.analysis.index.addresses import Region, Store, long_axes, lower, volume
+from lightsched.analysis.index.addresses import Region, Store, long_axes, lower, overwritten, volume
 from lightsched.analysis.index.simplify import simplify
 from lightsched.ir.expr import Expr
 from lightsched.kernels.pointwise.elementwise import Part
@@ -56,6 +56,9 @@ def _plan_reduction(group: Group, epilogue: Epilogue, target: Target) -> list[La
     if not parts:
         return []
     launch = plan_parts(parts, target, "window", windows)
+    if len(region.stores) == len(serial.results) == 1 and windows == 1 and not epilogue.borders:
+        pairs = overwritten(region.stores, [*serial.values, serial.reduction.where], serial.reduction.initial)
+        launch = attrs.evolve(launch, overwrites=tuple(pairs))
     if serial.reduction.combiner.simple_ops == ("add",) and serial.values[0].op == "mul":
         launch = attrs.evolve(launch, operations=simplify(2 * volume(anchor.axes + serial.reduction.axes)), math="fma")
     return [*repacks, launch]

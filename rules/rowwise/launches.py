@@ -11,7 +11,7 @@ import attrs
 from lightsched.analysis.fusion.moments import with_moments_in_one_pass
 from lightsched.analysis.fusion.rows import Pass, Rows
 from lightsched.analysis.group import Group
-from lightsched.analysis.index.addresses import Store, at, fetch, flatten, long_axes, volume
+from lightsched.analysis.index.addresses import Store, at, fetch, flatten, long_axes, overwritten, volume
 from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.index.linear import bounds
 from lightsched.analysis.index.simplify import simplify
@@ -200,7 +200,7 @@ def _plan(traversal: Traversal, tile: RowTile, target: Target, scratch: str, lab
     tile = plan_registers(tile, bool(sharing.held))
     if sharing.splits is ONE:
         whole = emit_reduce(tile, sharing, (), borders).described(label, RowChoices.of(tile, sharing))
-        overwrites = () if borders else tuple(_overwritten(tile, sharing))
+        overwrites = () if borders else (*_overwritten(tile, sharing), *_overwritten_by_rows(tile))
         return [attrs.evolve(whole, when=unary("not", starves), overwrites=overwrites), *spread]
 
     (only,), split = rows.passes, split_axis(sharing)
@@ -229,6 +229,11 @@ def _overwritten(tile: RowTile, sharing: RowThreads) -> Iterator[tuple[Buffer, B
             is_only = sum(each.value == old.value for each in fetches) == 1
             if is_only and old in held and old.args[0] is store.offset and store.guard is TRUE:
                 yield old.value, store.buffer
+
+
+def _overwritten_by_rows(tile: RowTile) -> Iterator[tuple[Buffer, Buffer]]:
+    """The same for what is stored once for each row, as a count is added to the one before."""
+    return overwritten(tile.work.row_stores, [value for each in tile.traversals for value in each])
 
 
 def _partials(traversal: Traversal, each: Pass, split: Expr, size: Expr, scratch: str) -> list[Store]:
@@ -289,7 +294,8 @@ def _plan_merge(rows: Rows, splits: Expr, first: RowThreads, target: Target) -> 
     likely_steps = estimate(tile.step.extent) if splits.op == "const" else max(estimate(splits), WARP)
     sharing = _with_stand_ins(choose_threads(tile, traversal.run, target, likely_steps))
     sharing = attrs.evolve(sharing, on_host=first.on_host | sharing.on_host)
-    return emit_reduce(plan_registers(tile, bool(sharing.held)), sharing, (), ())
+    merge = emit_reduce(plan_registers(tile, bool(sharing.held)), sharing, (), ())
+    return attrs.evolve(merge, overwrites=tuple(_overwritten_by_rows(tile)))
 
 
 def plain_tile(traversal: Traversal, beside: Sequence[str] = ()) -> RowTile:

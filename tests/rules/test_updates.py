@@ -138,3 +138,18 @@ def f(x: T.Buffer((6,), "float32"), at: T.Buffer((6,), "int32"), y: T.Buffer((6,
 """)
     inputs = {"x": np.arange(6, dtype="float32"), "at": np.int32([1, 0, 2, 3, 5, 9]), "y": np.full(6, -1, "float32")}
     np.testing.assert_array_equal(ls.compile_and_run(module, inputs, device=device)["y"], [4, -1, 3, 2, 0, 1])
+
+
+@pytest.mark.parametrize(("bins", "updates"), [(40, 20), (40, 300), pytest.param(3, 70000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("adds_old_counts", [False, True])
+def test_integers_are_counted_in_place(device, bins, updates, adds_old_counts):
+    counts, places = te.placeholder((bins,), "int32", "counts"), te.placeholder((updates,), "int32", "places")
+    weights = ops.take(ops.flip(counts, 0), places, 0) if adds_old_counts else places + 1
+    schedule = ls.apply_default_schedule(
+        te.function([(counts, ops.index_add(counts, places, weights)), places]), "h100"
+    )
+    assert adds_old_counts or schedule.functions[0].in_place == ("counts",)
+    old, picks = np.arange(bins, dtype="int32") % 5, np.random.default_rng(0).integers(0, bins, updates, "int32")
+    wanted = old + np.bincount(picks, old[::-1][picks] if adds_old_counts else picks + 1, bins)
+    ls.build(schedule, device=device).run({"counts": old, "places": picks}, out={"counts": old})
+    np.testing.assert_array_equal(old, wanted)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 
@@ -25,7 +25,7 @@ from lightsched.ir.expr import (
     product,
     with_args,
 )
-from lightsched.ir.traverse import postorder, substitute
+from lightsched.ir.traverse import loads_in, postorder, substitute
 
 
 def flatten(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
@@ -119,6 +119,23 @@ class Store:
 
     def at(self, values: dict[Expr, Expr]) -> Store:
         return Store(self.buffer, *(at(expr, values) for expr in self.expressions))
+
+
+def overwritten(
+    stores: Sequence[Store], others: Sequence[Expr], initial: Sequence[Expr] = ()
+) -> Iterator[tuple[Buffer, Buffer]]:
+    """Inputs that are read only at the element which one store then makes of them, and the buffers of those stores.
+
+    `others` are all else that the kernel evaluates, but for the `initial` values of the storing thread's own totals.
+    """
+    for store in (each for each in stores if each.guard is TRUE):
+        rest = [expr for each in stores if each is not store for expr in each.expressions]
+        own = loads_in([store.value, *initial])
+        elsewhere = [
+            *loads_in([*others, *rest, store.offset, store.guard]),
+            *(f for f in own if f.args[0] is not store.offset),
+        ]
+        yield from ((each.value, store.buffer) for each in own if all(each.value != f.value for f in elsewhere))
 
 
 @attrs.frozen

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import attrs
 
 from lightsched.analysis.group import Group
+from lightsched.analysis.index.stripes import Territory
 from lightsched.ir.dtypes import INDEX
 from lightsched.ir.expr import TRUE, Buffer, Expr, as_index
 from lightsched.ir.function import Stage
@@ -84,6 +85,7 @@ class Footprint:
     instructions: int = 0  # of all threads together, besides those
     is_promised: bool = False  # whether its launch bounds tell the compiler that it may use so many registers
     takes_block: bool = False  # whether it uses the real block's threads, barrier and shared memory, but not its index
+    territory: Territory | None = None  # if its blocks take their work in the order of one axis
 
 
 @attrs.frozen(kw_only=True)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
 
 import attrs
 
-from lightsched.analysis.index.addresses import Store
+from lightsched.analysis.index.addresses import Store, at
+from lightsched.analysis.index.stripes import Territory
 from lightsched.analysis.index.vectors import varies_with_any
 from lightsched.headers import get_include
 from lightsched.ir.expr import Buffer, Expr, JoinedBuffer, axis
@@ -37,11 +39,11 @@ class Problem:
         `on_host` gives the sizes that some dims stand for, which the host works out at each call.
         """
         self.writes = tuple(dict.fromkeys(store.buffer for store in stores))
-        self._on_host = dict(on_host or {})
+        self._stores, self._on_host = stores, dict(on_host or {})
         self.values = (*reads, *(expr for store in stores for expr in store.expressions))
-        fetches = loads_in(self.values)
+        fetches = self._fetches = loads_in(self.values)
         accesses = [*((store.buffer, store.reached) for store in stores), *((f.value, f.args[0]) for f in fetches)]
-        self._accesses = tuple(each for each in accesses if not varies_with_any(each[1], self._on_host))
+        self.accesses = tuple(each for each in accesses if not varies_with_any(each[1], self._on_host))
         self._headers: dict[str, None] = {}
         self._arguments: dict[Argument, str] = {}
         self._joined: dict[JoinedBuffer, list[str]] = {}  # with the names of their parts
@@ -58,7 +60,22 @@ class Problem:
 
     def rarely_reads(self, values: Sequence[Expr]) -> None:
         """Keep buffers that only these values read from counting as read whole."""
-        self._accesses += tuple((fetch.value, axis("element", 0)) for fetch in loads_in(values))
+        self.accesses += tuple((fetch.value, axis("element", 0)) for fetch in loads_in(values))
+
+    def territory(
+        self, leading: Expr, per_block: Fraction | int, point: dict[Expr, Expr] | None = None
+    ) -> Territory | None:
+        """For a kernel whose hooks are written, and which touches no memory but by its stores and its reads.
+
+        `point` gives their axes in terms of the leading one, if that is none of them.
+        """
+        if self._on_host or leading.extent.op != "const" or not leading.extent.value:
+            return None
+        numbers = {argument: number for number, argument in enumerate(self._arguments)}
+        used = [*((s.buffer, s.offset, s.guard) for s in self._stores), *((f.value, *f.args) for f in self._fetches)]
+        if point:
+            used = [(buffer, at(offset, point), at(guard, point)) for buffer, offset, guard in used]
+        return Territory(leading, Fraction(per_block), tuple((numbers[b], o, g) for b, o, g in used if b in numbers))
 
     def members(self, *lines: str) -> None:
         self._sections.append(list(lines))
@@ -142,7 +159,7 @@ class Problem:
             shared_bytes=shared_bytes,
             cluster=cluster,
             headers=(*bases.values(), *_type_headers(code), *headers, *self._headers),
-            accesses=self._accesses,
+            accesses=self.accesses,
             footprint=footprint,
         )
 
@@ -180,6 +197,9 @@ class Prologue:
         signature += ",\n" * bool(added and old.arguments) + ",\n".join(added)
         call = f"  {self._name}({', '.join([GRID_THREADS, *self._used.values()])});"
         fetches = (each for each in loads_in(self._reads) if each.value not in old.buffers)
+        if (footprint := old.footprint) and footprint.territory:
+            anywhere = footprint.territory.with_all_of(map(self._arguments.index, self._used))
+            footprint = attrs.evolve(footprint, territory=anywhere)
         return attrs.evolve(
             old,
             code=f"{struct}{function}\n\n{ENTRY}{signature}) {{\n{call}\n{FIRST_STATEMENT}{statements}",
@@ -187,6 +207,7 @@ class Prologue:
             headers=tuple(dict.fromkeys([*_type_headers(function), *old.headers, *self.body.headers])),
             overwrites=tuple(pair for pair in old.overwrites if pair[0] not in self._used),
             accesses=(*old.accesses, *((each.value, each.args[0]) for each in fetches)),
+            footprint=footprint,
         )
 
 

@@ -1,7 +1,7 @@
 """One kernel that does the work of several finished launches, through block.cuh.
 
 Each launch's entry point becomes a function. A branch is a range of the blocks: one launch, or several that follow each
-other in a single block, with a barrier between them. A prologue is such a chain that every block repeats.
+other, with a barrier between them, in one block for each stripe. A prologue is a chain that every block repeats.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ class Guest:
 
     launch: Launch
     at_once: int
+    length: int = 0  # in a chain, its blocks in each stripe
 
     @property
     def shared_bytes(self) -> int:
@@ -58,7 +59,9 @@ def can_read_fresh(launch: Launch, written: Collection[Buffer]) -> bool:
 
 
 def blocks_of(branch: Branch) -> Expr:
-    return ONE if len(branch) > 1 else simplify(ceil_div(branch[0].launch.blocks, branch[0].at_once))
+    if len(branch) > 1:
+        return const(max(-(-guest.launch.blocks.value // guest.length) for guest in branch))
+    return simplify(ceil_div(branch[0].launch.blocks, branch[0].at_once))
 
 
 def held_bytes(buffer: Buffer) -> int:
@@ -67,12 +70,12 @@ def held_bytes(buffer: Buffer) -> int:
 
 def emit_shared(branches: Sequence[Branch], threads: int, resident: int) -> Launch:
     kernel = _Kernel([guest for branch in branches for guest in branch], threads)
-    statements, total = ["u32 outer = blockIdx.x;"] * (len(branches) > 1), ZERO
+    statements, total = ["u32 outer = blockIdx.x;"] * (len(branches) > 1 or blocks_of(branches[0]) is not ONE), ZERO
     for branch in branches:
         blocks = blocks_of(branch)
         total = simplify(total + blocks)
         if len(branch) > 1:
-            calls = kernel.chain(branch)[:-1]
+            calls = kernel.chain(branch, "0" if blocks is ONE else "outer")[:-1]
         else:
             calls = [kernel.call(branch[0], f"run_some(outer, {kernel.number(branch[0].launch.blocks)}, ")]
         if branch is branches[-1]:
@@ -90,9 +93,9 @@ def emit_with_prologue(
     """Each block runs the whole prologue into its shared memory, and then its share of the main launch."""
     kernel = _Kernel([*prologue, main], threads)
     statements = [kernel.hold(buffer) for guest in prologue for buffer in guest.launch.writes]
-    statements += kernel.chain(prologue)
+    statements += kernel.chain(prologue, "0")
     statements += [kernel.publish(buffer) for buffer in list(kernel.held) if buffer in published]
-    statements.append(kernel.call(main, f"run_all<{main.launch.blocks.value}, {blocks}>("))
+    statements.append(kernel.call(main, f"run_share<{main.launch.blocks.value}, {blocks}>("))
     return kernel.launch(statements, const(blocks), resident)
 
 
@@ -126,8 +129,8 @@ class _Kernel:
         function = self._function(guest, names)
         return f"{function}_block::{run}[&](auto block) {{ {function}({', '.join(['block', *names])}); }});"
 
-    def chain(self, branch: Branch) -> list[str]:
-        calls = (self.call(guest, f"run_all<{guest.launch.blocks.value}>(") for guest in branch)
+    def chain(self, branch: Branch, stripe: str) -> list[str]:
+        calls = (self.call(g, f"run_stripe<{g.launch.blocks.value}, {g.length}>({stripe}, ") for g in branch)
         return [line for call in calls for line in (call, "__syncthreads();")]
 
     def launch(self, statements: Sequence[str], blocks: Expr, resident: int) -> Launch:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from fractions import Fraction
 
 import attrs
 
 from lightsched.analysis.fusion.grouped import RowGroups
-from lightsched.analysis.index.addresses import Store, volume
+from lightsched.analysis.index.addresses import Store, unflatten, volume
 from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.index.linear import bounds
 from lightsched.analysis.index.simplify import linear, simplify
+from lightsched.analysis.index.stripes import Territory
 from lightsched.analysis.match.operands import Matrix
-from lightsched.ir.expr import ONE, Buffer, Expr, axis, binary, ceil_div, dim, symbols_of
+from lightsched.ir.expr import ONE, Buffer, Expr, axis, binary, ceil_div, dim, less, select, symbols_of
 from lightsched.kernels.codegen.problem import Problem
 from lightsched.kernels.codegen.syntax import STORED_TYPES, index_type
 from lightsched.kernels.gemm.epilogue import GemmEpilogue, add_epilogue
@@ -160,7 +162,9 @@ def emit_finish(
     add_epilogue(problem, epilogue, a, b)
     results = work_tiles.last_wave * (work_tiles.slice_rows * work_tiles.work_shape[1])
     blocks = simplify(ceil_div(results, threads * epilogue.width))
-    footprint = Footprint(32 + unroll * epilogue.width, problem.values, 2 * estimate(results * work_tiles.splits))
+    territory = None if epilogue.resum else _finished_rows(problem, work_tiles, threads * epilogue.width)
+    instructions = 2 * estimate(results * work_tiles.splits)
+    footprint = Footprint(32 + unroll * epilogue.width, problem.values, instructions, territory=territory)
     launch = problem.launch(
         ["finish_split(problem);"],
         blocks=blocks,
@@ -168,13 +172,36 @@ def emit_finish(
         headers=("gemm/work_tiles.cuh",),
         footprint=footprint,
     )
-    accesses = tuple((buffer, _in_last_wave(work_tiles, offset)) for buffer, offset in launch.accesses)
+    accesses = tuple(
+        (buffer, _share(offset, work_tiles.last_wave, work_tiles.tiles)) for buffer, offset in launch.accesses
+    )
     return attrs.evolve(launch, accesses=accesses, when=binary("lt", ONE, work_tiles.splits))
 
 
-def _in_last_wave(work_tiles: WorkTiles, offset: Expr) -> Expr:
-    """For counting: an offset that takes the last wave's share of the values that this one takes."""
-    if work_tiles.tiles is work_tiles.last_wave:
+def _finished_rows(problem: Problem, work_tiles: WorkTiles, results_per_block: int) -> Territory | None:
+    """Where all tiles of one matrix are split, the blocks go through the results row by row."""
+    row, across = axis("row", work_tiles.rows), work_tiles.grid[1]
+    if work_tiles.has_whole_tiles or work_tiles.row_groups or across.op != "const":
+        return None
+    if volume(work_tiles.a.batch) is not ONE:
+        return None
+    rows_per_block = Fraction(results_per_block, across.value * work_tiles.work_shape[1])
+    return problem.territory(row, rows_per_block, unflatten(row, work_tiles.a.outer))
+
+
+def without_split_results(main: Launch, work_tiles: WorkTiles, epilogue: GemmEpilogue) -> Launch:
+    """For counting: the main loop's launch, whose epilogue does not run for the tiles that are split."""
+    own = {*Problem(epilogue.stores, ()).accesses}
+    whole = select(less(1, work_tiles.splits), work_tiles.tiles - work_tiles.last_wave, work_tiles.tiles)
+    accesses = (
+        (b, _share(offset, whole, work_tiles.tiles) if (b, offset) in own else offset) for b, offset in main.accesses
+    )
+    return attrs.evolve(main, accesses=tuple(accesses))
+
+
+def _share(offset: Expr, tiles: Expr, all_tiles: Expr) -> Expr:
+    """For counting: an offset that takes so many tiles' share of the values that this one takes."""
+    if tiles is all_tiles:
         return offset
     whole = volume([each for each in symbols_of(offset) if each.op == "axis"])
-    return axis("result", simplify(whole * work_tiles.last_wave // binary("max", work_tiles.tiles, ONE)))
+    return axis("result", simplify(whole * tiles // binary("max", all_tiles, ONE)))

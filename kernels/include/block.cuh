@@ -45,18 +45,27 @@ struct SubBlock {
     if (is_seated() && index < count) run(SubBlock{index, count});
   }
 
-  // Runs all COUNT blocks in this one, or its share of them in each of OUTERS.
-  template <u32 COUNT, u32 OUTERS = 1, class Run>
-  static LS_DEVICE void run_all(Run run) {
-    const u32 outer = OUTERS == 1 ? 0 : blockIdx.x;
-    if constexpr (COUNT <= OUTERS * AT_ONCE) {
-      run_some(outer, COUNT, run);
-    } else if (is_seated()) {
+  // Runs one stripe of COUNT blocks in this one. A stripe is LENGTH blocks in a row.
+  template <u32 COUNT, u32 LENGTH, class Run>
+  static LS_DEVICE void run_stripe(u32 stripe, Run run) {
+    const u32 first = stripe * LENGTH, end = min_of(first + LENGTH, COUNT);
+    run_every<AT_ONCE, (LENGTH > AT_ONCE)>(first + seat(), end, COUNT, run);
+  }
+
+  // Runs this block's share of COUNT, in a grid of OUTERS.
+  template <u32 COUNT, u32 OUTERS, class Run>
+  static LS_DEVICE void run_share(Run run) {
+    run_every<OUTERS * AT_ONCE, (COUNT > OUTERS * AT_ONCE)>(blockIdx.x * AT_ONCE + seat(), COUNT, COUNT, run);
+  }
+
+  template <u32 STEP, bool REPEATS, class Run>
+  static LS_DEVICE void run_every(u32 index, u32 end, u32 count, Run run) {
+    if (!is_seated()) return;
 #pragma unroll 1
-      for (u32 index = outer * AT_ONCE + seat(); index < COUNT; index += OUTERS * AT_ONCE) {
-        run(SubBlock{index, COUNT});
-        if constexpr (BYTES > 0) sync_block();
-      }
+    for (; index < end; index += STEP) {
+      run(SubBlock{index, count});
+      if constexpr (!REPEATS) return;
+      if constexpr (BYTES > 0) sync_block();
     }
   }
 };

@@ -56,7 +56,8 @@ def emit_elementwise(parts: Sequence[Part], threads: int) -> Launch:
         [store for part in parts for store in part.stores], [read for part in parts for read in part.reads]
     )
     blocks = add_parts(problem, parts, threads, "compute", "thread_index()")
-    footprint = Footprint(64 if any(part.serial for part in parts) else 32, problem.values)
+    territory = problem.territory(parts[0].item, threads) if len(parts) == 1 else None
+    footprint = Footprint(64 if any(part.serial for part in parts) else 32, problem.values, territory=territory)
     call = "problem.compute(problem.block_index());"
     return problem.launch([call], threads=threads, blocks=blocks, footprint=footprint)
 

@@ -149,6 +149,8 @@ def emit_reduce(tile: RowTile, sharing: RowThreads, partials: Sequence[Store], b
             "else problem.border(problem.block_index() - reducing);",
         ]
     registers = min(REGISTERS_PER_SM // (sharing.threads * sharing.resident), 255) if sharing.resident else 64
+    has_own_rows = sharing.splits is ONE and sharing.row_bits.op == "const"
+    territory = problem.territory(tile.row, sharing.threads >> sharing.row_bits.value) if has_own_rows else None
     return problem.launch(
         statements,
         blocks=blocks,
@@ -156,7 +158,7 @@ def emit_reduce(tile: RowTile, sharing: RowThreads, partials: Sequence[Store], b
         resident=sharing.resident,
         shared_bytes=shared_bytes(tile, sharing),
         headers=("reduce/rows.cuh",),
-        footprint=Footprint(registers, problem.values, is_promised=bool(sharing.resident)),
+        footprint=Footprint(registers, problem.values, is_promised=bool(sharing.resident), territory=territory),
     )
 
 

@@ -80,11 +80,13 @@ def emit_scan(scan: Scanning, totals_only: bool) -> Launch:
         body.store_lanes(axis("lane", 1), stores)
     call = "scan_totals(problem);" if totals_only else "scan(problem);"
     total_bytes = len(monoid.identity) * max(dtypes.size_of(part.dtype) for part in monoid.identity)
+    instructions = estimate(scan.blocks) * scan.threads * 12 * scan.lanes.bit_length()
+    territory = None if scan.partials else problem.territory(row, scan.threads // scan.lanes)
     return problem.launch(
         [call],
         blocks=scan.blocks,
         threads=scan.threads,
         shared_bytes=2 * scan.threads * total_bytes if scan.lanes > 1 else 0,
         headers=["reduce/scan.cuh"],
-        footprint=Footprint(64, problem.values, estimate(scan.blocks) * scan.threads * 12 * scan.lanes.bit_length()),
+        footprint=Footprint(64, problem.values, instructions, territory=territory),
     )

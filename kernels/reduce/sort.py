@@ -70,11 +70,14 @@ def emit_sort(sorting: Sorting, step: SortPass) -> Launch:
     bits = estimate(step.span_bits)
     steps = step.threads * bits * sorting.fan_in if step.runs else step.tile // 2 * bits * (bits + 1) // 2
     values = tuple(value for value in problem.values if at not in value.symbols)
+    has_own_rows = is_fixed and not step.runs and not step.merged
+    territory = problem.territory(row, step.tile >> bits) if has_own_rows else None
+    instructions = estimate(step.blocks) * steps * _STEP_INSTRUCTIONS
     return problem.launch(
         [call],
         blocks=step.blocks,
         threads=step.threads,
         shared_bytes=0 if step.runs else step.tile * (dtypes.size_of(key.dtype) + 4),
         headers=["reduce/sort.cuh"],
-        footprint=Footprint(64 if step.runs else 32, values, estimate(step.blocks) * steps * _STEP_INSTRUCTIONS),
+        footprint=Footprint(64 if step.runs else 32, values, instructions, territory=territory),
     )

@@ -30,6 +30,7 @@ from lightsched.schedule.scheduled import ScheduledLaunch
 _MOST_INLINED_NODES = 320
 _MOST_ITEMS_PER_THREAD = 32  # more would hold up a small launch for longer than another launch takes
 _MOST_VARIANTS = 8  # of a launch, for ranges of sizes
+_FARTHEST_CARRIER = 8  # launches after the first reader, among which one that waits for it is sought
 _THREADS = 256
 
 
@@ -139,8 +140,15 @@ def _carriers(assertion: Assertion, launches: Sequence[Launch], positions: Seque
     def is_wide(launch: Launch) -> bool:
         return items <= _MOST_ITEMS_PER_THREAD * launch.threads * estimate(launch.blocks)
 
-    def rank(position: int) -> tuple[bool, int]:  # kernels for tensor cores have no register to spare
-        return launches[position].math not in (None, "fma"), abs(position - reader)
+    # Any other launch would have to wait for the operands' writer, and so could share fewer launches.
+    waiting, reached = set(), {*launches[start - 1].writes} if start else set()
+    for position in range(start, min(reader + _FARTHEST_CARRIER, len(launches))) if start else ():
+        if not reached.isdisjoint(launches[position].buffers):
+            waiting.add(position)
+            reached.update(launches[position].writes)
+
+    def rank(position: int) -> tuple[bool, bool, int]:  # kernels for tensor cores have no register to spare
+        return launches[position].math not in (None, "fma"), position not in waiting, abs(position - reader)
 
     ranked = sorted((i for i in positions if is_wide(launches[i])), key=rank)
     return [i for i in ranked if launches[i].when is TRUE][:1] or ranked[:_MOST_VARIANTS]

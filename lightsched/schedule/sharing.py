@@ -1,4 +1,4 @@
-"""Lets small launches share one: side by side if they are independent, and in turn in one block if they are tiny.
+"""Lets small launches share one: side by side if they are independent, and in turn if they are tiny or go row by row.
 
 Each launch joins the earliest that it may follow or run beside, if the cost model then finds the whole faster. A tiny
 launch before a matrix-vector product, as a token's norm, may instead be repeated by each of that product's blocks.
@@ -15,7 +15,7 @@ import attrs
 
 from lightsched.ir.expr import FALSE, ZERO, Buffer
 from lightsched.ir.function import Function
-from lightsched.kernels.codegen.sharing import can_be_guest, can_read_fresh, emit_shared, emit_with_prologue
+from lightsched.kernels.codegen.sharing import blocks_of, can_be_guest, can_read_fresh, emit_shared, emit_with_prologue
 from lightsched.plan import Launch, SymbolicTensorMap
 from lightsched.schedule.naming import KernelTable
 from lightsched.schedule.scheduled import ScheduledLaunch
@@ -33,13 +33,14 @@ class Shared:
     """The launches that one stands for. Branches run side by side, and the launches of one branch in turn."""
 
     branches: tuple[tuple[Launch, ...], ...]
+    stripes: tuple[int, ...]  # of each branch: the blocks among which its chain is divided, or 0 if it is no chain
     has_prologue: bool = False  # instead, every block repeats the first branch before its share of the second
 
     def notes(self) -> list[str]:
         words = (", then ".join(each.label for each in branch) for branch in self.branches)
         if self.has_prologue:
             return [f"every block repeats {next(words)} in shared memory, before its share of {next(words)}"]
-        wheres = (" in one block" * (len(branch) > 1) for branch in self.branches)
+        wheres = ({0: "", 1: " in one block"}.get(count, f" in each of {count} blocks") for count in self.stripes)
         return [f"shared by {'; '.join(word + where for word, where in zip(words, wheres, strict=True))}"]
 
 
@@ -74,7 +75,8 @@ def share_launches(
     if not target.shares_launches or len(launches) < 2:
         return tuple(launches)
     placer = _Placer(launches, function, target)
-    for position, each in enumerate(launches):
+    # A parameter's copy waits for nothing, and in the midst of a chain it would part it.
+    for position, each in enumerate(sorted(launches, key=lambda each: each.unless_in_place is None)):
         placer.add(position, each)
     return tuple(placer.finished(host, kernels) for host in placer.hosts if host.branches)
 
@@ -166,8 +168,9 @@ class _Placer:
 
     def _can_chain(self, chain: Sequence[_Item], may_alias: bool = False) -> bool:
         """A parameter's input and output may be one memory, which the compiler cannot know of two pointers."""
+        users = Counter(buffer for each in chain for buffer in each.uses)
         buffers = {buffer for each in chain for buffer in each.work.launch.buffers}
-        if not may_alias and any(self._twins.get(buffer) in buffers for buffer in buffers):
+        if not may_alias and any(self._twins.get(b) in buffers and users[self._twins[b]] > 1 for b in buffers):
             return False
         written = {buffer for each in chain for buffer in each.work.launch.writes}
         return all(each.work.is_fixed and can_read_fresh(each.work.launch, written) for each in chain)
@@ -185,10 +188,9 @@ class _Placer:
         else:
             launch = emit_shared(sharing.branches, sharing.threads, resident)
         branches = tuple(tuple(work.launch for work in branch) for branch in sharing.works)
-        guests, shared = (
-            [each for branch in branches for each in branch],
-            Shared(branches, isinstance(sharing, Repeating)),
-        )
+        guests = [each for branch in branches for each in branch]
+        stripes = tuple(blocks_of(branch).value if len(branch) > 1 else 0 for branch in sharing.branches)
+        shared = Shared(branches, stripes, isinstance(sharing, Repeating))
         launch = attrs.evolve(
             launch.described("shared", shared, *(choice for each in guests for choice in each.choices)),
             notes=tuple(dict.fromkeys(note for each in guests for note in each.notes)),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 from functools import cached_property
 from itertools import islice
 
@@ -11,9 +12,10 @@ import attrs
 
 from lightsched.analysis.index.estimates import estimate
 from lightsched.analysis.index.linear import bounds
-from lightsched.ir.expr import symbols_of
+from lightsched.analysis.index.stripes import WHOLE, narrowest_stripe
+from lightsched.ir.expr import Buffer, symbols_of
 from lightsched.ir.traverse import postorder
-from lightsched.kernels.codegen.sharing import Branch, Guest, aligned_shared_bytes, held_bytes
+from lightsched.kernels.codegen.sharing import Branch, Guest, aligned_shared_bytes, blocks_of, held_bytes
 from lightsched.plan import Footprint, Launch
 from lightsched.schedule.scheduled import bytes_moved, modelled_seconds
 from lightsched.target import Target
@@ -64,12 +66,18 @@ class Work:
             total += points * sum(bool(part.args) for part in postorder([value]))
         return total
 
-    def seconds_in_one_block(self, at_once: int, copies: int = 1) -> float:
-        costs, target, rounds = self.target.costs, self.target, -(-self.blocks // at_once)
-        issuing = copies * self.instructions / LANES_PER_SM
+    def blocks_in(self, stripe: Fraction) -> int:
+        territory = self.footprint.territory
+        return territory.blocks_in(stripe) if territory and stripe < 1 else self.blocks
+
+    def seconds_in_chain(self, guest: Guest, copies: int = 1) -> float:
+        """On an SM that runs so many stripes, or so many copies of the only one."""
+        costs, target, rounds = self.target.costs, self.target, -(-guest.length // guest.at_once)
+        share = copies * guest.length / self.blocks
+        issuing = share * self.instructions / LANES_PER_SM
         waiting = self.instructions / (self.blocks * self.launch.threads) * costs.instruction_latency
-        lost = max(rounds * waiting, issuing) - max(waiting, issuing / copies / min(self.blocks, target.sms))
-        moving = costs.memory_latency + copies * sum(self.moved) / costs.sm_bytes_per_cycle
+        lost = max(rounds * waiting, issuing) - max(waiting, issuing / share / min(self.blocks, target.sms))
+        moving = costs.memory_latency + share * sum(self.moved) / costs.sm_bytes_per_cycle
         lost += (rounds - 1) * costs.memory_latency + costs.barrier
         return max(self.seconds, moving / target.clock_hz) + lost / target.clock_hz
 
@@ -79,12 +87,16 @@ class Sharing:
     """Branches of work, in blocks of so many threads."""
 
     works: tuple[tuple[Work, ...], ...]
+    stripes: tuple[Fraction, ...]  # of each branch: the part of its chain that one block runs
     threads: int
     target: Target
 
     @cached_property
     def branches(self) -> list[Branch]:
-        return [tuple(Guest(w.launch, self._at_once(w, self._is_chain(row))) for w in row) for row in self.works]
+        return [
+            tuple(self._guest(work, work.blocks_in(stripe) if self._is_chain(row) else 0) for work in row)
+            for row, stripe in zip(self.works, self.stripes, strict=True)
+        ]
 
     @cached_property
     def shared_bytes(self) -> int:
@@ -109,11 +121,14 @@ class Sharing:
             return math.inf
         latency = self.target.costs.memory_latency / self.target.clock_hz
         chains, spread = [0.0], latency
-        for works, guests in zip(self.works, self.branches, strict=True):
+        for works, guests, stripe in zip(self.works, self.branches, self.stripes, strict=True):
             if len(works) > 1:
-                chains.append(sum(w.seconds_in_one_block(g.at_once) for w, g in zip(works, guests, strict=True)))
-            elif works[0].blocks:
-                spread += max(works[0].seconds - latency, 1e-12) * self._slowdown(works[0], guests[0].at_once)
+                copies = math.ceil(blocks_of(guests).value / self.target.sms)
+                times = (self._seconds_in_chain(w, g, copies) for w, g in zip(works, guests, strict=True))
+                chains.append(sum(times))
+            if len(works) == 1 or stripe < 1:
+                for work, guest in (pair for pair in zip(works, guests, strict=True) if pair[0].blocks):
+                    spread += max(work.seconds - latency, 1e-12) * self._slowdown(work, guest.at_once)
         return self.target.costs.launch_seconds + max(*chains, spread)
 
     def seconds(self, dims: Mapping[str, int]) -> float:
@@ -121,14 +136,17 @@ class Sharing:
         works = tuple(tuple(each if each.is_fixed else attrs.evolve(each, dims=dims) for each in b) for b in self.works)
         return attrs.evolve(self, works=works).own_seconds
 
-    def _at_once(self, work: Work, is_chained: bool) -> int:
+    def _seconds_in_chain(self, work: Work, guest: Guest, copies: int) -> float:
+        return work.seconds_in_chain(guest, copies) + work.seconds * (self._slowdown(work, guest.at_once) - 1)
+
+    def _guest(self, work: Work, length: int) -> Guest:
         launch = work.launch
         most = min(self.threads // launch.threads, _MOST_SHARED_BYTES // max(aligned_shared_bytes(launch), 1))
         if _needs_barrier(launch):
             most = min(most, _BARRIERS - 1)
         if launch.blocks.op == "const":  # a branch of its own first takes all the SMs
-            most = min(most, work.blocks if is_chained else -(-work.blocks // self.target.sms))
-        return max(most, 1)
+            most = min(most, length or -(-work.blocks // self.target.sms))
+        return Guest(launch, max(most, 1), length)
 
     def _slowdown(self, work: Work, at_once: int) -> float:
         """With fewer of its blocks on an SM, fewer of its loads are in flight."""
@@ -161,7 +179,7 @@ class Repeating(Sharing):
         if not self.resident or self.shared_bytes > min(target.shared_per_block, _MOST_SHARED_BYTES):
             return math.inf
         neighbours = -(-self.blocks // target.sms)  # blocks that repeat it on one SM
-        first = sum(w.seconds_in_one_block(g.at_once, neighbours) for w, g in zip(prologue, guests, strict=True))
+        first = sum(w.seconds_in_chain(g, neighbours) for w, g in zip(prologue, guests, strict=True))
         first = max(first, self.blocks * sum(work.moved[0] for work in prologue) / target.l2_bandwidth)
         return target.costs.launch_seconds + first + main.seconds * self._slowdown(main, host.at_once)
 
@@ -173,13 +191,24 @@ def _needs_barrier(launch: Launch) -> bool:
 def best_sharing(works: Sequence[Sequence[Work]], target: Target) -> Sharing:
     """Chains come first, so that they start first."""
     ordered = tuple(sorted(map(tuple, works), key=lambda branch: len(branch) == 1))
-    sizes = islice(_block_sizes(ordered, target), None if len(ordered[0]) > 1 else 1)
-    return min((Sharing(ordered, threads, target) for threads in sizes), key=lambda each: each.own_seconds)
+    sizes = islice(_block_sizes(ordered, target), 1 if ordered[0][0].footprint.takes_block else None)
+    stripes = tuple(map(_stripe, ordered))
+    return min((Sharing(ordered, stripes, threads, target) for threads in sizes), key=lambda each: each.own_seconds)
+
+
+def _stripe(branch: Sequence[Work]) -> Fraction:
+    territories = [each for work in branch if (each := work.footprint.territory)]
+    if len(branch) == 1 or len(territories) < len(branch):
+        return WHOLE
+    places = ({a: n for n, a in enumerate(work.launch.arguments) if isinstance(a, Buffer)} for work in branch)
+    written = {buffer for work in branch for buffer in work.launch.writes}
+    return narrowest_stripe(list(zip(territories, places, strict=True)), written)
 
 
 def best_repeating(prologue: Sequence[Work], main: Work, target: Target) -> Repeating:
     works = tuple(prologue), (main,)
-    return min((Repeating(works, n, target) for n in _block_sizes(works, target)), key=lambda each: each.own_seconds)
+    options = (Repeating(works, (WHOLE, WHOLE), threads, target) for threads in _block_sizes(works, target))
+    return min(options, key=lambda each: each.own_seconds)
 
 
 def _block_sizes(works: Sequence[Sequence[Work]], target: Target) -> Iterator[int]:

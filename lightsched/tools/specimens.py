@@ -141,6 +141,12 @@ SPECIMENS = (
     Specimen("sort of long rows", applied(ops.sort, (2, 9001), dtype="float32")),
     Specimen("top 50 of a long row", applied(lambda x: ops.topk(x, 50)[1], (1, 9001), dtype="float32")),
     Specimen("a launch shared in turn, in one block", applied(routing, (7, 120), dtype="int32"), sms=None),
+    Specimen("a launch shared in turn, in stripes", applied(routing, (75, 120), dtype="int32"), sms=None),
+    Specimen(
+        "a norm, after the sums that finish its row",
+        applied(lambda x, w: ops.rms_norm(ops.dense(x, w)), (20, 2048), (120, 2048)),
+        sms=None,
+    ),
     Specimen("a launch shared side by side", applied(side_by_side, (9, 4104), (11, 200), dtype="int32")),
     Specimen(
         "products that share a launch", applied(two_products, (40, 72), (64, 72), (70, 64), (64, 64)), _MMA, sms=None

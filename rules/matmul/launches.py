@@ -8,12 +8,13 @@ import attrs
 
 from lightsched.analysis.index.addresses import at, volume
 from lightsched.analysis.index.estimates import estimate
+from lightsched.analysis.index.linear import bounds
 from lightsched.analysis.index.ranges import SizeRange
 from lightsched.analysis.index.simplify import simplify
 from lightsched.integers import ceil_div
 from lightsched.ir.expr import JoinedBuffer, axis, binary
 from lightsched.ir.traverse import loads_in
-from lightsched.kernels.gemm.work_tiles import WorkTiles, emit_finish
+from lightsched.kernels.gemm.work_tiles import WorkTiles, emit_finish, without_split_results
 from lightsched.plan import Launch
 from lightsched.rules.common.ranking import Candidate
 from lightsched.rules.common.splits import choose_splits, slices_at_once
@@ -22,6 +23,7 @@ from lightsched.rules.matmul.choices import Gemm, Transfers
 from lightsched.rules.matmul.epilogue import fused_epilogue, residuals_of
 from lightsched.rules.matmul.problem import GemmProblem
 from lightsched.rules.pointwise.regions import plan_repacks
+from lightsched.target import Target
 
 _FINISH_LANES = 4  # one 16-byte load of each slice
 _FINISH_THREADS = 128
@@ -47,14 +49,25 @@ def plan_candidate(candidate: Candidate, served: SizeRange) -> list[Launch]:
     if not work_tiles.has_slices:
         return [*repacks, main, *borders.launches()]
 
-    epilogue = fused_epilogue(problem, a, b, _FINISH_LANES)
+    main, epilogue = without_split_results(main, work_tiles, epilogue), fused_epilogue(problem, a, b, _FINISH_LANES)
     unroll = slices_at_once(max(estimate(work_tiles.splits, sizes) for sizes in served.samples))
-    finish = emit_finish(work_tiles, epilogue, a, b, unroll, min(_FINISH_THREADS, target.threads_per_block))
+    finish = emit_finish(work_tiles, epilogue, a, b, unroll, _finish_threads(work_tiles, epilogue.width, target))
     finish = candidate.timed(finish.described("finish"), work_tiles.splits, is_merge=True)
     consumers = problem.group.downstream([product.stage])
     if not work_tiles.has_whole_tiles:
         main = main.computing(stage for stage in problem.group.stages if stage not in consumers[1:])
     return [*repacks, main, finish.computing(consumers), *borders.launches()]
+
+
+def _finish_threads(work_tiles: WorkTiles, lanes: int, target: Target) -> int:
+    """With few rows, no block straddles two, so that a row's norm can follow in the block that finishes it."""
+    threads = min(_FINISH_THREADS, target.threads_per_block)
+    if work_tiles.has_whole_tiles or bounds(work_tiles.rows)[1] > target.sms:
+        return threads
+    per_row = estimate(work_tiles.grid[1]) * work_tiles.work_shape[1] // lanes
+    return next(
+        (each for each in range(threads // 32 * 32, 0, -32) if not per_row % each or not each % per_row), threads
+    )
 
 
 def _reading_only_used_groups(launch: Launch, problem: GemmProblem) -> Launch:

@@ -10,6 +10,7 @@ from kernel_cases import assert_exact, campaign
 from lightsched import ops, te
 
 STEPS = ("sort", "top", "scan", "centre", "columns", "pad", "count", "unsort", "place", "dot", "token", "experts")
+STEPS += ("long dot", "groups", "pick", "roll", "gate")
 
 
 class Graph:
@@ -25,7 +26,7 @@ class Graph:
         return self.inputs[-1]
 
     def source(self):
-        return self.placeholder((self.random.choice([1, 3, 8, 20]), self.random.choice([8, 33, 64, 136, 520])))
+        return self.placeholder((self.random.choice([1, 3, 8, 20, 75]), self.random.choice([8, 33, 64, 136, 520])))
 
     def step(self, x):
         rows, columns = x.shape
@@ -35,6 +36,21 @@ class Graph:
             case "experts":  # a short sum, and a norm
                 stream = x + ops.sum(self.placeholder((rows, self.random.choice([2, 5]), columns)), 1)
                 return stream - ops.max(stream, 1, keepdims=True)
+            case "long dot":  # split along K, so that a launch finishes it
+                wide = self.placeholder((rows, 1024))
+                y = ops.clip(ops.dense(wide, self.placeholder((columns, 1024))), -40, 40) + x
+                return y - ops.max(y, 1, keepdims=True) + 3
+            case "groups":  # other rows than the next step's
+                y = ops.reshape(x, (-1, 4 if columns % 4 == 0 else columns))
+                return ops.reshape(ops.cumsum(y), x.shape)
+            case "pick":  # from the same row, or from any
+                along = self.random.choice([0, 1, 1])
+                return ops.gather(x, ops.topk(x, min(columns, 5))[1] % x.shape[along], along)
+            case "roll":  # each row needs its neighbour's
+                return ops.sort(ops.concat([x[-1:], x], 0)[:rows])
+            case "gate":
+                y, gate = (ops.clip(ops.dense(x, self.placeholder((40, columns))), -2, 2) for _ in range(2))
+                return (y - ops.max(y, 1, keepdims=True)) * gate
             case "sort":
                 return ops.sort(x, self.random.choice([0, 1, 1]))
             case "top":

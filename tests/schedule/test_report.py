@@ -77,3 +77,14 @@ def test_the_finish_of_a_split_product_counts_only_its_share_of_each_output(rows
     assert labels_of(schedule, dims)[-1] == "finish"
     # It reads two float32 slices or more for each float16 that it writes.
     assert 0 < finish["written_bytes"] <= min(finish["read_bytes"] // 4, 1200 * 4096 * 2 // 2)
+
+
+def test_each_result_of_a_partly_split_product_is_counted_once():
+    x, w = te.placeholder((2048, 16384), "bfloat16", "x"), te.placeholder((7168, 16384), "bfloat16", "w")
+    residual = te.placeholder((2048, 7168), "bfloat16", "residual")
+    main, finish = ls.apply_default_schedule(te.function([x, w, residual, ops.dense(x, w) + residual]), "h100").report()
+    results, operands = 2 * 2048 * 7168, 2 * 16384 * (2048 + 7168)
+    partials = finish["read_bytes"] - finish["written_bytes"]
+    assert 0 < finish["written_bytes"] < results
+    assert main["written_bytes"] - partials + finish["written_bytes"] == pytest.approx(results, abs=4)
+    assert main["read_bytes"] + finish["written_bytes"] == pytest.approx(operands + results, abs=4)

@@ -1,4 +1,4 @@
-"""Small launches share one: side by side, or in turn in one block."""
+"""Small launches share one: side by side, or in turn in each stripe."""
 
 import attrs
 import numpy as np
@@ -43,12 +43,14 @@ def norms(*shapes):
     return te.function([*inputs, *map(ops.softmax, inputs)])
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 60))])
+@pytest.mark.parametrize("seed", [n if n in (1, 7, 12) else pytest.param(n, marks=pytest.mark.slow) for n in range(60)])
 def test_random_small_steps_are_exact(seed, device):
     assert random_sharing.check(seed, device).source()
 
 
-@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 40))])
+@pytest.mark.parametrize(
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in (*range(2, 40), 66, 89))]
+)
 def test_random_layers_update_their_states_in_place(seed, device):
     assert random_states.check(seed, device).source()
 
@@ -61,6 +63,11 @@ def test_the_random_steps_reach_chains_and_neighbours():
     assert any(shared.count(["matmul"]) > 1 for shared in found)
     chained = {label for shared in found for branch in shared if len(branch) > 1 for label in branch}
     assert chained >= {"sort", "scan", "rows", "elementwise"}
+    shared = [each for schedule in schedules for each in choices_of(schedule, Shared)]
+    striped = [
+        branch for each in shared for branch, count in zip(each.branches, each.stripes, strict=True) if count > 1
+    ]
+    assert {each.label for branch in striped for each in branch} >= {"sort", "scan", "rows", "finish"}
 
 
 def test_a_few_tokens_are_routed_in_one_launch_with_the_same_bits(device):
@@ -82,6 +89,95 @@ def test_many_tokens_keep_all_the_sms(tokens):
     shared, plain = (ls.apply_default_schedule(routing(tokens), target) for target in ("h100", apart()))
     assert microseconds(shared) <= microseconds(plain)
     assert shared.functions[0].launches[0].launch.blocks.value > 1
+
+
+def assert_same_bits(module, device, target):
+    """As with a launch each, and sooner by the model. Returns the shared schedule."""
+    shared, random = ls.apply_default_schedule(module, target), np.random.default_rng(0)
+    plain = ls.apply_default_schedule(module, attrs.evolve(shared.target, shares_launches=False))
+    inputs = {p.name: (random.normal(size=shape) / 4).astype(to_numpy(p.input.dtype)) for p, shape in shapes_of(module)}
+    got, want = (ls.compile_and_run(schedule, inputs, device=device) for schedule in (shared, plain))
+    for name, values in want.items():
+        np.testing.assert_array_equal(got[name], values)
+    assert microseconds(shared) < microseconds(plain)
+    return shared
+
+
+def stripes_of(schedule):
+    return [count for shared in choices_of(schedule, Shared) for count in shared.stripes]
+
+
+@pytest.mark.parametrize("tokens", [75, pytest.param(601, marks=pytest.mark.slow)])
+def test_steps_that_stay_within_their_rows_run_in_stripes(device, tokens):
+    logits = te.placeholder((tokens, 40), "float32", "logits")
+    weights, picks = ops.topk(ops.softmax(logits), 4)
+    schedule = assert_same_bits(te.function([logits, ops.cumsum(weights), picks]), device, "h100")
+    assert len(schedule.report()) == 1 and stripes_of(schedule)[0] > 1
+
+
+@pytest.mark.parametrize(
+    ("reading", "is_striped"),
+    [
+        (lambda y, _: ops.flip(y, 1), True),
+        (lambda y, picks: ops.gather(y, picks, 1), True),
+        (lambda y, _: ops.flip(y, 0), False),
+        (lambda y, _: ops.pad(y, [(1, 0), (0, 0)])[:-1], False),
+        (lambda y, _: ops.pad(y, [(0, 1), (0, 0)])[1:], False),
+        (lambda y, picks: ops.gather(y, picks, 0), False),
+    ],
+)
+def test_a_step_that_reads_other_rows_is_not_striped(reading, is_striped):
+    x, picks = te.placeholder((512, 64), "float32", "x"), te.placeholder((512, 64), "int32", "picks")
+    y = ops.softmax(x)
+    schedule = ls.apply_default_schedule(te.function([x, picks, y, ops.sort(reading(y, picks))]), "h100")
+    assert any(count > 1 for count in stripes_of(schedule)) == is_striped
+
+
+def projected_and_normed(rows, width, inner):
+    (x, w), (y,) = products("float16", (rows, width, inner))
+    residual = te.placeholder(y.shape, "float16", "residual")
+    return te.function([x, w, residual, stream := residual + y, ops.rms_norm(stream)])
+
+
+@pytest.mark.parametrize("shape", [(20, 120, 2048), pytest.param((150, 200, 4096), marks=pytest.mark.slow)])
+def test_a_norm_follows_in_the_block_that_finishes_its_row(device, shape):
+    module = projected_and_normed(*shape)
+    schedule = assert_same_bits(module, device, "a100")
+    assert labels(schedule) == [[["finish", "rows"]]] and stripes_of(schedule)[0] > 1
+    assert_matches_reference(module, device, "a100")
+
+
+def test_stripes_at_full_size_spill_nothing():
+    schedule = ls.apply_default_schedule(projected_and_normed(8, 2048, 8192), "h100")
+    assert stripes_of(schedule) == [8]
+    assert not any(each.resources.spill_bytes for each in compile_schedule(schedule).values())
+
+
+@pytest.mark.parametrize(("tokens", "launches"), [(1, ["matmul"]), (2, ["matmul", "window"])])
+def test_a_step_of_a_causal_convolution_is_its_products_epilogue(device, tokens, launches):
+    (x, w), (y,) = products("float16", (6 * tokens, 72, 64))
+    state, taps = te.placeholder((6, 72, 3), "float16", "state"), te.placeholder((72, 4), "float16", "taps")
+    history = ops.concat([state, ops.transpose(ops.reshape(y, (6, tokens, 72)), (0, 2, 1))], 2)
+    tap = te.reduce_axis((0, 4), "tap")
+    mixed = te.compute((6, 72, tokens), lambda b, c, t: te.sum(history[b, c, t + tap] * taps[c, tap], tap))
+    schedule = assert_exact(te.function([x, w, state, taps, mixed]), device, apart("a100"))
+    assert labels_of(schedule) == launches
+
+
+@pytest.mark.parametrize(("rows", "count"), [(8, 1), (8192, 2)])
+def test_the_gate_of_a_few_rows_joins_the_other_products_of_its_input(device, rows, count):
+    (x, w), (y,) = products("float16", (rows, 136, 64))
+    gate = te.placeholder(w.shape, "float16", "gate")
+    module = te.function([x, w, gate, (y - ops.max(y, 1, keepdims=True)) * ops.clip(ops.dense(x, gate), -2, 2)])
+    schedule = assert_exact(module, device, apart()) if count == 1 else ls.apply_default_schedule(module, apart())
+    assert labels_of(schedule).count("matmul") == count
+
+
+def test_a_few_rows_are_put_back_in_order_by_their_product(device):
+    (x, w), (y,) = products("float16", (12, 72, 64))
+    keys = te.placeholder((12,), "int32", "keys")
+    module = te.function([x, w, keys, ops.index_copy(zeros(y.shape, "float16"), ops.argsort(keys), y)])
+    assert labels_of(assert_exact(module, device, apart())) == ["sort", "matmul"]
 
 
 def test_independent_launches_run_side_by_side(device):

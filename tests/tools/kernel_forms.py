@@ -31,7 +31,8 @@ def forms_of(launch):
         forms = {form for branch in branches for guest in branch for form in forms_of(guest)}
         if launch.choices[0].has_prologue:
             return forms | {"shared, with a prologue"}
-        return forms | {"shared, in one block" if len(branch) > 1 else "shared, side by side" for branch in branches}
+        ways = {0: "shared, side by side", 1: "shared, in one block"}
+        return forms | {ways.get(count, "shared, in stripes") for count in launch.choices[0].stripes}
     forms = {form for choice in launch.choices for form in _forms_of_choice(choice)}
     forms |= {found for pattern in _ONLY_IN_THE_CODE for found in re.findall(pattern, launch.code)}
     forms |= {

@@ -28,6 +28,13 @@ struct TilePlace {
         row_tiles % RASTER_GROUP == 0 ? RASTER_GROUP : min_of(RASTER_GROUP, row_tiles - group * RASTER_GROUP);
     return {group * RASTER_GROUP + rest % height, rest / height, index / (row_tiles * column_tiles)};
   }
+
+  // The inverse.
+  template <u32 RASTER_GROUP>
+  LS_DEVICE u32 index(u32 row_tiles, u32 column_tiles) const {
+    const u32 top = row / RASTER_GROUP * RASTER_GROUP, height = min_of(RASTER_GROUP, row_tiles - top);
+    return (matrix * row_tiles + top) * column_tiles + column * height + row - top;
+  }
 };
 
 template <class Problem>
@@ -107,8 +114,14 @@ LS_DEVICE void finish_split(const Problem& problem) {
   const u32 item = problem.block_index() * Problem::THREADS + problem.thread_index();
   const u32 tiles = WorkTile<Problem>::last_wave(problem);
   if (item >= tiles * PER_TILE) return;
-  const auto first_slice = WorkTile<Problem>::of(problem, problem.tiles() - tiles + item / PER_TILE);
-  const Index m = first_slice.row + int(item % PER_TILE / PER_ROW);
+  u32 tile = problem.tiles() - tiles + item / PER_TILE, line = item % PER_TILE / PER_ROW;
+  if constexpr (!Problem::HAS_WHOLE_TILES) {  // row by row, so that a norm can follow in the same block
+    const u32 down = problem.row_tiles(), across = problem.column_tiles(), lines = item / PER_ROW / across;
+    const TilePlace place{lines / Problem::SLICE_ROWS % down, item / PER_ROW % across, lines / Problem::SLICE_ROWS / down};
+    tile = place.index<Problem::RASTER_GROUP>(down, across), line = lines % Problem::SLICE_ROWS;
+  }
+  const auto first_slice = WorkTile<Problem>::of(problem, tile);
+  const Index m = first_slice.row + int(line);
   const Index n = first_slice.column + int(item % PER_ROW * WIDTH);
   if (m >= problem.rows() || n >= problem.columns() || !first_slice.owns(m)) return;
 

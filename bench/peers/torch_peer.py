@@ -263,6 +263,16 @@ def _conv(conv: Conv) -> Versions:
     return Versions(Version(chain, arrange), Version(bare, arrange))
 
 
+def _route_counts(x: Tensor) -> Tensor:
+    picks = torch.softmax(x, -1).topk(8).indices.flatten().sort().values
+    ends = picks.new_zeros(x.shape[-1]).index_add(0, picks, torch.ones_like(picks)).cumsum(0)
+    return torch.cat([picks, ends]).to(x.dtype)
+
+
+def _rms_norm(x: Tensor) -> Tensor:
+    return functional.rms_norm(x, x.shape[-1:], eps=1e-5)
+
+
 _STREAMING: dict[str, Callable[..., Tensor]] = {
     "add_silu": lambda x, residual: functional.silu(x + residual),
     "softmax": lambda x: torch.softmax(x, -1),
@@ -272,7 +282,11 @@ _STREAMING: dict[str, Callable[..., Tensor]] = {
     "transpose": lambda x: x.T.contiguous(),
     "cumsum": lambda x: x.cumsum(-1),
     "sort": lambda x: x.sort().values,
-    "norm_product": lambda x, token: functional.linear(functional.rms_norm(token, token.shape[-1:], eps=1e-5), x),
+    "norm_product": lambda x, token: functional.linear(_rms_norm(token), x),
+    "product_norm": lambda x, tokens: _rms_norm(tokens @ x.T),
+    "two_products": lambda x, a, b: (a @ x[: len(x) // 2].T).amax(0) - (b @ x[len(x) // 2 :].T).amax(0),
+    "product_beside_sort": lambda x, token, others: others.sort().values[:, 128:129] + token @ x.T,
+    "route_counts": _route_counts,
     "solve": lambda x, matrix: torch.linalg.solve_triangular(matrix * 0.0625, x, upper=False, unitriangular=True),
     "route": lambda x: torch.softmax(x, -1).topk(8).indices.flatten().sort().values.to(x.dtype),
 }

@@ -112,6 +112,10 @@ WORKLOADS: tuple[Workload, ...] = (
     Streaming("solve_triangular", "solve", (1024, 64, 128), "float32"),
     GgufGemm("gguf_q4_0_16", 16, 14336, 4096),
     Streaming("route_8_tokens", "route", (8, 128), "float32"),
+    Streaming("route_2048_tokens", "route_counts", (2048, 128), "float32"),
+    Streaming("split_product_norm", "product_norm", (2048, 8192)),
+    Streaming("two_products", "two_products", (4096, 1024)),
+    Streaming("token_product_beside_sort", "product_beside_sort", (4096, 4096)),
     *_llama(),
     *_resnet50(),
 )

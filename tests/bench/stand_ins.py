@@ -69,6 +69,8 @@ NEWER = (
     Streaming("sort", "sort", (3, 70), "float32"),
     Streaming("route", "route", (3, 70), "float32"),
     Streaming("norm_product", "norm_product", (70, 40)),
+    Streaming("route_counts", "route_counts", (3, 70), "float32"),
+    *(Streaming(kind, kind, (16, 40)) for kind in ("product_norm", "two_products", "product_beside_sort")),
 )
 
 

@@ -143,11 +143,13 @@ def test_a_convolutions_gradients_take_its_own_multiplications(harness, gradient
     compiled = harness.compile(layer.to(memory_format=torch.channels_last), target="a100")
     forward, backward = schedules(compiled, x)
     work = {"data": 0, "weight": 0}
-    for launch in backward.report():
-        if "tensor cores" in " ".join(launch["notes"]):
-            kind = "weight" if "convolution_backward_weight" in launch["stages"] else "data"
-            work[kind] += launch["operations"]
-            assert kind == "data" or stride > 2 or "K split" in " ".join(launch["notes"])
+    for shared in backward.functions[0].launches:
+        for each in shared.guests or [shared]:  # the two products may run side by side
+            notes = " ".join(each.launch.all_notes())
+            if "tensor cores" in notes:
+                kind = "weight" if "convolution_backward_weight" in each.stages else "data"
+                work[kind] += each.operations({})
+                assert kind == "data" or stride > 2 or "K split" in notes
     needed = forward.report()[0]["operations"]
     assert work["weight"] == needed and 0.9 * needed < work["data"] < 1.2 * needed  # the edges differ
 

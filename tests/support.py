@@ -23,6 +23,20 @@ from lightsched.tools.inputs import choose_dims, random_inputs
 DEFAULT_DIM = 37  # a multiple of no tile and no vector
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def seeded(quick, total):
+    """Seeds, of which the quick suite takes the first few."""
+    return [*range(quick), *map(slow, range(quick, total))]
+
+
+def one_in(step, cases):
+    """A sweep, of which the quick suite takes a sample."""
+    return [slow(case) if number % step else case for number, case in enumerate(cases)]
+
+
 def assert_matches_reference(mod, device, target="sm_80", dims=None, inputs=None, rules=None, tf32=False, seed=0):
     """Run every function of `mod` and compare with the reference. Return the Schedule.
 

@@ -7,6 +7,7 @@ import types
 
 import numpy as np
 import pytest
+from support import seeded
 
 import lightsched as ls
 
@@ -64,7 +65,7 @@ def element(part):
     return f"pool[slot[i] // 4, {part}, slot[i] % 4, j]"
 
 
-@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 60))])
+@pytest.mark.parametrize("seed", seeded(5, 60))
 def test_random_appends(seed, device):
     choose = random.Random(seed).choice
     is_declared, parts = seed % 3 != 2, choose([(0,), (0, 1), (1, 2), (0, 1, 2), (2, 0), (0, 2)])
@@ -119,7 +120,7 @@ def search(generator, depth=2):
     return lines
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 80))])
+@pytest.mark.parametrize("seed", seeded(4, 80))
 def test_the_last_of_random_conditional_stores_is_found_in_parallel(seed, device):
     generator = random.Random(seed)
     arrays = {"x": np.random.default_rng(seed).integers(-99, 99, (70, 3), "int32")}

@@ -4,14 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_cases import choices_of
+from support import slow
 from torch import nn
 
 from lightsched.pytorch import schedules
 from lightsched.rules.attention.choices import AttentionChoices
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def fused_attentions(harness, model, *inputs, **options):

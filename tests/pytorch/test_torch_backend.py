@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from support import one_in
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import lightsched as ls
@@ -263,7 +264,7 @@ GUARDED_SIZES = {
 }
 
 
-@pytest.mark.parametrize("name", GUARDED_SIZES)
+@pytest.mark.parametrize("name", one_in(2, GUARDED_SIZES))
 def test_sizes_that_only_a_guard_makes_equal(harness, name):
     function, data, weight = GUARDED_SIZES[name]
     compiled = harness.compile(function, dynamic=True)

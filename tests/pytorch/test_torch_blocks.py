@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_cases import choices_of
+from support import slow
 from torch import nn
 
 from lightsched.describe import program_of
@@ -94,13 +95,14 @@ def tensor_core_products(schedule):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "layout"), [(torch.float32, torch.contiguous_format), (torch.float16, torch.channels_last)]
+    ("dtype", "layout"), [slow(torch.float32, torch.contiguous_format), (torch.float16, torch.channels_last)]
 )
 def test_mobilenet_block(harness, dtype, layout):
     model = InvertedResidual().eval().to(dtype=dtype, memory_format=layout)
     harness.check(model, torch.randn(2, 3, 13, 9).to(dtype=dtype, memory_format=layout))
 
 
+@pytest.mark.slow
 def test_bert_layer_at_any_batch_and_length(harness):
     model = BertLayer().eval()
     compiled = harness.compile(model, dynamic=True)

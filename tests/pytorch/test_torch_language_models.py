@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from kernel_cases import choices_of
+from support import slow
 
 from lightsched.pytorch import schedules
 from lightsched.rules.attention.choices import AttentionChoices
@@ -14,10 +15,6 @@ from lightsched.rules.attention.choices import AttentionChoices
 transformers = pytest.importorskip("transformers")
 
 EXTRAS = {"mixtral": {"num_local_experts": 4}, "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2}}
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def small(family, dtype, hidden=64, layers=2, head=16, heads=(4, 2)):

@@ -3,14 +3,10 @@
 import pytest
 from generators import random_block_scales
 from kernel_cases import gemm_of
-from support import compile_schedule
+from support import compile_schedule, seeded, slow
 
 import lightsched as ls
 from lightsched import ops, te
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def scaled_product(block, span=1, size=3072):
@@ -39,6 +35,6 @@ def test_short_blocks_spill_nothing(block, span, target):
     assert not any("(C75" in each.log or each.resources.spill_bytes for each in compiled.values())
 
 
-@pytest.mark.parametrize("seed", [*range(6), *map(slow, range(6, 80))])
+@pytest.mark.parametrize("seed", seeded(6, 80))
 def test_random_blocks_are_exact(seed, device):
     assert random_block_scales.check(seed, device).atom.uses_tensor_cores

@@ -5,12 +5,13 @@ import pytest
 from generators import random_updates
 from kernel_cases import labels_of, rules_of
 from numpy.testing import assert_array_equal
+from support import seeded
 
 import lightsched as ls
 from lightsched import ops, te
 
 
-@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 60))])
+@pytest.mark.parametrize("seed", seeded(5, 60))
 def test_no_reader_sees_the_wrong_version(device, seed):
     random_updates.check(seed, device)
 

@@ -6,7 +6,7 @@ import attrs
 import pytest
 from generators.random_graphs import Graph
 from kernel_cases import assert_exact, choices_of, planned, rules_of
-from support import assert_matches_reference
+from support import assert_matches_reference, seeded
 
 import lightsched as ls
 from lightsched import ops, te
@@ -143,7 +143,7 @@ def test_a_fusion_may_bring_stages_of_its_own_and_be_fused_further(device):
     assert [each.stages for each in planned(schedule)] == [("new", "new"), ("second",)]
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 60))])
+@pytest.mark.parametrize("seed", seeded(6, 60))
 def test_random_fusions_keep_the_values(seed, device):
     draw = random.Random(seed)
 
@@ -156,7 +156,7 @@ def test_random_fusions_keep_the_values(seed, device):
     assert_matches_reference(Graph(seed).build(), device, rules=proposing(hook))
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 30))])
+@pytest.mark.parametrize("seed", seeded(4, 30))
 def test_random_cuts_by_a_rule_ahead_keep_the_values(seed, device):
     draw = random.Random(seed)
 

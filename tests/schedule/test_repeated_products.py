@@ -2,6 +2,7 @@ import random
 
 import pytest
 from kernel_cases import assert_exact, free_launches
+from support import seeded
 
 import lightsched as ls
 from lightsched import ops, te
@@ -24,7 +25,7 @@ def operations(schedule):
     return sum(launch["operations"] or 0 for launch in schedule.report())
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 24))])
+@pytest.mark.parametrize("seed", seeded(3, 24))
 def test_random_repeats(seed, device):
     draw = random.Random(seed)
     batch, groups, repeats, rows, depth = map(draw.choice, [(1, 2), (1, 2, 3), (2, 4), (9, 16), (8, 24)])

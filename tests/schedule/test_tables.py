@@ -4,6 +4,7 @@ import attrs
 import numpy as np
 import pytest
 from attention_cases import exact, normal, shapes, with_sms
+from support import seeded
 
 import lightsched as ls
 from lightsched import ops, te
@@ -73,7 +74,7 @@ PLACES = [
 ]
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 28))])
+@pytest.mark.parametrize("seed", seeded(3, 28))
 def test_a_random_shared_value_matches_numpy(seed, device):
     random, place = np.random.default_rng(seed), PLACES[seed % len(PLACES)]
     batch, rows, columns = shape = 8, *map(int, random.integers(2, 40, 2))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from simulator.sim_helper import run_ptx
+from support import slow
 
 from lightsched.simulator import SimulatorError
 
@@ -73,9 +74,10 @@ def to_ptx(program, barrier):
 
 
 @pytest.mark.parametrize("barrier", ["bar.sync 0;", "bar.sync 1, 64;"], ids=["epochs", "clocks"])
-def test_races_are_found_exactly(barrier):
+@pytest.mark.parametrize("programs", [200, slow(800)])
+def test_races_are_found_exactly(barrier, programs):
     rng, verdicts = np.random.default_rng(0), []
-    for _ in range(800):
+    for _ in range(programs):
         program = random_program(rng)
         ptx, tables = to_ptx(program, barrier)
         try:

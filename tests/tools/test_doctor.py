@@ -24,8 +24,8 @@ def forms_in(schedule, dims=None):
 @pytest.mark.parametrize(
     ("functions", "gpu"),
     [
-        *((real_sizes.common, gpu) for gpu in ("a100", "h100")),
-        *(slow(real_sizes.common, gpu) for gpu in ("t4", "a10g", "rtx4090", "h100-pcie", "b200")),
+        (real_sizes.common, "h100"),
+        *(slow(real_sizes.common, gpu) for gpu in ("t4", "a100", "a10g", "rtx4090", "h100-pcie", "b200")),
         *(slow(real_sizes.swept, gpu) for gpu in ("t4", "a100", "h100", "b200")),
     ],
 )

@@ -15,17 +15,13 @@ from attention_cases import (
     with_sms,
 )
 from kernel_cases import labels_of, rules_of
-from support import assert_matches_reference
+from support import assert_matches_reference, slow
 
 import lightsched as ls
 from lightsched import ops, te
 from lightsched.ir.expr import ONE
 
 THREE_LAUNCHES = ["Matmul", "Reduction", "Matmul"]
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def operands(queries=40, keys=72, head=32):

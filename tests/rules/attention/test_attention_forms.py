@@ -3,7 +3,7 @@ import pytest
 from attention_cases import normal
 from generators.random_attention_forms import check
 from kernel_cases import rules_of
-from support import machine_code
+from support import machine_code, seeded
 
 import lightsched as ls
 from bench.static.sass import read_listing
@@ -11,7 +11,7 @@ from bench.workloads.catalogue import WORKLOADS
 from lightsched import ops, te
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 80))])
+@pytest.mark.parametrize("seed", seeded(4, 80))
 def test_a_random_form_of_attention_matches_numpy(seed, device):
     check(seed, device)
 

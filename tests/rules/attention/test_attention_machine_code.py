@@ -5,7 +5,7 @@ import re
 import pytest
 from attention_cases import attention, paged, paged_inputs, shapes, with_sms
 from instruction_limits import for_this_nvrtc
-from support import compile_schedule, machine_code
+from support import compile_schedule, machine_code, slow
 
 import lightsched as ls
 from bench.static.sass import read_listing
@@ -13,10 +13,6 @@ from lightsched import te
 from lightsched.tools.check import check
 from lightsched.tools.inputs import random_inputs
 from lightsched.tools.profile import profile
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def llama(queries, keys, head=128, **options):

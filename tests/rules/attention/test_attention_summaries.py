@@ -4,15 +4,11 @@ import numpy as np
 import pytest
 from attention_cases import assert_attends, attention, exact, normal, shapes, with_sms
 from generators.random_masks import check
-from support import compile_schedule
+from support import compile_schedule, seeded, slow
 
 import lightsched as ls
 from lightsched import ops, te
 from lightsched.tools.profile import profile
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def summaries(schedule):
@@ -25,7 +21,7 @@ def share_of_mmas(module, inputs, arch):
     return record["mma_executed_over_needed"]
 
 
-@pytest.mark.parametrize("seed", [*range(2), *map(slow, range(2, 60))])
+@pytest.mark.parametrize("seed", seeded(2, 60))
 def test_a_random_mask_matches_numpy(seed, device):
     check(seed, device)
 

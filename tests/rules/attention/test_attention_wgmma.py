@@ -15,16 +15,13 @@ from attention_cases import (
     shapes,
 )
 from kernel_cases import choices_of
+from support import slow
 
 import lightsched as ls
 from lightsched import te
 from lightsched.ir.expr import ONE
 from lightsched.rules.attention.wgmma import Wgmma
 from lightsched.rules.common.ranking import PassedOver
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture

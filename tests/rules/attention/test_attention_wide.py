@@ -3,15 +3,11 @@
 import numpy as np
 import pytest
 from attention_cases import assert_attends, attention, attention_of, exact, normal, shapes, with_sms
-from support import compile_schedule
+from support import compile_schedule, slow
 
 import lightsched as ls
 from lightsched import ops, te
 from lightsched.rules.attention import mma_sync, wgmma
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def with_tile(module, tile):

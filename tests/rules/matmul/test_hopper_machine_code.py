@@ -6,7 +6,7 @@ import pytest
 from instruction_limits import for_this_nvrtc
 from kernel_cases import gemm_of
 from persistent_cases import FULL_SIZE, convolution, dense, loop_around
-from support import compile_schedule, machine_code
+from support import compile_schedule, machine_code, one_in
 
 import lightsched as ls
 from lightsched.kernels.gemm.wgmma import WgmmaTile
@@ -15,7 +15,7 @@ from lightsched.tools.inputs import random_inputs
 from lightsched.tools.profile import profile
 
 
-@pytest.mark.parametrize("case", FULL_SIZE)
+@pytest.mark.parametrize("case", one_in(4, FULL_SIZE))
 def test_wgmmas_are_pipelined_and_nothing_spills(case):
     schedule = ls.apply_default_schedule(FULL_SIZE[case](), "h100")
     compiled = compile_schedule(schedule)

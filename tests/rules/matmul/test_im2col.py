@@ -6,7 +6,7 @@ import pytest
 from generators.random_convolutions import TILES, Layer, check_windows, placeholder
 from kernel_cases import assert_exact, free_launches, gemm_of, small_integers
 from runtime.cuda_stand_in import H100, Machine
-from support import machine_code
+from support import machine_code, seeded
 
 import lightsched as ls
 from lightsched import ops, te
@@ -27,7 +27,7 @@ def convolution(shape, taps=3, stride=1, padding=1, dilation=1, outputs=128, gro
     return te.function([x, w, ops.relu(layer.build(x, w, True))])
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 40))])
+@pytest.mark.parametrize("seed", seeded(4, 40))
 def test_random_layers(seed, device):
     check_windows(seed, device)
 

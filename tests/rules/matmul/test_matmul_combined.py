@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from generators import random_combined
 from kernel_cases import assert_exact, choices_of, gemm_of, rules_of
+from support import seeded
 
 import lightsched as ls
 from lightsched import ops, te
@@ -16,7 +17,7 @@ def half(*shape, name="x"):
     return te.placeholder(shape, "float16", name)
 
 
-@pytest.mark.parametrize("seed", [*range(16), *(pytest.param(n, marks=pytest.mark.slow) for n in range(16, 200))])
+@pytest.mark.parametrize("seed", seeded(8, 200))
 def test_random_products_match_numpy(seed, device):
     random_combined.check(seed, device)
 

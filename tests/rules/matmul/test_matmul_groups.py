@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from generators.random_convolutions import check_groups
 from kernel_cases import assert_exact, free_launches, gemm_of, labels_of, shape_of, small_integers
-from support import machine_code
+from support import machine_code, seeded
 
 import lightsched as ls
 from lightsched import ops, te
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 60))])
+@pytest.mark.parametrize("seed", seeded(4, 60))
 def test_random_layers(seed, device):
     check_groups(seed, device)
 

@@ -5,6 +5,7 @@ import pytest
 from generators.random_combined import Case
 from generators.random_quantised import Inputs
 from kernel_cases import choices_of, free_launches, gemm_of
+from support import seeded
 
 import lightsched as ls
 from lightsched import ops, te
@@ -17,7 +18,7 @@ from lightsched.rules.matmul.wgmma import WGMMA_TILES
 KINDS = ["gate and up", "halves", "three", "rotated", "experts"]
 
 
-@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 60))])
+@pytest.mark.parametrize("seed", seeded(5, 60))
 def test_random_pieces(seed, device, monkeypatch):
     monkeypatch.setattr("lightsched.schedule.chain.sizes_to_combine", lambda *_: (TRUE, FALSE))
     case, kind = Case(seed), KINDS[seed % len(KINDS)]

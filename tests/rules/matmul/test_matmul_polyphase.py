@@ -11,6 +11,7 @@ from kernel_cases import (
     shape_of,
     small_integers,
 )
+from support import seeded
 
 import lightsched as ls
 from lightsched import ops, te
@@ -42,7 +43,7 @@ def test_only_the_taps_that_meet_an_input_are_summed(device, data, weight, optio
     assert "relu" in schedule.report()[-1]["stages"]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeded(6, 12))
 def test_random_transposed_convolutions(device, seed):
     random = np.random.default_rng(seed)
     rank, groups = int(random.integers(1, 4)), int(random.integers(1, 3))

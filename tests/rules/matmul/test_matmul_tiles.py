@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 from kernel_cases import assert_exact, gemm_of, rules_of, small_integers, units_of
+from support import one_in
 
 from lightsched import ops, te
 from lightsched.rules import Fallback, Matmul
@@ -36,7 +37,7 @@ def tile_id(tile):
     return f"{tile.block_m}x{tile.block_n}x{tile.k_bytes}B-{tile.warps}warps"
 
 
-@pytest.mark.parametrize("tile", TENSOR_CORE_TILES, ids=tile_id)
+@pytest.mark.parametrize("tile", one_in(4, TENSOR_CORE_TILES), ids=tile_id)
 @pytest.mark.parametrize("turn", [0, 1])
 def test_16_bit_tiles(tile, turn, device):
     # The two turns give each operand of each tile both majors.
@@ -45,7 +46,7 @@ def test_16_bit_tiles(tile, turn, device):
     assert check_tile(tile, ragged_product(tile, dtype, "float32", layout, 2), device).atom.name == dtype
 
 
-@pytest.mark.parametrize("tile", TENSOR_CORE_TILES, ids=tile_id)
+@pytest.mark.parametrize("tile", one_in(4, TENSOR_CORE_TILES), ids=tile_id)
 def test_8_and_32_bit_tiles(tile, device):
     """These share the 16-bit tiles' layouts byte for byte, so each tile runs one of the two."""
     if TENSOR_CORE_TILES.index(tile) % 3 == 2:

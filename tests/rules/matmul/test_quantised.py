@@ -5,7 +5,7 @@ import pytest
 from generators import random_quantised
 from instruction_limits import for_this_nvrtc
 from kernel_cases import assert_exact, gemm_of, rules_of
-from support import assert_matches_reference, compile_schedule, machine_code
+from support import assert_matches_reference, compile_schedule, machine_code, seeded, slow
 
 import lightsched as ls
 from bench.static.sass import read_listing
@@ -16,11 +16,7 @@ from lightsched.target.gpus import as_target
 FP8 = "float8_e4m3fn"
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
-@pytest.mark.parametrize("seed", [*range(8), *map(slow, range(8, 120))])
+@pytest.mark.parametrize("seed", seeded(4, 120))
 def test_a_random_format_is_exact(seed, device):
     random_quantised.check(seed, device)
 
@@ -92,12 +88,12 @@ def test_a_quantising_cast_fuses_into_the_launch_before_it(producer, device):
     assert len(rules_of(schedule)) == 2 and schedule.report()[0]["written_bytes"] == 128 * 128
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 60))])
+@pytest.mark.parametrize("seed", seeded(4, 60))
 def test_activations_quantised_in_the_call_reach_the_tensor_cores_as_codes(seed, device):
     assert random_quantised.check_dynamic(seed, device).atom.uses_tensor_cores
 
 
-@pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 40))])
+@pytest.mark.parametrize("seed", seeded(4, 40))
 def test_a_float32_product_of_fp8_values_has_all_its_bits(seed, device):
     assert random_quantised.check_wide(seed, device).atom.name == "float16"
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from kernel_cases import free_launches, gemm_of, labels_of, small_integers, units_of
 from persistent_cases import EPILOGUES, LAYOUTS, VIEWS, check_exactly, experts, half, product
-from support import assert_matches_reference, compile_schedule
+from support import assert_matches_reference, compile_schedule, one_in
 
 import lightsched as ls
 from lightsched import ops, te
@@ -36,7 +36,7 @@ def tile_id(tile):
     return f"{tile.block_m}x{tile.block_n}{'-ping-pong' * tile.ping_pong}-{tile.cluster_m}x{tile.cluster_n}"
 
 
-@pytest.mark.parametrize("tile", WGMMA_TILES, ids=tile_id)
+@pytest.mark.parametrize("tile", one_in(5, WGMMA_TILES), ids=tile_id)
 def test_every_tile(tile, check):
     number = WGMMA_TILES.index(tile)
     transposes_a, transposes_b = LAYOUTS[number % 4]
@@ -56,7 +56,7 @@ def test_every_tile(tile, check):
     assert launch["grid"] == [2, 1, 1] and gemm.config.stages <= stages
 
 
-@pytest.mark.parametrize("tile", [tile for tile in WGMMA_TILES if tile.cluster == 1], ids=tile_id)
+@pytest.mark.parametrize("tile", one_in(3, [tile for tile in WGMMA_TILES if tile.cluster == 1]), ids=tile_id)
 def test_every_tile_with_an_operand_copied_and_vector_stores(tile, check):
     # A flip has no tensor map. Each tile gets it in a different operand or major; 192 columns need TMA.
     number = WGMMA_TILES.index(tile) // 3

@@ -7,6 +7,7 @@ import operator
 import ml_dtypes
 import numpy as np
 import pytest
+from support import slow
 
 import lightsched as ls
 from lightsched import ops, te
@@ -34,10 +35,6 @@ def rows_of(dtype, length, seed):
     growth[8, ::2] = 1 / growth[8, 1::2]
     growth[:, :: length // 4] *= 1.5
     return growth.astype(dtype)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,13 @@ import itertools
 
 import pytest
 from generators.random_recurrences import check_step, module_of, random_style
+from support import seeded
 
 import lightsched as ls
 from lightsched import ops, te
 
 
-@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 80))])
+@pytest.mark.parametrize("seed", seeded(5, 80))
 def test_random_steps(seed, device):
     check_step(seed, device)
 

@@ -6,7 +6,7 @@ import random
 import attrs
 import pytest
 from kernel_cases import assert_exact
-from support import assert_matches_reference
+from support import assert_matches_reference, seeded
 
 from lightsched import ops, te
 from lightsched.rules import GEMV, Fallback, Reduction
@@ -90,7 +90,7 @@ def check(seed, device):
     assert_exact(module, device, random_target(draw), dims=sizes, rules=[GEMV(), Reduction(), Fallback()])
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", seeded(12, 24))
 def test_random_functions(device, seed):
     check(seed, device)
 

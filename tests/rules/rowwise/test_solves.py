@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 from generators.random_solves import check_solve, system
 from kernel_cases import choices_of, labels_of
+from support import seeded
 
 import lightsched as ls
 from lightsched import ops, te
 from lightsched.rules.rowwise.solves import Substituted
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 60))])
+@pytest.mark.parametrize("seed", seeded(4, 60))
 def test_random_systems(seed, device):
     assert labels_of(check_solve(seed, device), {"n": 9, "m": 9})[:1] == ["solve"]
 

@@ -20,6 +20,7 @@ from support import slow
 import lightsched as ls
 from lightsched import te
 from lightsched.ir.expr import ONE
+from lightsched.kernels.attention.wgmma import WgmmaAttentionTile
 from lightsched.rules.attention.wgmma import Wgmma
 from lightsched.rules.common.ranking import PassedOver
 
@@ -51,7 +52,9 @@ def test_a_ragged_mask_beside_a_head_of_256(keys, check):
     sizes, symbolic = shapes(70, keys, 256), (te.var("n"), te.var("m") if keys % 2 else keys)
     inputs = normal(sizes) | {"mask": np.random.default_rng(0).random((70, keys)) < 0.7}
     module = attention(shapes(*symbolic, 256), mask=(symbolic, "bool"))
-    check(module, inputs, exact(**inputs), orders=(0, 1), dims={"n": 70} | ({"m": keys} if keys % 2 else {}))
+    dims = {"n": 70} | ({"m": keys} if keys % 2 else {})
+    tile = WgmmaAttentionTile(64, 2)  # or the kernel for a few rows would need mma.sync
+    check(module, inputs, exact(**inputs), orders=(0, 1), dims=dims, tile=tile)
 
 
 def test_a_causal_mask_with_grouped_heads(check):

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
+from lightsched.analysis.index.addresses import long_axes
 from lightsched.analysis.index.simplify import simplify
 from lightsched.analysis.index.vectors import VECTOR_BYTES, varies, varies_with_any
 from lightsched.analysis.match.contraction import is_contraction
@@ -25,7 +26,8 @@ Channels = tuple[Buffer, range]  # a buffer, and the dimensions to move: a group
 def with_channels_last(function: Function) -> Function:
     """The same function, with the dimensions of some temporaries in another order."""
     wanted = [found for stage in function.stages for found in _convolved(stage)]
-    if not wanted:
+    filtered = [found for stage in function.stages for found in _filtered(stage)]
+    if not wanted and not filtered:
         return function
     outputs = set(function.roots)
     movable: dict[Buffer, Stage] = {}
@@ -38,14 +40,18 @@ def with_channels_last(function: Function) -> Function:
             readers.setdefault(buffer, []).append(stage)
 
     moved: dict[Buffer, range] = {}
-    pending = wanted[::-1]
-    while pending:
-        buffer, channels = pending.pop()
-        if buffer in movable and buffer not in moved and _changes_memory(buffer, channels):
+    for pending, is_spreading in (wanted[::-1], True), (filtered, False):
+        while pending:
+            buffer, channels = pending.pop()
+            if buffer not in movable or buffer in moved or not _changes_memory(buffer, channels):
+                continue
             moved |= dict.fromkeys(movable[buffer].outputs, channels)
-            pending += _sources(movable[buffer], channels)
+            pending += _sources(movable[buffer], channels) if is_spreading else ()
             for output in movable[buffer].outputs:
-                pending += (each for reader in readers.get(output, ()) for each in _results(reader, output, channels))
+                later = (
+                    each for each in readers.get(output, ()) if is_spreading or len(each.axes) == len(output.shape)
+                )
+                pending += (each for reader in later for each in _results(reader, output, channels))
     if not moved:
         return function
     return attrs.evolve(function, stages=tuple(_with_moved(stage, moved) for stage in function.stages))
@@ -71,6 +77,23 @@ def _convolved(stage: Stage) -> Iterator[Channels]:
             )
             if is_whole and (slides or dimension < rank - 2):
                 yield image.value, range(dimension, dimension + 1)
+
+
+def _filtered(stage: Stage) -> Iterator[Channels]:
+    """The result of a depthwise convolution whose input has its channels last, since its threads follow the result.
+
+    Only the elementwise stages after it move with it.
+    """
+    if stage.reduction is None or stage.reduction.combiner.simple_ops != ("add",) or stage.values[0].op != "mul":
+        return
+    for image in (each for each in loads_in(stage.values) if len(each.args) == len(stage.axes) > 1):
+        *places, channel = image.args
+        own = _varying(stage.axes, [each for each in stage.axes if varies(channel, each)])
+        slides = (
+            varies_with_any(i, stage.axes) and varies_with_any(i, long_axes(stage.reduction.axes)) for i in places
+        )
+        if len(own) == 1 and any(slides) and not varies_with_any(channel, long_axes(stage.reduction.axes)):
+            yield stage.outputs[0], own
 
 
 def _varying(items: Sequence[Expr], axes: Sequence[Expr]) -> range:

@@ -17,6 +17,7 @@ from lightsched.rules import Fallback, Matmul
 ARCHS = ["sm_80", "sm_90a"]
 TILES = [WgmmaTile(64, 64, True), WgmmaTile(128, 64, cluster_n=2), WgmmaTile(64, 128, True, cluster_m=2)]
 STEPS = ["convolve", "add", "pool", "join", "branch", "turn", "scale", "group", "gate", "shift", "roll", "upsample"]
+STEPS += ["filter", "wide pool"]
 
 
 @attrs.frozen
@@ -123,6 +124,11 @@ def check_groups(seed, device):
     return check_layer(random, device, layer, target, random.random() < 0.7, rules, dtype, specials)
 
 
+def filtered(last, w):
+    (n, h, width, c), tap = last.shape, te.reduce_axis((0, 2), "tap")
+    return te.compute((n, c, h - 1, width), lambda i, j, y, x: te.sum(last[i, y + tap, x, j] * w[j, tap], tap))
+
+
 def check_network(seed, device, steps=None):
     """Channels first, with residuals, pools, joins, norms, gates and results taken on the way."""
     random = np.random.default_rng(seed)
@@ -159,6 +165,20 @@ def check_network(seed, device, steps=None):
             known.append((x + other, values + others))
         elif step == "pool":
             known.append((ops.max_pool(x, (2, 1), 1), np.maximum(values[:, :, 1:], values[:, :, :-1])))
+        elif step == "wide pool":  # a window that is taller than the picture
+            height = values.shape[2]
+            known.append(
+                (
+                    ops.max_pool(x, (2 * height + 3, 1), 1, ((height + 1,) * 2, (0, 0))),
+                    values.max(2, keepdims=True).repeat(height, 2),
+                )
+            )
+        elif step == "filter":  # depthwise, of a picture whose channels are last
+            n, c, h, width = values.shape
+            last, lasts = given(draw_values(random, (n, h + 1, width, c)), (x.shape[0], h + 1, width, c))
+            w, weights = given(draw_values(random, (c, 2)))
+            sums = (lasts[:, :-1] * weights[:, 0] + lasts[:, 1:] * weights[:, 1]).transpose(0, 3, 1, 2)
+            known.append((ops.clip(x + filtered(last, w), -2, 2), (values + sums).clip(-2, 2)))
         elif step == "join":
             known.append((ops.concat([x, other], 1), np.concatenate([values, others], 1)))
         elif step == "branch":

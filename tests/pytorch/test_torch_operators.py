@@ -278,6 +278,8 @@ def test_pooling(harness, dtype, layout):
             F.max_pool2d(x, (2, 3), dilation=(2, 1), ceil_mode=True),
             F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
             F.avg_pool2d(x[0], 2).contiguous(),
+            F.avg_pool2d(x, (40, 14), (40, 2), (3, 5), ceil_mode=True),
+            F.max_pool2d(x, (12, 7), (5, 1), (6, 3), (1, 2), ceil_mode=True),
             F.adaptive_avg_pool2d(x, 1),
             F.adaptive_avg_pool2d(x, (4, 3)),
             F.adaptive_max_pool2d(x, (2, 5)),

@@ -4,7 +4,7 @@ import attrs
 import numpy as np
 import pytest
 from generators.random_convolutions import STEPS, check_network, check_picture
-from kernel_cases import assert_exact, choices_of, free_launches, labels_of
+from kernel_cases import assert_exact, choices_of, free_launches, labels_of, planned
 
 import lightsched as ls
 from lightsched import ops, te
@@ -67,6 +67,22 @@ def gated(y):
 )
 def test_nothing_is_copied_between_convolutions(between, launches):
     assert labels_of(two_layers(between)) == ["repack", "matmul", *launches, "matmul"]
+
+
+def test_a_depthwise_convolution_keeps_the_channels_of_its_input_last(device):
+    x, taps = te.placeholder((2, 43, 64), "float16", "x"), te.placeholder((64, 4), "float16", "taps")
+    w, tap = te.placeholder((24, 64), "float16", "w"), te.reduce_axis((0, 4), "tap")
+    mixed = te.compute((2, 64, 40), lambda b, c, t: te.sum(x[b, t + tap, c] * taps[c, tap], tap))
+    schedule = assert_exact(te.function([x, taps, w, w @ ops.clip(mixed, -2, 2)]), device)
+    (window,) = (each.launch for each in planned(schedule) if each.launch.label == "window")
+    assert [extent.value for extent in window.writes[0].shape] == [2, 40, 64]
+
+
+def test_a_pool_takes_no_taps_beyond_its_picture():
+    x = te.placeholder((8, 256, 7, 7), "float16", "x")
+    function = te.function([x, ops.avg_pool(x, 256, ceil_mode=True)]).function()
+    (total,) = (stage.reduction for stage in function.stages if stage.reduction)
+    assert [each.extent.value for each in total.axes] == [7, 7]
 
 
 def test_the_parts_of_a_large_concat_are_stored_in_their_places():

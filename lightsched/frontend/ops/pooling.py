@@ -35,7 +35,16 @@ def _with_partial_step(window: Window) -> Window:
     return attrs.evolve(window, after=sizes.tidy(needed))
 
 
+def _without_idle_taps(window: Window) -> Window:
+    """Leave out the taps that lie past the data at every position, as where a window is larger than the picture."""
+    if not isinstance(end := window.before + window.length, int) or not isinstance(window.taps, int):
+        return window
+    idle = max(window.taps - max(-(-end // window.dilation), 1), 0)
+    return attrs.evolve(window, taps=window.taps - idle, after=window.after - idle * window.dilation)
+
+
 def _slide(x: Tensor, data: Layout, slides: list[Window], fill: Any, reducer: Reducer, name: str) -> Any:
+    slides = [_without_idle_taps(each) if not sizes.surely_at_most(each.positions, 0) else each for each in slides]
     source = padded(x, data, slides, fill)
     taps = [reduce_axis(w.taps, f"r{d.lower()}") for w, d in zip(slides, data.spatial_letters, strict=True)]
 

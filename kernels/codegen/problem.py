@@ -72,7 +72,8 @@ class Problem:
         if self._on_host or leading.extent.op != "const" or not leading.extent.value:
             return None
         numbers = {argument: number for number, argument in enumerate(self._arguments)}
-        used = [*((s.buffer, s.offset, s.guard) for s in self._stores), *((f.value, *f.args) for f in self._fetches)]
+        used = [(store.buffer, store.offset, store.guard) for store in self._stores]
+        used += [(fetch.value, fetch.args[0], fetch.args[1]) for fetch in self._fetches]
         if point:
             used = [(buffer, at(offset, point), at(guard, point)) for buffer, offset, guard in used]
         return Territory(leading, Fraction(per_block), tuple((numbers[b], o, g) for b, o, g in used if b in numbers))

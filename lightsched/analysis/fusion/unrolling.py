@@ -69,7 +69,8 @@ def _as_step(stage: Stage, maps: Mapping[Buffer, Stage], anchors: Anchors) -> St
     product = anchors.latest(stage.reads)
     if product is None or not is_product(product):
         return None
-    between, pending = set(), list(stage.reads)
+    between: set[Stage] = set()
+    pending = list(stage.reads)
     while pending and len(between) <= _MOST_BETWEEN:
         if (each := maps.get(read := pending.pop())) and each not in between and anchors.of.get(read) is product:
             between.add(each)

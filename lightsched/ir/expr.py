@@ -163,18 +163,27 @@ def node(op: str, dtype: str, args: tuple[Expr, ...] = (), value: Any = None) ->
     digest = zlib.crc32(f"{op} {dtype} {label}".encode(errors="replace"))
     for arg in args:
         if not arg.symbols <= symbols:
-            symbols = symbols | arg.symbols if symbols else arg.symbols
+            symbols = _union(symbols, arg.symbols) if symbols else arg.symbols
         if arg.op in SYMBOLS and arg not in symbols:
-            symbols = symbols | {arg}
+            symbols = _with_symbol(symbols, arg)
         has_load = has_load or arg.has_load
         digest = (digest * 1_000_003 + arg.digest) % (2**61 - 1)
     with _interning:
         return _interned.setdefault(key, Expr(op, dtype, args, value, symbols, has_load, digest, {}))
 
 
+# Nodes share these sets, each of which takes more memory than a node.
+_union = functools.lru_cache(maxsize=1024)(operator.or_)
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_symbol(symbols: frozenset[Expr], symbol: Expr) -> frozenset[Expr]:
+    return symbols | {symbol}
+
+
 def symbols_of(expr: Expr) -> frozenset[Expr]:
     """The axes, dims, scalars and slots that `expr` mentions, those in its axes' extents included."""
-    return expr.symbols | {expr} if expr.op in SYMBOLS else expr.symbols
+    return _with_symbol(expr.symbols, expr) if expr.op in SYMBOLS else expr.symbols
 
 
 @functools.lru_cache(maxsize=4096)

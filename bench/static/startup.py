@@ -36,6 +36,7 @@ from lightsched.target.gpus import as_target
 
 _ROWS, _WIDTH = 64, 256
 LAYERS = (1, 100)
+_ROUNDS = 3
 Start = Callable[[], object]  # what is timed. Whatever makes it is not
 Way = Callable[[int, str, Path], Start]
 _MEMORY = SimpleNamespace(ptr=1 << 40)
@@ -184,7 +185,7 @@ class _Planned(Exception):
 
 
 def _decoding_step(layers: int, target: str) -> tuple[float, float]:
-    """Qwen3-8B's, with a static cache: the seconds of PyTorch's tracing, and of all that precedes NVRTC."""
+    """Qwen3-8B's, with a static cache: the seconds of PyTorch's tracing, and of our work up to NVRTC."""
     import torch
     import transformers
 
@@ -220,13 +221,14 @@ def _decoding_step(layers: int, target: str) -> tuple[float, float]:
     began = time.process_time()
     with torch.no_grad(), patches, no_cache, contextlib.suppress(_Planned):
         compiled_by_us(network, target, "sim")(token, position_ids=token + 0, past_key_values=cache)
-    total = time.process_time() - began
-    return total - sum(ours), total
+    return time.process_time() - began - sum(ours), sum(ours)
 
 
 def decoder_table(target: str, layers: int = 36) -> Table:
     progress("startup: a decoder")
-    tracing, total = _forked(lambda: _decoding_step(layers, target))
+    runs = [_forked(lambda: _decoding_step(layers, target)) for _ in range(_ROUNDS)]
+    tracing, ours = map(min, zip(*runs, strict=True))  # other work on the machine may slow either part alone
+    total = tracing + ours
     row = [f"a decoding step of {layers} layers", figure(tracing, " s"), figure(total, " s"), figure(total / tracing)]
     header = ["First call of", "PyTorch's tracing", "With lowering and planning", "Ratio"]
     return Table("startup-decoder", f"CPU time of a first call, for {target}", header, [row])

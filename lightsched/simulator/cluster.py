@@ -12,7 +12,7 @@ from lightsched.simulator.faults import Fault
 from lightsched.simulator.memory.shared_memory import RANK_SHIFT, SharedMemory
 from lightsched.simulator.memory.space import SHARED_BASE
 from lightsched.simulator.memory.tensor_memory import TensorMemory
-from lightsched.simulator.races.barriers import Mbarrier, Meeting, Wait
+from lightsched.simulator.races.barriers import BAD_BARRIER, NAMED_BARRIERS, Mbarrier, Meeting, Wait
 from lightsched.simulator.races.clock_order import (
     ASYNCHRONOUS,
     IN_FLIGHT,
@@ -27,7 +27,6 @@ from lightsched.simulator.threads import LaunchState, Team, ThreadGroup, coordin
 from lightsched.simulator.values import WARP, Mask, Value, spread
 
 WARPGROUP = 128
-_NAMED_BARRIERS = 16
 _MBARRIERS_PER_BLOCK = 96
 _REGISTER_FILE = 65536
 
@@ -289,8 +288,8 @@ class Warpgroup:
         """bar.sync and bar.arrive."""
         block, met = self.block, {}
         for warp, _, (which, *count) in self.alike(group.mask, number, *([] if threads is None else [threads])):
-            if which >= _NAMED_BARRIERS or (count and (count[0] % WARP or not count[0])) or warp in met:
-                raise Fault("barrier", "a barrier needs, for the whole warp, a number below 16 and a multiple of 32")
+            if which >= NAMED_BARRIERS or (count and (count[0] % WARP or not count[0])) or warp in met:
+                raise Fault("barrier", BAD_BARRIER)
             expected = count[0] // WARP if count else None
             if which not in block.meetings:
                 block.meetings[which] = Meeting(f"barrier {which}", block.cluster.agents.new_clocks(), expected)

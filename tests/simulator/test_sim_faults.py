@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from simulator.sim_helper import Out, run_cuda, run_ptx
+from support import slow
 
 from lightsched.errors import Error
 from lightsched.simulator import SimulatorError
@@ -95,12 +96,15 @@ SYNCHRONISED = {
 }
 
 
+# A kernel's first statement picks the race detector.
+DETECTORS = {"epochs": "", "groups": 'ASM("bar.sync 1, 64;");', "clocks": 'ASM("bar.sync 1;");'}
+
+
 @pytest.mark.parametrize("name", SYNCHRONISED)
-@pytest.mark.parametrize("clocks", [False, True], ids=["epochs", "clocks"])
-def test_dropping_a_barrier_or_wait_is_a_race(name, clocks):
+@pytest.mark.parametrize("detector", DETECTORS)
+def test_dropping_a_barrier_or_wait_is_a_race(name, detector):
     body, expected, needed = SYNCHRONISED[name]
-    if clocks:
-        body = 'ASM("bar.sync 1, 64;");' + body
+    body = DETECTORS[detector] + body
     np.testing.assert_array_equal(run(body), expected)
     with pytest.raises(SimulatorError) as caught:
         run(body.replace(needed, ""))
@@ -162,13 +166,52 @@ def test_message_gives_the_line_and_its_caller():
         run_cuda(source, 1, 1, Out(4, np.int32))
 
 
-@pytest.mark.parametrize("start", ["", 'ASM("bar.sync 1, 64;");'], ids=["epochs", "clocks"])
+@pytest.mark.parametrize("start", DETECTORS.values(), ids=DETECTORS)
 def test_a_barrier_orders_the_global_accesses_of_its_block(start):
     write, read = "out[i] = i; __syncthreads();", "int v = out[(i ^ 32) & ~1]; __syncthreads();"
     np.testing.assert_array_equal(run(f"{start}{write}{read} out[i] = v;"), (FLAT ^ 32) & ~1)
     for step in write, read:
         with pytest.raises(SimulatorError, match=r"global-race|uninitialised"):
             run(f"{start}{write}{read} out[i] = v;".replace(step, step.removesuffix("__syncthreads();")))
+
+
+def sync(number, threads=64):
+    return f'asm volatile("bar.sync %0, %1;" :: "r"({number}), "r"({threads}) : "memory");'
+
+
+@pytest.mark.parametrize("detector", ["epochs", slow("clocks")])
+@pytest.mark.parametrize(
+    ("body", "kind", "words"),
+    [
+        (f"s[t] = i; {sync('1 + t / 64')} out[i] = s[t ^ 64];", "shared-race", "load"),
+        (f"out[i] = 1; {sync(1, 128)} s[t] = out[i ^ 1];", "global-race", "load"),
+        (f"if (t < 96) {sync('1 + t / 64')}", "deadlock", "barrier 2, where 32 of 64"),
+        (f"if (t < 32 + 32 * (b != 1)) {sync(1)} __syncthreads();", "deadlock", "barrier 1, where 32 of 64"),
+        (f"if (t & 1) {sync(1, 128)} else {{ out[i] = 0; {sync(2, 128)} s[t] = 1; }}", "deadlock", "warp"),
+        (sync(1, "t < 32 ? 64 : 96"), "barrier", "thread count"),
+        (sync("1 + t % 2"), "barrier", "whole warp"),
+        (sync("16 + zero"), "barrier", "below 16"),
+        (sync(1, "48 + zero"), "barrier", "multiple of 32"),
+    ],
+)
+def test_a_fault_between_groups_of_warps_is_reported(body, kind, words, detector):
+    with pytest.raises(SimulatorError, match=words) as caught:
+        run(DETECTORS[detector] + body, threads=128)
+    assert caught.value.kind == kind
+
+
+@pytest.mark.parametrize("body", [sync(1), f"if (t < 64) {sync(1)} else {{ {sync(2)} {sync(1)} }}"])
+def test_two_groups_may_not_use_one_barrier_with_nothing_to_order_them(body):
+    with pytest.raises(SimulatorError, match="timing decides"):
+        run(body, threads=128)
+
+
+def test_groups_pass_their_barriers_as_often_as_each_likes():
+    step = f"s[t] = v; {sync('1 + t / 64')} v = s[t ^ 32] + 1; {sync('1 + t / 64')}"
+    body = f"int v = t; for (int n = 0; n < b + t / 64; n++) {{ {step} }} __syncthreads(); {sync('2 - t / 64')}"
+    t = np.arange(128)
+    rounds = B + t // 64
+    np.testing.assert_array_equal(run(f"{body} out[i] = v;", threads=128), (t ^ rounds % 2 * 32) + rounds)
 
 
 def test_a_barrier_does_not_hold_back_a_load_through_the_read_only_cache():

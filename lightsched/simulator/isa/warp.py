@@ -183,10 +183,12 @@ def _barrier(op: Op) -> Step:
         team = group.team
         if team.launch.kernel.is_specialised:
             team.order.barrier(group, waits, *[read(group) for read in readers])
-        elif group.mask is None:
+        elif group.mask is None and len(readers) == 1:
             team.order.sync_block()
             order_global_memory([team])
         else:
+            if team.launch.kernel.has_group_barriers:
+                team.order.arrive(group.mask, *[read(group) for read in readers])
             group.wait = "barrier"
 
     return step

@@ -35,7 +35,8 @@ class Kernel:
         self.stored_parameters = flow.stored_parameters(linked.instructions)
         self.uses_tensor_memory = any(instruction.base == "tcgen05" for instruction in linked.instructions)
         self.copies_asynchronously = any(instruction.base == "cp" for instruction in linked.instructions)
-        # Whether warps synchronise by anything finer than __syncthreads() and __syncwarp().
+        self.has_group_barriers = any(map(_is_group_barrier, linked.instructions))
+        # Whether warps synchronise by anything but those, __syncthreads() and __syncwarp().
         self.is_specialised = self.cluster != (1, 1, 1) or any(map(_needs_clocks, linked.instructions))
 
     def describe(self, instruction: Instruction) -> str:
@@ -49,10 +50,18 @@ def _extents(directives: str, name: str) -> tuple[int, int, int] | None:
     return (int(match[1]), int(match[2] or 1), int(match[3] or 1)) if match else None
 
 
+def _is_barrier(instruction: Instruction) -> bool:
+    return instruction.base in ("bar", "barrier") and ".warp" not in instruction.opcode
+
+
+def _is_group_barrier(instruction: Instruction) -> bool:
+    return _is_barrier(instruction) and ".sync" in instruction.opcode and len(instruction.operands) == 2
+
+
 def _needs_clocks(instruction: Instruction) -> bool:
     if instruction.opcode.startswith(_ASYNCHRONOUS) or instruction.base == "tcgen05":
         return True
-    if instruction.base not in ("bar", "barrier") or ".warp" in instruction.opcode:
+    if not _is_barrier(instruction) or _is_group_barrier(instruction):
         return False
     number, *count = instruction.operands
     return bool(count) or not isinstance(number, Immediate) or number.text != "0"

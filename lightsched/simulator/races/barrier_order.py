@@ -21,7 +21,7 @@ _NEVER, _IN_FLIGHT = 2**31 - 1, 2**31 - 2
 _SOME_LANES = 1 << 28  # several lanes of that lane's warp
 _WHOLE_WARP = 1 << 29  # that warp in one ldmatrix, which is over before any of its lanes goes on
 _SEVERAL_WARPS = (1 << 28) - 1
-_LANE_BITS = (1 << 28) - 1
+LANE_BITS = (1 << 28) - 1
 
 _LONGEST_LOG = 256
 
@@ -29,7 +29,7 @@ _LONGEST_LOG = 256
 class BarrierOrder:
     """`index` arguments count items of `size` bytes, as `SharedMemory.index` returns them."""
 
-    def __init__(self, blocks: int, threads: int, nbytes: int) -> None:
+    def __init__(self, blocks: int, threads: int, nbytes: int, reader_sets: int = 1) -> None:
         self._blocks, self._threads, self._nbytes = blocks, threads, nbytes
         self._lanes = np.arange(threads, dtype=np.int32)
         self._granule = 16
@@ -38,8 +38,8 @@ class BarrierOrder:
         self._read_at = np.zeros(nbytes // 16, np.int32)
         # Who read is worked out only when a write lands on a recent read. Until then reads wait in the log.
         self._log: list[tuple[Any, ...]] = []
-        self._reader = np.zeros(nbytes // 16, np.int32)
-        self._reader_at = np.zeros(nbytes // 16, np.int32)
+        self._reader = np.zeros((reader_sets, nbytes // 16), np.int32)
+        self._reader_at = np.zeros((reader_sets, nbytes // 16), np.int32)
         self._now = 1
         self._horizon = 1  # the time of the last block barrier
         self._warp_time = np.ones(threads, np.int32)  # for each lane, that of its last warp barrier
@@ -77,7 +77,7 @@ class BarrierOrder:
         writers = self._writer.reshape(-1, width)
         writers[index] = (lanes | _SOME_LANES if whole_warp else lanes)[:, None]
         self._written_at.reshape(-1, width)[index] = _IN_FLIGHT if in_flight else self._now
-        winners = writers[:, 0].take(index) & _LANE_BITS
+        winners = writers[:, 0].take(index) & LANE_BITS
         if (winners != lanes).any():
             self._refuse((winners != lanes)[:, None], winners[:, None], index, lanes, size, "store", "also writes")
 
@@ -89,7 +89,7 @@ class BarrierOrder:
     def _flatten(self, index: Value, mask: Mask, size: int) -> tuple[np.ndarray, np.ndarray, int]:
         """The active lanes' item indices in the records, their lane numbers, and the granules per item."""
         if size < self._granule:
-            self._reshape_records(lambda records: records.repeat(self._granule // size))
+            self._reshape_records(lambda records: records.repeat(self._granule // size, axis=-1))
             self._granule = size
         index, mask = self._fit_blocks(index), self._fit_blocks(mask)
         lanes = self._lanes
@@ -107,26 +107,40 @@ class BarrierOrder:
             return value
         value = collapse(value)
         if varies_by_block(value):
-            self._fold_log()
-            self._reshape_records(lambda records: np.tile(records, self._blocks))
-            first_lanes = np.arange(self._blocks, dtype=np.int32)[:, None] * np.int32(self._threads)
-            self._writer = (self._writer.reshape(self._blocks, -1) + first_lanes).reshape(-1)
-            readers = self._reader.reshape(self._blocks, -1)
-            self._reader = np.where(readers == _SEVERAL_WARPS, readers, readers + first_lanes).reshape(-1)
-            self._warp_time = np.tile(self._warp_time, self._blocks)
-            self._lanes = self._lanes + first_lanes
+            self._separate_blocks()
         return value
+
+    def _separate_blocks(self) -> None:
+        if self._lanes.ndim == 2:
+            return
+        self._fold_log()
+        self._reshape_records(lambda records: np.tile(records, self._blocks))
+        first_lanes = np.arange(self._blocks, dtype=np.int32)[:, None] * np.int32(self._threads)
+        self._writer = (self._writer.reshape(self._blocks, -1) + first_lanes).reshape(-1)
+        readers = self._reader.reshape(len(self._reader), self._blocks, -1)
+        np.add(readers, first_lanes, out=readers, where=readers != _SEVERAL_WARPS)
+        self._warp_time = np.tile(self._warp_time, self._blocks)
+        self._lanes = self._lanes + first_lanes
 
     def _reshape_records(self, change: Any) -> None:
         for name in ("_written_at", "_writer", "_read_at", "_reader", "_reader_at"):
             setattr(self, name, change(getattr(self, name)))
 
+    def _horizon_for(self, who: np.ndarray, lanes: np.ndarray) -> Value:
+        """The time before which barriers have put the accesses of `who` ahead of `lanes`."""
+        return self._horizon
+
+    def _in_reader_set(self, index: np.ndarray, lanes: np.ndarray, size: int) -> np.ndarray:
+        """Where the reader records of these items are, in the set of each lane's warp."""
+        sets, granules = self._reader.shape
+        return index if sets == 1 else index + (lanes // WARP % sets) * (granules * self._granule // size)
+
     def _unordered(self, times: np.ndarray, who: np.ndarray, lanes: np.ndarray, warp_time: np.ndarray) -> np.ndarray:
         """Which of the earlier accesses (`times`, `who`) may still overlap one that `lanes` make now."""
         mine = lanes[:, None]
-        same_warp = (who & _LANE_BITS) // WARP == mine // WARP
+        same_warp = (who & LANE_BITS) // WARP == mine // WARP
         in_order = same_warp & ((times < warp_time[mine]) | (who >= _WHOLE_WARP))
-        return (times >= self._horizon) & (who != mine) & ~in_order
+        return (times >= self._horizon_for(who, lanes)) & (who != mine) & ~in_order
 
     def _check_writes(
         self, times: np.ndarray, index: np.ndarray, lanes: np.ndarray, size: int, verb: str, whole_warp: bool
@@ -147,16 +161,16 @@ class BarrierOrder:
 
     def _check_reads(self, index: np.ndarray, lanes: np.ndarray, size: int) -> None:
         self._fold_log()
-        width = size // self._granule
-        times = self._reader_at.reshape(-1, width).take(index, axis=0)
-        readers = self._reader.reshape(-1, width).take(index, axis=0)
+        width, records = size // self._granule, self._in_reader_set(index, lanes, size)
+        times = self._reader_at.reshape(-1, width).take(records, axis=0)
+        readers = self._reader.reshape(-1, width).take(records, axis=0)
         self._refuse(
             self._unordered(times, readers, lanes, self._warp_time), readers, index, lanes, size, "store", "read"
         )
 
     def _fold_log(self) -> None:
-        for index, lanes, size, whole_warp, time, warp_time in self._log:
-            width = size // self._granule
+        for items, lanes, size, whole_warp, time, warp_time in self._log:
+            width, index = size // self._granule, self._in_reader_set(items, lanes, size)
             readers, times = self._reader.reshape(-1, width), self._reader_at.reshape(-1, width)
             before = readers.take(index, axis=0)
             unordered = self._unordered(times.take(index, axis=0), before, lanes, warp_time)
@@ -168,7 +182,7 @@ class BarrierOrder:
             several = np.zeros(before.shape, np.bool_)
             for other, present in rivals:
                 if present.any():
-                    several |= present & ((other & _LANE_BITS) // WARP != warp)
+                    several |= present & ((other & LANE_BITS) // WARP != warp)
                     if not whole_warp or other is before:
                         lane, part = np.nonzero(present)
                         readers[index[lane], part] = lanes[lane] | _SOME_LANES
@@ -183,7 +197,7 @@ class BarrierOrder:
             return
         lane, part = np.argwhere(clash)[0]
         code = int(who[lane, part])
-        thread = (code & _LANE_BITS) % self._threads
+        thread = (code & LANE_BITS) % self._threads
         other = f"thread {thread}" if code < _SOME_LANES else f"warp {thread // WARP}"
         if code == _SEVERAL_WARPS:
             other = "other warps"

@@ -9,6 +9,8 @@ import numpy as np
 
 from lightsched.simulator.faults import Fault
 
+NAMED_BARRIERS = 16
+BAD_BARRIER = "a barrier needs, for the whole warp, a number below 16 and a multiple of 32"
 _COUNT_LIMIT = 2**20 - 1
 
 

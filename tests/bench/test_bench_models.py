@@ -93,7 +93,7 @@ def test_a_convolutions_gradients_need_few_more_instructions_per_mma_than_it_doe
     assert max(gradients) <= 1.25 * forward
 
 
-@pytest.mark.parametrize(("model", "parameters"), zip(MODELS, (25_557_032, 66_955_010, 134_515_008), strict=False))
+@pytest.mark.parametrize(("model", "parameters"), [*zip(MODELS, (25_557_032, 66_955_010, 134_515_008), strict=False)])
 def test_with_no_network_the_same_architecture_gets_random_weights(model, parameters, monkeypatch):
     def not_cached(*arguments, **options):
         assert options["local_files_only"]

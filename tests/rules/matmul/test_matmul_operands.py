@@ -9,6 +9,7 @@ from kernel_cases import (
     free_launches,
     gemm_of,
     labels_of,
+    planned,
     rules_of,
     units_of,
 )
@@ -147,7 +148,7 @@ def test_a_repack_computes_the_producers_of_a_convolution_once(device):
     schedule = assert_exact(
         convolution(20, before=lambda x: x + 1, **CONVOLUTIONS["NCHW"]), device, free_launches(sms=1)
     )
-    scratch = [each.launch.writes[0] for each in schedule.functions[0].launches if each.launch.label == "repack"]
+    scratch = [each.launch.writes[0] for each in planned(schedule) if each.launch.label == "repack"]
     assert [2, 11, 12, 1, 24] in [[extent.value for extent in buffer.shape] for buffer in scratch]
 
 

@@ -12,7 +12,7 @@ ORDER = [
     "errors",
     "integers",
     "forking",
-    "collecting",
+    "interpreter",
     "headers",
     "ir",
     "analysis",

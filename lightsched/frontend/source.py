@@ -14,7 +14,7 @@ from typing import Any
 import charset_normalizer
 from charset_normalizer.utils import any_specified_encoding
 
-from lightsched import collecting
+from lightsched import interpreter
 from lightsched.errors import Error, Location
 from lightsched.frontend.script import TypeParameters, read_module
 from lightsched.frontend.tvmscript.expansion import check_text
@@ -71,7 +71,7 @@ def from_object(thing: Any) -> Module:
     return _parse(text, f"<{type(thing).__name__}.script()>", Weights(thing))
 
 
-@collecting.paused
+@interpreter.long_pass
 def _parse(source: str | bytes, file: str, weights: Weights | None = None) -> Module:
     if isinstance(source, bytes) and _ONNX.match(source):
         raise Error(f"{file} is an ONNX model, and only TVMScript is read. {_FROM_ONNX}")

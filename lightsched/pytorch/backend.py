@@ -12,6 +12,7 @@ from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
+from lightsched import interpreter
 from lightsched.errors import Error
 from lightsched.pytorch.dynamo import freezing
 from lightsched.pytorch.dynamo.aliasing import SharedMemory
@@ -31,6 +32,7 @@ _NO_AOT_COMPILE = (
 )
 
 
+@interpreter.with_stack_room
 def compile_graph(
     module: GraphModule, example_inputs: Sequence[Any], *, options: Any = None, mode: str | None = None
 ) -> Callable[..., Any]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import attrs
 
-from lightsched import collecting
+from lightsched import interpreter
 from lightsched.analysis.group import Group
 from lightsched.analysis.normalise import normalise
 from lightsched.errors import Error, warn
@@ -33,7 +33,7 @@ def check_options(rules: Sequence[Rule], tf32: bool) -> None:
         raise Error(f"rules= takes a list of rules, such as [mine, *ls.rules.DEFAULT_RULES], not {rules!r}")
 
 
-@collecting.paused
+@interpreter.long_pass
 def schedule_module(
     module: Module,
     target: Target,

@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from lightsched import collecting
+from lightsched import interpreter
 from lightsched.describe import program_of
 from lightsched.errors import Location
 from lightsched.ir.expr import Buffer, Expr
@@ -33,7 +33,7 @@ def cached_build(
     return executable
 
 
-@collecting.paused
+@interpreter.long_pass
 def _program(given: Any, schedule: Callable[[], Schedule]) -> Program:
     key = cache.key_of("description", cache.digest_of_our_source(), *_Spelling(given).lines)
     if entry := cache.read(key):

@@ -16,7 +16,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 
-from lightsched import collecting
+from lightsched import interpreter
 from lightsched.frontend.builder import sizes
 from lightsched.ir import limits
 from lightsched.pytorch.dynamo.compiled import CompiledRegion
@@ -46,7 +46,7 @@ class Split:
     `module` runs it. It takes a list of the arguments and empties it, so that each is freed after its last use.
     """
 
-    @collecting.paused
+    @interpreter.long_pass
     def __init__(
         self,
         source: GraphModule,

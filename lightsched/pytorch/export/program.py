@@ -16,7 +16,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from lightsched import collecting, te
+from lightsched import interpreter, te
 from lightsched.analysis.verify import check_stages
 from lightsched.errors import Error
 from lightsched.frontend.names import Names
@@ -40,7 +40,7 @@ from lightsched.pytorch.symbols import Symbols
 from lightsched.runtime import host
 
 
-@collecting.paused
+@interpreter.long_pass
 def function_of(exported: ExportedProgram) -> Function:
     check_stages(_least_stages(exported.graph))  # decomposing so many would take minutes
     program = _decomposed(exported)

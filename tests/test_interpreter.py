@@ -1,4 +1,4 @@
-"""Our pause of the cycle collector leaves it as the user had it."""
+"""A long pass leaves the cycle collector as the user had it, and maps no stack for its calls."""
 
 import gc
 import os
@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import lightsched as ls
-from lightsched import collecting, te
+from lightsched import interpreter, te
 from lightsched.rules import DEFAULT_RULES
 
 
@@ -35,7 +35,7 @@ def test_the_collector_rests_during_planning_and_is_as_before_after_an_error(is_
 def test_another_threads_pause_ends_in_a_child_and_in_a_call_that_outlasts_it():
     together = threading.Barrier(2, timeout=60)
 
-    @collecting.paused
+    @interpreter.long_pass
     def work():
         together.wait()
         together.wait()
@@ -44,5 +44,20 @@ def test_another_threads_pause_ends_in_a_child_and_in_a_call_that_outlasts_it():
     together.wait()
     if not (child := os.fork()):
         os._exit(not gc.isenabled())
-    collecting.paused(lambda: (together.wait(), thread.join()))()
+    interpreter.long_pass(lambda: (together.wait(), thread.join()))()
     assert gc.isenabled() and os.waitpid(child, 0)[1] == 0
+
+
+def test_calls_in_a_pass_touch_no_new_memory_at_any_depth():
+    resource = pytest.importorskip("resource")
+    calls = 500
+
+    def faults_at(depth):
+        if depth:
+            return faults_at(depth - 1)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for _ in range(calls):
+            (lambda: None)()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    assert max(map(interpreter.long_pass(faults_at), range(400))) < calls // 2

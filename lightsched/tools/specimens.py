@@ -280,6 +280,7 @@ SPECIMENS = (
     # Operands of 8 bits
     Specimen("mma.sync, fp8", fp8("e4m3fn", "e5m2"), _MMA),
     Specimen("mma.sync, fp8 with block scales", fp8("e4m3fn", "e4m3fn", 128), _MMA),
+    Specimen("mma.sync, fp8 with block scales, large", fp8("e4m3fn", "e4m3fn", 128), MmaTile(128, 128, 128, 32, 64)),
     Specimen("wgmma, int8", product(136, 200, 656, dtype="int8"), _cooperative(128, 256)),
     Specimen("mma.sync, fp8 with scales in blocks of 32", fp8("e4m3fn", "e4m3fn", 32), _MMA),
     Specimen("wgmma, fp8 with scales in blocks of 32", fp8("e4m3fn", "e4m3fn", 32), _cooperative(128, 128)),

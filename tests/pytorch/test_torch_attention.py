@@ -184,5 +184,5 @@ def test_a_block_mask_is_summarised_by_blocks(harness):
     q, k, v = (torch.randn(1, 2, rows, 16).half() for rows in (64, 512, 512))
     compiled = harness.compile(lambda *x: flex_attention(*x, block_mask=mask))
     harness.assert_same(compiled(q, k, v), F.scaled_dot_product_attention(q, k, v, sees(0, 0, i, j)), 2, strides=False)
-    (summary,) = (each for each in schedules(compiled, q, k, v)[0].report() if "finds the keys" in each["notes"][0])
+    (summary,) = (each for each in schedules(compiled, q, k, v)[0].report() if "finds the keys" in str(each["notes"]))
     assert summary["read_bytes"] <= 64

@@ -12,7 +12,7 @@ from lightsched.tools.profile import profile
 
 
 def summaries(schedule):
-    return sum(launch["notes"][0].startswith("finds the keys") for launch in schedule.report())
+    return sum(note.startswith("finds the keys") for launch in schedule.report() for note in launch["notes"])
 
 
 def share_of_mmas(module, inputs, arch):

@@ -24,7 +24,7 @@ from lightsched.pytorch.lowering import checks
 from lightsched.pytorch.lowering.graph import decompositions
 from lightsched.pytorch.names import input_names
 from lightsched.pytorch.options import Options
-from lightsched.pytorch.passes import resizing
+from lightsched.pytorch.passes import constant_sizes, resizing
 
 _NO_AOT_COMPILE = (
     "aot_compile cannot store the lightsched backend's graphs; to ship a model, "
@@ -42,7 +42,7 @@ def compile_graph(
         checked = Options.checked(options, mode)
         names, weights = input_names(module), freezing.weight_positions(module) if checked.freeze else set()
         untrained = {position for position in weights if not example_inputs[position].requires_grad}
-        lower_attention.fix_head_sizes(module.graph, example_inputs)
+        constant_sizes.fix_sizes(module.graph, example_inputs)
         _replace_calls(module)
         partition = Partition()
         backend = aot_autograd(

@@ -319,6 +319,18 @@ def test_convolutions(harness, dtype, layout):
     harness.check(function, x, weight, torch.randn(4, dtype=dtype), depthwise)
 
 
+def test_a_convolution_takes_its_geometry_from_symbolic_integers(harness):
+    def depthwise(x, w, step, gap):
+        y = F.conv1d(x, w, None, step, gap, [gap], groups=x.shape[1])
+        return F.conv_transpose1d(y, w, stride=step, groups=y.shape[1], dilation=gap)
+
+    compiled, w = harness.compile(depthwise, dynamic=True), torch.randn(6, 1, 4)
+    harness.check(depthwise, torch.randn(5, 6, 19), w, 2, 3, compiled=compiled)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        harness.check(depthwise, torch.randn(7, 6, 24), w, 2, 3, compiled=compiled)
+    harness.check(depthwise, torch.randn(5, 6, 19), w, 3, 2, compiled=compiled)
+
+
 def test_integer_product(harness):
     harness.check(torch._int_mm, *(torch.randint(-128, 128, shape, dtype=torch.int8) for shape in [(19, 24), (24, 8)]))
 

@@ -8,12 +8,9 @@ are first turned into one operator of ours.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph
-from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols, guard_int
 from torch.nn.functional import scaled_dot_product_attention
 
 from lightsched import te
@@ -73,24 +70,6 @@ REPLACEMENTS: dict[Any, Any] = {
     scaled_dot_product_attention: _whole_attention,
     torch.ops.higher_order.flex_attention: _flex_attention,
 }
-
-
-def fix_head_sizes(graph: Graph, inputs: Sequence[Any]) -> None:
-    """`dynamic=True` makes head sizes symbolic too, and the Attention rule takes only constant ones.
-
-    Asking for a size's value makes PyTorch guard on it. That is an error for one that the user has marked dynamic.
-    """
-    marked = [
-        node.meta["example_value"].shape[dimension]
-        for node, given in zip(graph.find_nodes(op="placeholder"), inputs, strict=False)
-        for dimension in getattr(given, "_dynamo_dynamic_indices", ())
-    ]
-    for call in graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
-        operands = [*call.args[:3], *(call.kwargs[name] for name in ("query", "key", "value") if name in call.kwargs)]
-        sizes = [operand.meta["example_value"].shape[-1] for operand in operands]
-        if not free_unbacked_symbols(sizes) and not free_symbols(sizes) & free_symbols(marked):
-            for size in sizes:
-                guard_int(size)
 
 
 @lowers(torch.ops.lightsched.attention.default)

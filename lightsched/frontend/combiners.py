@@ -45,8 +45,11 @@ def identity(op: str, dtype: str) -> Expr:
     return const({"mul": 1, "and": -1}.get(op, 0), dtype)
 
 
-def arg_combiner(types: Sequence[str], value_at: int, largest: bool, last: bool) -> Combiner:
-    """Keep the extreme value and its position, the first or the last among equals. NaN beats any number."""
+def arg_combiner(types: Sequence[str], value_at: int, largest: bool, last: bool, last_nan: bool = False) -> Combiner:
+    """Keep the extreme value and its position, the first or the last among equals.
+
+    NaN beats any number. With `last_nan`, the last of several wins, whatever `last` says.
+    """
     running, incoming = running_slots(types), incoming_slots(types)
     old, new = running[value_at], incoming[value_at]
     positions = running[1 - value_at], incoming[1 - value_at]
@@ -54,7 +57,8 @@ def arg_combiner(types: Sequence[str], value_at: int, largest: bool, last: bool)
     better = binary("lt", new, old) if largest else binary("lt", old, new)
     keep = binary("or", better, binary("and", binary("eq", old, new), wins_tie))
     if old.dtype in FLOATS:
-        keep = binary("or", keep, binary("and", binary("ne", old, old), binary("or", binary("eq", new, new), wins_tie)))
+        beats_new = binary("or", binary("eq", new, new), binary("lt", *positions[::-1]) if last_nan else wins_tie)
+        keep = binary("or", keep, binary("and", binary("ne", old, old), beats_new))
     return Combiner(running, incoming, tuple(map(select, (keep, keep), running, incoming)), associative=True)
 
 

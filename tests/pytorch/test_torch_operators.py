@@ -289,6 +289,15 @@ def test_pooling(harness, dtype, layout):
     harness.check(function, layout(torch.randn(2, 3, 9, 11, dtype=dtype)))
 
 
+def test_a_max_pool_points_to_its_first_greatest_value_or_its_last_nan(harness):
+    def function(x):
+        return F.max_pool2d(x, 3, 2, 1, return_indices=True), F.adaptive_max_pool2d(x, (1, 2), return_indices=True)
+
+    x = torch.randint(3, (1, 3, 12, 40)).float()
+    x[:, 1:].masked_fill_(torch.rand(2, 12, 40) < 0.2, math.nan)
+    harness.check(function, x)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_products(harness, dtype):
     def function(x, weight, bias, vector):

@@ -100,7 +100,9 @@ def all(expr: Any, axis: Any, where: Any = None, init: Any = None) -> Reduced:
     return _simple("and", convert(_operand(expr), BOOL), axis, where, init)
 
 
-def _position(expr: Any, axis: Any, where: Any, last: bool, dtype: Any, largest: bool) -> Reduced:
+def extreme_position(
+    expr: Any, axis: Any, where: Any, last: bool, dtype: Any, largest: bool, last_nan: bool = False
+) -> Reduced:
     value, axes, dtype = _operand(expr), _axes(axis), as_dtype(dtype)
     if dtype not in INTEGERS:
         raise Error(f"a position must be an integer, not {dtype}")
@@ -112,18 +114,18 @@ def _position(expr: Any, axis: Any, where: Any, last: bool, dtype: Any, largest:
     low, high = dtypes.integer_range(dtype)
     start = 0 if where is None and position in axes else low if last else high
     initial = identity("max" if largest else "min", value.dtype), ir.const(start, dtype)
-    reduction = Reduction(axes, arg_combiner([value.dtype, dtype], 0, largest, last), initial, _where(where))
+    reduction = Reduction(axes, arg_combiner([value.dtype, dtype], 0, largest, last, last_nan), initial, _where(where))
     return Reduced((shallow(value.data), ir.cast(position, dtype)), reduction, (1,))
 
 
 def argmax(expr: Any, axis: Any, where: Any = None, last: bool = False, dtype: Any = "int64") -> Reduced:
     """Where the greatest value is: the first such place, or the `last`. Several axes count in row-major order."""
-    return _position(expr, axis, where, last, dtype, largest=True)
+    return extreme_position(expr, axis, where, last, dtype, largest=True)
 
 
 def argmin(expr: Any, axis: Any, where: Any = None, last: bool = False, dtype: Any = "int64") -> Reduced:
     """Where the least value is, as for `argmax`."""
-    return _position(expr, axis, where, last, dtype, largest=False)
+    return extreme_position(expr, axis, where, last, dtype, largest=False)
 
 
 def comm_reducer(fcombine: Callable[[Any, Any], Any], fidentity: Callable[..., Any]) -> Callable[..., Reduced]:

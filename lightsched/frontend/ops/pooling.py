@@ -61,12 +61,14 @@ def _wide_sum(value: Value, axes: Any, _: Any) -> Reduced:
 
 
 def _greatest(lengths: Sequence[Size], return_indices: bool) -> Reducer:
-    """With `return_indices`, also where the first such value lies in its channel."""
+    """With `return_indices`, also where the first such value lies in its channel, or the last NaN."""
     count = sizes.product(lengths)
     dtype = "int32" if isinstance(count, int) and count < 2**31 else "int64"
 
     def with_index(value: Value, axes: Any, place: Sequence[Value]) -> Reduced:
-        found = reducers.argmax(value, axes, is_inside(place, lengths), dtype=dtype)
+        found = reducers.extreme_position(
+            value, axes, is_inside(place, lengths), False, dtype, largest=True, last_nan=True
+        )
         return Reduced((found.values[0], cast(flat_index(place, lengths), dtype).data), found.reduction, (0, 1))
 
     return with_index if return_indices else lambda value, axes, _: reducers.max(value, axes)

@@ -206,6 +206,15 @@ def test_two_groups_may_not_use_one_barrier_with_nothing_to_order_them(body):
         run(body, threads=128)
 
 
+@pytest.mark.parametrize("detector", ["epochs", "clocks"])
+def test_a_barrier_for_one_warp_serves_them_all_and_orders_each_alone(detector):
+    body = f"{DETECTORS[detector]} s[t] = i; {sync(2, 32)} int v = s[t ^ 1]; {sync(2, 32)} s[t] = 0; out[i] = v;"
+    np.testing.assert_array_equal(run(body), FLAT ^ 1)
+    with pytest.raises(SimulatorError) as caught:
+        run(body.replace("s[t ^ 1]", "s[t ^ 32]"))
+    assert caught.value.kind == "shared-race"
+
+
 def test_groups_pass_their_barriers_as_often_as_each_likes():
     step = f"s[t] = v; {sync('1 + t / 64')} v = s[t ^ 32] + 1; {sync('1 + t / 64')}"
     body = f"int v = t; for (int n = 0; n < b + t / 64; n++) {{ {step} }} __syncthreads(); {sync('2 - t / 64')}"

@@ -62,6 +62,9 @@ class GroupOrder(BarrierOrder):
         numbers, has_count = waits % NAMED_BARRIERS, waits >= NAMED_BARRIERS
         expected = np.where(has_count, waits // (NAMED_BARRIERS * WARP), live.sum(axis=1, keepdims=True))
         partners = (numbers[:, :, None] == numbers[:, None]) & live[:, :, None] & live[:, None]
+        # A count of one warp is met as each arrives, so any number of warps may use that barrier at once.
+        is_alone = has_count & (expected == 1)
+        partners &= ~(is_alone[:, :, None] & is_alone[:, None]) | np.eye(self._warps, dtype=bool)
         arrived = partners.sum(axis=2)
 
         def refuse(warps: np.ndarray, kind: str, why: str) -> None:
@@ -88,7 +91,7 @@ class GroupOrder(BarrierOrder):
         self._waits = np.where(passing, _RUNNING, waits)
         if not (self._waits != self._waits[0]).any():
             self._waits = self._waits[:1]
-        self._join_clocks(partners & passing[..., None], is_used & passing[..., None], live)
+        self._join_clocks(partners & passing[..., None], is_used & (passing & ~is_alone)[..., None], live)
         return is_plain
 
     def _join_clocks(self, partners: np.ndarray, barriers: np.ndarray, live: np.ndarray) -> None:

@@ -173,10 +173,18 @@ def _index_operation(expr: Expr, operands: Sequence[Text]) -> Text:
         shift, mask = Text(str(min(b.value.bit_length() - 1, widest))), Text(str(b.value - 1))
         text = _bitwise("shr", [operands[0], shift]) if op == "floordiv" else _bitwise("and", [operands[0], mask])
     elif op in ("floordiv", "floormod") and bounds(a)[0] >= 0 and bounds(b)[0] >= 0:
+        if ctype == "int" and b.op == "const" and _needs_33_bit_multiplier(b.value):
+            operands = [_call("in_31_bits", operands[:1]), operands[1]]
         text = _call(f"{'udiv' if op == 'floordiv' else 'umod'}{'' if ctype == 'int' else '64'}", operands)
     else:
         text = _call(f"{_HELPERS[op]}<{ctype}>", operands)
     return _as_own_type(expr, text, expr.args)
+
+
+def _needs_33_bit_multiplier(divisor: int) -> bool:
+    """To divide any u32 by it, as for 7. An even divisor is halved first, which spares the extra bit."""
+    scale = 2 ** divisor.bit_length() // 2
+    return divisor % 2 == 1 and -(scale << 32) % divisor > scale
 
 
 def _integer_operation(expr: Expr, operands: Sequence[Text]) -> Text:

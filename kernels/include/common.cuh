@@ -113,6 +113,8 @@ LS_DEVICE int udiv(u32 a, u32 b) { return b ? a / b : 0; }
 LS_DEVICE int umod(u32 a, u32 b) { return b ? a % b : 0; }
 LS_DEVICE i64 udiv64(u64 a, u64 b) { return b ? a / b : 0; }
 LS_DEVICE i64 umod64(u64 a, u64 b) { return b ? a % b : 0; }
+// Changes no such index. Told that its top bit is clear, the compiler divides by 7 or 19 with one multiply and a shift.
+LS_DEVICE u32 in_31_bits(u32 index) { return index & 0x7fffffff; }
 
 // Integer arithmetic with no undefined case: it wraps, and dividing by zero gives 0.
 template <int Bytes> struct Bits { using type = u32; };

@@ -104,6 +104,20 @@ def test_exact_float_operations(dtype, target, device):
     assert_exact(module, device, target, inputs=inputs)
 
 
+@pytest.mark.parametrize("largest", [2**31 - 1, 2**31, 2**32 - 1])
+@pytest.mark.parametrize("divisor", [7, 19])
+def test_a_large_index_keeps_its_top_bits_in_a_division(largest, divisor, device):
+    def both(i):
+        index = te.maximum(largest - i * 33_554_393, 2**30)  # no multiple of the divisor can be taken out
+        return (index // divisor).astype("int64") * 100 + (index % divisor).astype("int64")
+
+    schedule = ls.apply_default_schedule(te.function([te.compute((64,), both, "y")]), "sm_80")
+    index = np.maximum(largest - 33_554_393 * np.arange(64), 2**30)
+    assert ("in_31_bits" in schedule.source(headers="include")) == (largest < 2**31)
+    got = ls.compile_and_run(schedule, {}, device=device)["y"]
+    np.testing.assert_array_equal(got, index // divisor * 100 + index % divisor)
+
+
 def test_a_small_index_is_divided_by_a_power_of_two_past_32_bits(device):
     def small(i):
         return 100 // (i % 7 - 3)

@@ -32,6 +32,13 @@ def _nll_loss_backward(
     return torch.where((classes == target) & (target != ignored), -gradient, 0)
 
 
+def _soft_margin_backward(gradient: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    """PyTorch's takes 1 from a sigmoid, which cancels where the margin is wide."""
+    target = target.to(torch.promote_types(x.dtype, torch.float32))
+    slope = -target * gradient * torch.sigmoid(-target * x)
+    return (slope / x.numel() if reduction == _MEAN else slope).to(x.dtype)
+
+
 def _shrink_backward(gradient: Tensor, x: Tensor, threshold: float) -> Tensor:
     return torch.where((x >= -threshold) & (x <= threshold), 0, gradient)
 
@@ -80,6 +87,7 @@ BACKWARD_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.nll_loss2d_backward.default: _nll_loss_backward,
     aten._thnn_fused_lstm_cell_backward_impl.default: _lstm_cell_backward,
     aten._thnn_fused_gru_cell_backward.default: _gru_cell_backward,
+    aten.soft_margin_loss_backward.default: _soft_margin_backward,
     aten.hardshrink_backward.default: _shrink_backward,
     aten.softshrink_backward.default: _shrink_backward,
     **{getattr(aten, f"replication_pad{rank}d_backward").default: _replication_pad_backward for rank in (1, 2, 3)},

@@ -80,12 +80,19 @@ def random_network(draw):
     return nn.Sequential(*layers), x
 
 
+@pytest.mark.parametrize(("dtype", "reduction"), [(torch.float32, "mean"), (torch.bfloat16, "none")])
+def test_a_wide_margin_keeps_its_small_gradient(gradients, dtype, reduction):
+    x, target = torch.tensor([18.0, -19, 20], dtype=dtype), torch.tensor([1.0, -1, 1], dtype=dtype)
+    gradients.check(lambda x: F.soft_margin_loss(x, target, reduction=reduction) + 1, x.requires_grad_())
+
+
 @pytest.mark.parametrize("seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, SEEDS))])
 def test_random_networks_have_eagers_gradients(gradients, seed):
     network, x = random_network(random.Random(seed))
     for name, bias in network.named_parameters():
-        # Before a norm, a bias has a gradient of rounding errors alone.
-        is_normalised = any("Norm" in type(later).__name__ for later in network[int(name[0]) + 1 :])
+        # Before a norm, or a softmax over positions, a bias has a gradient of rounding errors alone.
+        later = network[int(name[0]) + 1 :]
+        is_normalised = any("Norm" in type(each).__name__ or isinstance(each, nn.LogSoftmax) for each in later)
         bias.requires_grad_(not (name.endswith("bias") and is_normalised))
     gradients.check(network, x, slack=1e4, dynamic=seed % 5 == 4)
 

@@ -334,10 +334,11 @@ def test_a_convolution_takes_its_geometry_from_symbolic_integers(harness):
         return F.conv_transpose1d(y, w, stride=step, groups=y.shape[1], dilation=gap)
 
     compiled, w = harness.compile(depthwise, dynamic=True), torch.randn(6, 1, 4)
-    harness.check(depthwise, torch.randn(5, 6, 19), w, 2, 3, compiled=compiled)
-    with torch.compiler.set_stance("fail_on_recompile"):
-        harness.check(depthwise, torch.randn(7, 6, 24), w, 2, 3, compiled=compiled)
-    harness.check(depthwise, torch.randn(5, 6, 19), w, 3, 2, compiled=compiled)
+    calls = ((5, 6, 19), 2, 3, "default"), ((7, 6, 24), 2, 3, "fail_on_recompile"), ((5, 6, 19), 3, 2, "default")
+    for shape, step, gap, stance in calls:
+        x = torch.randn(shape)
+        with torch.compiler.set_stance(stance):
+            harness.assert_same(compiled(x, w, step, gap), depthwise(x, w, step, gap))
 
 
 def test_integer_product(harness):

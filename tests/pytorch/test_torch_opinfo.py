@@ -84,7 +84,9 @@ def test_an_operators_gradients_agree_with_eager(harness, op):
 
     @torch.enable_grad()
     def gradients_of(run):
-        given = tree_map_only(torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), samples)
+        given = tree_map_only(
+            torch.Tensor, lambda x: copy.deepcopy(x.detach()).requires_grad_(x.requires_grad), samples
+        )
         leaves, results = [x for x in tensors_in(given) if x.requires_grad], harness.without_default_device(run)(given)
         if not results:
             pytest.skip("no sample's result needs a gradient")

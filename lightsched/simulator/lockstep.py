@@ -6,6 +6,7 @@ from lightsched.simulator import executor
 from lightsched.simulator.faults import Fault
 from lightsched.simulator.memory.shared_memory import SharedMemory
 from lightsched.simulator.races.barrier_order import BarrierOrder
+from lightsched.simulator.races.barriers import TORN_WARP
 from lightsched.simulator.races.group_order import GroupOrder
 from lightsched.simulator.threads import LaunchState, Team, ThreadGroup, order_global_memory
 from lightsched.simulator.values import both
@@ -43,10 +44,8 @@ def _run_batch(launch: LaunchState, blocks: list[int]) -> None:
 def _refuse_torn_warps(parked: list[ThreadGroup]) -> None:
     for group in parked:
         others = [other for other in parked if other.block is not group.block]
-        if others and executor.shares_warps(group, others) is not None:
-            message = "the threads of one warp wait at different barriers"
-            fault = Fault("deadlock", message, executor.shares_warps(group, others))
-            raise executor.located(fault, group, group.block.body[-1])
+        if others and (torn := executor.shares_warps(group, others)) is not None:
+            raise executor.located(Fault("deadlock", TORN_WARP, torn), group, group.block.body[-1])
 
 
 def _pass_barrier(team: Team) -> None:

@@ -11,6 +11,7 @@ from lightsched.simulator.faults import Fault
 
 NAMED_BARRIERS = 16
 BAD_BARRIER = "a barrier needs, for the whole warp, a number below 16 and a multiple of 32"
+TORN_WARP = "the threads of one warp wait at different barriers"
 _COUNT_LIMIT = 2**20 - 1
 
 

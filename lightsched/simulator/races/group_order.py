@@ -11,7 +11,7 @@ import numpy as np
 
 from lightsched.simulator.faults import Fault
 from lightsched.simulator.races.barrier_order import LANE_BITS, BarrierOrder
-from lightsched.simulator.races.barriers import BAD_BARRIER, NAMED_BARRIERS
+from lightsched.simulator.races.barriers import BAD_BARRIER, NAMED_BARRIERS, TORN_WARP
 from lightsched.simulator.values import S64, WARP, Mask, Value, by_warp, collapse, from_warps
 
 _RUNNING = -1
@@ -48,7 +48,7 @@ class GroupOrder(BarrierOrder):
             raise Fault("barrier", BAD_BARRIER, from_warps(bad))
         torn = (waits != _RUNNING) & (self._waits != _RUNNING) & (waits != self._waits)
         if torn.any():
-            raise Fault("deadlock", "the threads of one warp wait at different barriers", _lanes_of(torn))
+            raise Fault("deadlock", TORN_WARP, _lanes_of(torn))
         self._waits = np.maximum(self._waits, waits)
 
     @property
